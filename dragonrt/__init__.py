@@ -1,0 +1,44 @@
+"""GPU kernels for recurrent language models, compiled at run time."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dragonrt import bench as bench
+    from dragonrt.ops.gdn.delta_rule import gated_delta_rule as gated_delta_rule
+    from dragonrt.ops.gdn.recurrence import gdn_recurrence as gdn_recurrence
+    from dragonrt.runtime.arch import Arch as Arch
+    from dragonrt.runtime.arch import arch as arch
+    from dragonrt.runtime.errors import CompileError as CompileError
+    from dragonrt.runtime.errors import GpuUnavailableError as GpuUnavailableError
+    from dragonrt.runtime.launch import compile as compile
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `dragonrt --help` does not wait for NumPy.
+_EXPORTS = {
+    "Arch": "runtime.arch",
+    "CompileError": "runtime.errors",
+    "GpuUnavailableError": "runtime.errors",
+    "arch": "runtime.arch",
+    "compile": "runtime.launch",
+    "gated_delta_rule": "ops.gdn.delta_rule",
+    "gdn_recurrence": "ops.gdn.recurrence",
+}
+_SUBPACKAGES = ("bench",)
+
+__all__ = [*_EXPORTS, *_SUBPACKAGES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""Finds the card, renders and compiles templates, and launches kernels. Knows no operation."""

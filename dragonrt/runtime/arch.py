@@ -1,0 +1,103 @@
+"""Which architecture the templates are rendered for, and what it can do."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from dragonrt.runtime import driver, nvrtc
+from dragonrt.runtime.errors import GpuUnavailableError
+from dragonrt.runtime.install import OLDEST_CARD
+
+HOPPER = 90
+_VARIABLES = ("DRAGONRT_ARCH", "LOW_BIT_CUDA_NVRTC_ARCH")
+_SPELLING = re.compile(r"(?:sm_|compute_)?(\d{1,2})\.?(\d)[af]?", re.IGNORECASE)
+# The most that a block may ask for, in KB. Any architecture not listed has at least 99.
+_SHARED_KB = {61: 48, 62: 48, 70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+
+_forced: ContextVar[str | None] = ContextVar("forced_arch", default=None)
+
+
+@dataclass(frozen=True)
+class Arch:
+    """A compute capability, such as 90. `str()` gives "compute_90"; `source` says who chose it."""
+
+    number: int
+    source: str = field(default="argument", compare=False)
+
+    def __str__(self) -> str:
+        return f"compute_{self.number}"
+
+    @property
+    def features(self) -> dict[str, bool]:
+        """The instruction families that kernels rendered for this architecture may use."""
+        hopper = self.number == HOPPER
+        return {"dp4a": self.number >= 61, "mma": self.number >= 80, "wgmma": hopper, "tma": hopper}
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that one block can have."""
+        return 1024 * _SHARED_KB.get(self.number, 99)
+
+    def runs_on(self, capability: int) -> bool:
+        return self.number == capability if self.number == HOPPER else self.number <= capability
+
+
+def parse(spelling: str | int | Arch, source: str = "arch") -> Arch:
+    """Reads 90, 9.0, sm_90, sm_90a or compute_90, in any letter case."""
+    match = _SPELLING.fullmatch(str(spelling).strip())
+    if match is None or int(match[1] + match[2]) < OLDEST_CARD[12]:
+        raise ValueError(
+            f"{source}: expected a compute capability from 6.1 on, such as 90, 9.0 or sm_90, "
+            f"got {spelling!r}"
+        )
+    return Arch(int(match[1] + match[2]), source)
+
+
+@contextmanager
+def forced(spelling: str | None) -> Iterator[None]:
+    """The command line's --arch, which goes before every other source."""
+    if spelling is not None:
+        parse(spelling, "--arch")
+    token = _forced.set(spelling)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def requested() -> tuple[str, str] | None:
+    """The spelling and the source of an architecture that the user asked for."""
+    spelling = _forced.get()
+    if spelling is not None:
+        return spelling, "--arch"
+    for variable in _VARIABLES:
+        spelling = os.environ.get(variable)
+        if spelling and not spelling.isspace():
+            return spelling, variable
+    return None
+
+
+def arch(device: int | None = None) -> Arch:
+    """The architecture that kernels are rendered for on `device`, by default the current one.
+
+    It comes from DRAGONRT_ARCH (or LOW_BIT_CUDA_NVRTC_ARCH), else the driver, else nvidia-smi,
+    else it is the oldest that the installed NVRTC can compile for.
+    """
+    request = requested()
+    if request is not None:
+        return parse(*request)
+    index = None if device is None else int(device)
+    try:
+        card = driver.card(driver.current_device() if index is None else index)
+    except GpuUnavailableError:
+        pass
+    else:
+        return Arch(card.capability, "driver")
+    spelling = driver.capability_from_nvidia_smi(index or 0)
+    if spelling is not None:
+        return parse(spelling, "nvidia-smi")
+    version = nvrtc.version()
+    return Arch(OLDEST_CARD[12 if version and version[0] == 12 else 13], "default")

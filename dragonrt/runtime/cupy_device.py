@@ -1,0 +1,234 @@
+"""The real `Device`: CuPy for memory and compilation, the driver's own call for launches.
+
+Importing this module raises GpuUnavailableError where the GPU cannot be used.
+"""
+
+import ctypes
+import functools
+import importlib
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dragonrt.runtime import arch, driver, nvrtc
+from dragonrt.runtime.arrays import ADAPTERS, ALIGNMENT, Array, Layout, Tensor, layout_of
+from dragonrt.runtime.device import Device, Dim3, Function, Stream, TensorMapShape, stream_handle
+from dragonrt.runtime.errors import CompileError
+from dragonrt.runtime.install import require_cupy, unwritable_cache
+from dragonrt.runtime.parameters import Parameter, decode_mangled
+from dragonrt.runtime.render import Program
+
+cupy = require_cupy()
+cuda = importlib.import_module("cuda.bindings.driver")
+
+_NO_OPT_IN_BYTES = 48 * 1024
+
+
+class _Function(Function):
+    """Launches through the driver, at half the host time of a RawKernel call."""
+
+    def __init__(self, kernel: Any, parameters: Sequence[Parameter], shared_bytes: int) -> None:
+        dynamic_bytes = shared_bytes - kernel.shared_size_bytes
+        super().__init__(kernel.name, parameters, kernel.max_threads_per_block, dynamic_bytes)
+        if shared_bytes > _NO_OPT_IN_BYTES:
+            kernel.max_dynamic_shared_size_bytes = dynamic_bytes
+        self._kernel = kernel  # keeps the module loaded
+        self._handle = cuda.CUfunction(kernel.kernel.ptr)
+        *offsets, total = itertools.accumulate((p.size for p in parameters), initial=0)
+        self._arguments = ctypes.create_string_buffer(total)
+        start = ctypes.addressof(self._arguments)
+        self._table = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
+        self._table_address = ctypes.addressof(self._table)
+        self._lock = threading.Lock()
+
+    def submit(
+        self, grid: Dim3, block: Dim3, shared_bytes: int, stream: int, packed: bytes
+    ) -> None:
+        with self._lock:  # the driver has copied the arguments when it returns
+            self._arguments.raw = packed
+            (status,) = cuda.cuLaunchKernel(
+                self._handle, *grid, *block, shared_bytes, stream, self._table_address, 0
+            )
+        if status:
+            raise RuntimeError(f"{self.name}: the launch failed with {status.name}")
+
+
+class _Handle:
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+class _Scope:
+    """Switches device and stream only where they differ, as they seldom do."""
+
+    __slots__ = ("_device", "_previous_device", "_stream")
+
+    def __init__(self, device: "CupyDevice", stream: Stream) -> None:
+        self._device = device
+        self._stream = stream
+        self._previous_device: int | None = None
+
+    def __enter__(self) -> int:
+        # Comparing contexts, not devices, also catches a new thread that has none yet.
+        if cupy.cuda.driver.ctxGetCurrent() != self._device.context:
+            self._previous_device = cupy.cuda.runtime.getDevice()
+            cupy.cuda.runtime.setDevice(self._device.index)
+        if self._stream is None:
+            return int(cupy.cuda.get_current_stream(self._device.index).ptr)
+        try:
+            self._stream = self._as_cupy_stream(self._stream)
+            self._stream.__enter__()
+        except BaseException:
+            self._restore_device()
+            raise
+        return int(self._stream.ptr)
+
+    def __exit__(self, *error: object) -> None:
+        if self._stream is not None:
+            self._stream.__exit__(*error)
+        self._restore_device()
+
+    def _restore_device(self) -> None:
+        if self._previous_device is not None:
+            cupy.cuda.runtime.setDevice(self._previous_device)
+
+    def _as_cupy_stream(self, stream: Stream) -> Any:
+        if isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream):
+            if stream.device_id not in (-1, self._device.index):
+                raise ValueError(
+                    f"stream: expected one on {self._device}, got one on GPU {stream.device_id}"
+                )
+            return stream
+        return cupy.cuda.Stream.from_external(_Handle(stream_handle(stream)))
+
+
+class CupyDevice(Device):
+    def __init__(self, index: int, request: tuple[str, str] | None) -> None:
+        self.index = index
+        self.card = driver.card(index)
+        chosen = arch.parse(*request) if request else arch.Arch(self.card.capability, "driver")
+        super().__init__(f"GPU {index}", chosen, self.card.multiprocessors)
+        with cupy.cuda.Device(index):
+            cupy.cuda.runtime.setDevice(index)
+            self.context = cupy.cuda.driver.ctxGetCurrent()
+        self._tensor_map = functools.lru_cache(maxsize=1024)(_encode_tensor_map)
+
+    def check_runs(self, number: int) -> None:
+        if not arch.Arch(number).runs_on(self.card.capability):
+            origin = f" (from {self.arch.source})" if number == self.arch.number else ""
+            raise ValueError(
+                f"kernels for compute_{number}{origin} cannot run on the {self.card.name}, which "
+                f"is compute_{self.card.capability}. A card runs its own architecture's kernels "
+                "and older ones', except that those for compute_90 run on 9.0 alone"
+            )
+
+    def on(self, stream: Stream) -> _Scope:
+        return _Scope(self, stream)
+
+    def empty(self, layout: Layout) -> Tensor:
+        array = cupy.ndarray(layout.shape, layout.dtype)
+        return Tensor(array.data.ptr, layout, array)
+
+    def upload(self, array: np.ndarray[Any, Any]) -> Tensor:
+        return _describe(cupy.asarray(array))
+
+    def is_capturing(self) -> bool:
+        return bool(cupy.cuda.get_current_stream(self.index).is_capturing())
+
+    def tensor_map(self, address: int, shape: TensorMapShape) -> bytes:
+        return self._tensor_map(address, shape)
+
+    def _compile(self, program: Program) -> dict[str, Function]:
+        self.check_runs(program.arch)
+        # CuPy names the card's own target, which lacks wgmma; of two targets NVRTC takes ours.
+        target = (nvrtc.target(program.arch),) if program.arch == arch.HOPPER else ()
+        shared_bytes = min(self.card.shared_bytes, arch.Arch(program.arch).shared_bytes)
+        functions: dict[str, Function] = {}
+        with self.on(None):
+            module = cupy.RawModule(
+                code=program.source,
+                options=(*program.options, *target),
+                name_expressions=tuple(program.probes.values()),
+            )
+            try:
+                module.compile()
+            except cupy.cuda.compiler.CompileException as error:
+                raise CompileError(str(error).strip()) from None
+            except OSError as error:
+                raise unwritable_cache(error) from None
+            for name, probe in program.probes.items():
+                parameters = decode_mangled(module.get_function(probe).name)
+                if parameters is not None:
+                    functions[name] = _Function(_entry(module, name), parameters, shared_bytes)
+        return functions
+
+
+_device = functools.cache(CupyDevice)
+
+
+def device(index: int | None = None) -> CupyDevice:
+    """By default the current one."""
+    return _device(cupy.cuda.runtime.getDevice() if index is None else index, arch.requested())
+
+
+def describe_any(array: Array) -> Tensor:
+    """Another library's array becomes a CuPy view; its caller has ordered it on the stream."""
+    if isinstance(array, cupy.ndarray):
+        return _describe(array)
+    if hasattr(array, "detach"):  # PyTorch exports no tensor that wants a gradient
+        array = array.detach()
+    if not hasattr(array, "__dlpack__"):
+        return _describe(cupy.asarray(array))
+    # DLPack, because the CUDA array interface has no name for bfloat16.
+    with cupy.cuda.Device(array.__dlpack_device__()[1]):
+        return _describe(cupy.from_dlpack(array.__dlpack__(stream=-1)))
+
+
+def _describe(array: Any) -> Tensor:
+    memory = array.data
+    address = memory.ptr
+    # An empty array has no memory, and so no device of its own.
+    owner = device(memory.device_id if memory.device_id >= 0 else None)
+    layout = layout_of(owner, array.shape, array.strides, array.dtype, address % ALIGNMENT)
+    return Tensor(address, layout, array)
+
+
+ADAPTERS[cupy.ndarray] = _describe
+
+
+def _entry(module: Any, name: str) -> Any:
+    try:
+        return module.get_function(name)
+    except cupy.cuda.driver.CUDADriverError:
+        raise CompileError(f'the kernel {name} must be declared extern "C"') from None
+
+
+def _encode_tensor_map(address: int, shape: TensorMapShape) -> bytes:
+    types = cuda.CUtensorMapDataType
+    by_size = {
+        1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        4: types.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+    }
+    status, encoded = cuda.cuTensorMapEncodeTiled(
+        by_size[shape.item_bytes],
+        len(shape.sizes),
+        address,
+        [cuda.cuuint64_t(size) for size in shape.sizes],
+        [cuda.cuuint64_t(stride) for stride in shape.strides],
+        [cuda.cuuint32_t(size) for size in shape.box],
+        [cuda.cuuint32_t(1)] * len(shape.box),
+        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if status:
+        raise RuntimeError(f"the driver refused the tensor map {shape}: {status.name}")
+    return ctypes.string_at(encoded.getPtr(), 128)

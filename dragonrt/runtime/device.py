@@ -1,0 +1,182 @@
+"""The one object through which operations reach a card. `cupy_device` has the real one."""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.arrays import Layout, Shape, Tensor
+from dragonrt.runtime.dtypes import CUDA_NAMES
+from dragonrt.runtime.parameters import Parameter
+from dragonrt.runtime.render import KERNELS, Program, render_file
+
+Stream: TypeAlias = Any  # a CuPy stream, an object with __cuda_stream__, a handle, or None
+Dim3: TypeAlias = tuple[int, int, int]
+
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_BLOCK = (1024, 1024, 64)
+
+
+def stream_handle(stream: Stream) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    if isinstance(stream, int | np.integer) and not isinstance(stream, bool) and stream >= 0:
+        return int(stream)
+    raise TypeError(
+        "stream: expected a CuPy stream, an object with __cuda_stream__ or an integer handle, "
+        f"got {stream!r}"
+    )
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    """Everything that one of the project's kernels is compiled for; the template sees each field.
+
+    A subclass names its template, "family/kernel", whose entry point is called "kernel".
+    """
+
+    template: ClassVar[str]
+    threads: ClassVar[int]
+
+    @property
+    def name(self) -> str:
+        return self.template.rpartition("/")[2]
+
+    @property
+    def shared_bytes(self) -> int:
+        return 0
+
+    def render(self, arch: Arch) -> Program:
+        values: dict[str, object] = {"shared_bytes": self.shared_bytes}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            values[field.name] = CUDA_NAMES[value] if isinstance(value, np.dtype) else value
+        return render_file(KERNELS / f"{self.template}.cu.j2", arch.number, values)
+
+
+class TensorMapShape(NamedTuple):
+    """A tiled TMA descriptor with the 128-byte swizzle, less its address. Innermost axis first."""
+
+    item_bytes: int
+    sizes: Shape
+    strides: Shape  # in bytes, from the second axis on
+    box: Shape
+
+
+class Function(ABC):
+    """A compiled kernel on one device."""
+
+    def __init__(
+        self, name: str, parameters: Sequence[Parameter], max_threads: int, max_shared_bytes: int
+    ) -> None:
+        self.name = name
+        self.parameters = parameters
+        self.max_threads = max_threads
+        self.max_shared_bytes = max_shared_bytes
+
+    def check_shape(self, grid: Dim3, block: Dim3, shared_bytes: int) -> None:
+        for what, sizes, limits in (("grid", grid, _MAX_GRID), ("block", block, _MAX_BLOCK)):
+            if not all(0 <= size <= limit for size, limit in zip(sizes, limits, strict=True)):
+                raise ValueError(f"{self.name}: {what} must lie within {limits}, got {sizes}")
+        if not 0 < math.prod(block) <= self.max_threads:
+            raise ValueError(
+                f"{self.name}: block must have 1 to {self.max_threads} threads, got {block}"
+            )
+        if not 0 <= shared_bytes <= self.max_shared_bytes:
+            raise ValueError(
+                f"{self.name}: shared_bytes must be 0 to {self.max_shared_bytes} on this card, "
+                f"got {shared_bytes}"
+            )
+
+    def pack(self, arguments: Sequence[object]) -> bytes:
+        """The arguments in the kernel's own types, end to end."""
+        if len(arguments) != len(self.parameters):
+            raise TypeError(
+                f"{self.name}: expected {len(self.parameters)} arguments, got {len(arguments)}"
+            )
+        packed = []
+        try:
+            for parameter, argument in zip(self.parameters, arguments, strict=True):
+                packed.append(parameter.pack(argument))
+        except (TypeError, ValueError) as error:
+            raise type(error)(
+                f"{self.name}, argument {len(packed)}: expected {parameter}, got {error}"
+            ) from None
+        return b"".join(packed)
+
+    @abstractmethod
+    def submit(
+        self, grid: Dim3, block: Dim3, shared_bytes: int, stream: int, packed: bytes
+    ) -> None:
+        """Enqueues the kernel. Called inside `Device.on`."""
+
+
+class Launch:
+    """A kernel with a checked grid, block and shared memory, to be enqueued any number of times."""
+
+    def __init__(self, function: Function, grid: Dim3, block: Dim3, shared_bytes: int) -> None:
+        function.check_shape(grid, block, shared_bytes)
+        self._function = function
+        self._shape = grid, block, shared_bytes
+        self._empty = 0 in grid
+
+    def __call__(self, stream: int, *arguments: object) -> None:
+        packed = self._function.pack(arguments)
+        if not self._empty:
+            self._function.submit(*self._shape, stream, packed)
+
+
+class Device(ABC):
+    """A card, and the architecture that its kernels are rendered for."""
+
+    def __init__(self, name: str, arch: Arch, multiprocessors: int) -> None:
+        self.name = name
+        self.arch = arch
+        self.multiprocessors = multiprocessors
+        self._programs: dict[Program, dict[str, Function]] = {}
+        self._configs: dict[KernelConfig, Function] = {}
+
+    def __str__(self) -> str:
+        return self.name
+
+    def functions(self, program: Program) -> dict[str, Function]:
+        """The program's kernels, compiled on first use."""
+        if program not in self._programs:
+            self._programs[program] = self._compile(program)
+        return self._programs[program]
+
+    def prepare(self, config: KernelConfig, blocks: int) -> Launch:
+        """One of the project's kernels on a grid of `blocks`."""
+        if config not in self._configs:
+            self._configs[config] = self.functions(config.render(self.arch))[config.name]
+        grid, block = (blocks, 1, 1), (config.threads, 1, 1)
+        return Launch(self._configs[config], grid, block, config.shared_bytes)
+
+    @abstractmethod
+    def on(self, stream: Stream) -> AbstractContextManager[int]:
+        """Makes this device and `stream` current for the methods below; gives the handle."""
+
+    @abstractmethod
+    def empty(self, layout: Layout) -> Tensor:
+        """Memory for a dense layout. It belongs to the current stream."""
+
+    @abstractmethod
+    def upload(self, array: np.ndarray[Any, Any]) -> Tensor:
+        """A copy of a host array, made without waiting for the device."""
+
+    @abstractmethod
+    def is_capturing(self) -> bool:
+        """Whether the current stream is recording a graph."""
+
+    @abstractmethod
+    def tensor_map(self, address: int, shape: TensorMapShape) -> bytes:
+        """The 128 bytes that a kernel takes as a ptx::TensorMap."""
+
+    @abstractmethod
+    def _compile(self, program: Program) -> dict[str, Function]: ...

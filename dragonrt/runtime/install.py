@@ -1,0 +1,95 @@
+"""Checks that driver, card, CuPy and NVRTC fit together, and says what to install if not."""
+
+import functools
+import importlib
+import importlib.metadata
+from typing import Any
+
+from dragonrt.runtime import driver
+from dragonrt.runtime.errors import GpuUnavailableError
+
+OLDEST_CARD = {12: 61, 13: 75}  # by CUDA release; 6.1 is the first with dp4a
+_OLDEST_CUPY = 14
+
+
+def install_command(cuda: int) -> str:
+    return f'pip install ".[cuda{cuda}]" in the dragonrt checkout'
+
+
+def installed_cupy() -> dict[int, str]:
+    """CuPy's version, by the CUDA release that each installed wheel is for."""
+    versions = {}
+    for cuda in (11, 12, 13):
+        try:
+            versions[cuda] = importlib.metadata.version(f"cupy-cuda{cuda}x")
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+@functools.cache
+def require_cupy() -> Any:
+    """The `cupy` module, once it is known to work with this driver and card."""
+    cuda = _best_cuda_release()
+    _check_wheel(cuda)
+    try:
+        cupy = importlib.import_module("cupy")
+        importlib.import_module("cuda.bindings.driver")
+        cupy.cuda.runtime.getDeviceCount()
+        cupy.cuda.nvrtc.getVersion()
+    except ModuleNotFoundError as error:
+        missing = "CuPy" if error.name == "cupy" else f"the module {error.name}"
+        raise GpuUnavailableError(
+            f"{missing} is not installed. Run {install_command(cuda)}"
+        ) from None
+    except OSError as error:
+        if error.filename is None:
+            raise _broken(error, cuda) from None
+        raise unwritable_cache(error) from None
+    except (ImportError, RuntimeError) as error:
+        raise _broken(error, cuda) from None
+    return cupy
+
+
+def unwritable_cache(error: OSError) -> GpuUnavailableError:
+    return GpuUnavailableError(
+        f"the kernel cache cannot be written ({error}). Set CUPY_CACHE_DIR to a writable folder"
+    )
+
+
+def _broken(error: Exception, cuda: int) -> GpuUnavailableError:
+    lines = [line for line in str(error).splitlines() if line.strip(" =")]
+    return GpuUnavailableError(
+        f"CuPy is installed but does not start ({lines[0] if lines else type(error).__name__}). "
+        f"Run {install_command(cuda)}, which brings the CUDA libraries that it needs"
+    )
+
+
+def _best_cuda_release() -> int:
+    major, minor = driver.cuda_version()
+    card = driver.card(driver.current_device())
+    if major < min(OLDEST_CARD):
+        raise GpuUnavailableError(
+            f"the driver supports CUDA {major}.{minor}, and dragonrt needs 12. Update the driver"
+        )
+    fitting = [c for c, oldest in OLDEST_CARD.items() if c <= major and oldest <= card.capability]
+    if not fitting:
+        raise GpuUnavailableError(
+            f"the {card.name} has compute capability {card.capability / 10}; dragonrt needs 6.1"
+        )
+    return max(fitting)
+
+
+def _check_wheel(best: int) -> None:
+    wheels = installed_cupy()
+    names = " ".join(f"cupy-cuda{cuda}x" for cuda in wheels)
+    fix = f"Run pip uninstall {names}, then {install_command(best)}"
+    if len(wheels) > 1:
+        raise GpuUnavailableError(f"several CuPy wheels overwrite each other. {fix}")
+    for cuda, version in wheels.items():
+        if cuda > best:
+            raise GpuUnavailableError(
+                f"CuPy is built for CUDA {cuda}, but this driver and card need CUDA {best}. {fix}"
+            )
+        if int(version.split(".")[0]) < _OLDEST_CUPY:
+            raise GpuUnavailableError(f"CuPy {version} is older than {_OLDEST_CUPY}. {fix}")

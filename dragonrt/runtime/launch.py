@@ -1,0 +1,128 @@
+"""`dragonrt.compile`: any template, compiled and launched the way the project's own kernels are."""
+
+import functools
+import operator
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from dragonrt.runtime import arch as architectures
+from dragonrt.runtime import nvrtc
+from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.arrays import ADAPTERS, Tensor, as_tensor, is_cuda_array
+from dragonrt.runtime.device import Device, Dim3, Launch, Stream
+from dragonrt.runtime.errors import GpuUnavailableError
+from dragonrt.runtime.parameters import decode_mangled
+from dragonrt.runtime.render import KERNELS, Program, render_file, render_text
+
+
+class Kernel:
+    """One `extern "C" __global__` function of a module."""
+
+    def __init__(self, program: Program, name: str) -> None:
+        self._program = program
+        self.name = name
+
+    def launch(
+        self,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        *args: object,
+        shared_bytes: int = 0,
+        stream: Stream = None,
+    ) -> None:
+        """Enqueues the kernel on the GPU that holds its arrays.
+
+        A pointer takes a CUDA array of its element type (its first element's address) or None.
+        A number is converted to the parameter's type. A structure takes `bytes` or a NumPy array
+        of its size. Anything else raises before the launch.
+        """
+        arguments = [_described(index, value) for index, value in enumerate(args)]
+        devices = {a.layout.device for a in arguments if isinstance(a, Tensor)}
+        if len(devices) > 1:
+            names = " and ".join(sorted(map(str, devices)))
+            raise ValueError(f"{self.name}: expected arrays on one GPU, got {names}")
+        device = next(iter(devices), None) or _current_device()
+        function = device.functions(self._program)[self.name]
+        launch = Launch(
+            function, _dim3("grid", grid), _dim3("block", block), operator.index(shared_bytes)
+        )
+        with device.on(stream) as handle:
+            launch(handle, *arguments)
+
+
+class Module:
+    """A compiled template. `module["name"]` is one of its `kernels`; `source` is what NVRTC saw."""
+
+    def __init__(self, program: Program, kernels: Sequence[str]) -> None:
+        self.source = program.source
+        self.kernels = tuple(kernels)
+        self._kernels = {name: Kernel(program, name) for name in kernels}
+
+    def __getitem__(self, name: str) -> Kernel:
+        if name not in self._kernels:
+            raise KeyError(f"no kernel {name!r}; this module has {list(self.kernels)}")
+        return self._kernels[name]
+
+
+def compile(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    source: str | None = None,
+    arch: str | int | Arch | None = None,
+    **values: object,
+) -> Module:
+    """Renders a Jinja template, from `path` or from `source`, and compiles it.
+
+    The template sees `values` and `arch` (a number such as 90), and may include the project's
+    headers and files beside it. The same rendered text is compiled once, and kept on disk.
+    Without a GPU the template is still compiled, and only `launch` fails.
+    """
+    if (path is None) == (source is None):
+        raise TypeError("compile: expected either a path or source=, got both or neither")
+    number = (architectures.arch() if arch is None else architectures.parse(arch)).number
+    if path is None:
+        return _module(render_text(str(source), number, values))
+    found = next((p for p in (Path(path), KERNELS / path) if os.path.isfile(p)), None)  # noqa: PTH113
+    if found is None:
+        raise FileNotFoundError(f"path: no template at {str(path)[:200]!r}; text goes in source=")
+    return _module(render_file(found.resolve(), number, values))
+
+
+@functools.cache
+def _module(program: Program) -> Module:
+    try:
+        from dragonrt.runtime import cupy_device
+    except GpuUnavailableError:
+        pass
+    else:
+        device = cupy_device.device()
+        if Arch(program.arch).runs_on(device.card.capability):
+            return Module(program, list(device.functions(program)))
+    signatures = nvrtc.build(program).signatures
+    return Module(program, [k for k, s in signatures.items() if decode_mangled(s) is not None])
+
+
+def _current_device() -> Device:
+    from dragonrt.runtime import cupy_device
+
+    return cupy_device.device()
+
+
+def _described(index: int, value: object) -> object:
+    """GPU arrays become tensors; a host array may be a structure, and stays as it is."""
+    if type(value) not in ADAPTERS and not is_cuda_array(value):
+        return value
+    tensor = as_tensor(f"argument {index}", value)
+    return value if tensor.layout.device is None else tensor
+
+
+def _dim3(name: str, sizes: int | Sequence[int]) -> Dim3:
+    try:
+        listed = [operator.index(n) for n in (sizes if isinstance(sizes, Sequence) else [sizes])]
+    except TypeError:
+        listed = []
+    if not 1 <= len(listed) <= 3:
+        raise TypeError(f"{name}: expected one to three integers, got {sizes!r}")
+    x, y, z = [*listed, 1, 1][:3]
+    return x, y, z

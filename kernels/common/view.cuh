@@ -1,0 +1,101 @@
+// An array in device memory with any strides.
+#pragma once
+
+#include "common/element.cuh"
+#include "ptx/global.cuh"
+
+namespace common {
+
+template <class Element, int kRank>
+struct View {
+  Element* data;
+  i64 stride[kRank];  // in bytes
+
+  // Fixes the first index.
+  DEVICE View<Element, kRank - 1> operator[](i64 index) const {
+    View<Element, kRank - 1> rest{(Element*)((char*)data + index * stride[0]), {}};
+#pragma unroll
+    for (int axis = 1; axis < kRank; ++axis) rest.stride[axis - 1] = stride[axis];
+    return rest;
+  }
+
+  // Fixes the second index: one head of a [token, head, ...] array.
+  DEVICE View<Element, kRank - 1> head(i64 index) const {
+    View swapped = *this;
+    swapped.stride[0] = stride[1];
+    swapped.stride[1] = stride[0];
+    return swapped[index];
+  }
+
+  // Drops the first `count` entries of the first axis.
+  DEVICE View from(i64 count) const {
+    View later = *this;
+    later.data = (*this)[count].data;
+    return later;
+  }
+};
+
+template <class Element>
+struct View<Element, 1> {
+  Element* data;
+  i64 stride[1];
+
+  DEVICE Element& operator[](i64 index) const {
+    return *(Element*)((char*)data + index * stride[0]);
+  }
+
+  // Zero from `size` on, which is at least 1. There it loads the last element in vain: behind a
+  // branch, each load would work out its address from the start.
+  DEVICE float load_padded(int index, int size) const {
+    const float x = widen((*this)[min(index, size - 1)]);
+    return index < size ? x : 0.f;
+  }
+
+  // The same for a size known to the compiler. Indices stay below kReach.
+  template <int kSize, int kReach>
+  DEVICE float load_padded(int index) const {
+    return kReach <= kSize ? widen((*this)[index]) : load_padded(index, kSize);
+  }
+
+  DEVICE void store_if(bool condition, int index, float x) const {
+    ptx::store_if(condition, (*this)[index], narrow<Element>(x));
+  }
+
+  DEVICE bool allows_quads() const {
+    return stride[0] == sizeof(Element) && u64(data) % (4 * sizeof(Element)) == 0;
+  }
+};
+
+using Quad = Vector<float, 4>;
+
+// Elements `first` to `first + 3` of a row, zero from kSize on; `first` is a multiple of four.
+template <int kSize, class Element>
+DEVICE Quad load_quad(View<const Element, 1> row, int first) {
+  Quad wide;
+  if (first + 4 <= kSize && row.allows_quads()) {
+    const auto stored = *reinterpret_cast<const Vector<Element, 4>*>(row.data + first);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) wide.at[i] = widen(stored.at[i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) wide.at[i] = row.load_padded(first + i, kSize);
+  }
+  return wide;
+}
+
+template <int kSize, class Element>
+DEVICE void store_quad(View<Element, 1> row, int first, const Quad& wide) {
+  Vector<Element, 4> stored;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) stored.at[i] = narrow<Element>(wide.at[i]);
+  if (first + 4 <= kSize && row.allows_quads()) {
+    *reinterpret_cast<Vector<Element, 4>*>(row.data + first) = stored;
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first + i < kSize) row[first + i] = stored.at[i];
+    }
+  }
+}
+
+}  // namespace common

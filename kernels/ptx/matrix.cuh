@@ -1,0 +1,45 @@
+// A warp moves four 8 x 8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8;
+// pair i of an Operand belongs to matrix i. "Transposed" turns each matrix on its own.
+#pragma once
+
+#include "ptx/shared.cuh"
+
+namespace ptx {
+
+DEVICE Operand load_matrices_transposed(const void* row) {
+  Operand x;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.pair[0]), "=r"(x.pair[1]), "=r"(x.pair[2]), "=r"(x.pair[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return x;
+}
+
+DEVICE Operand transpose_matrices(const Operand& x) {
+  Operand turned;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+                 : "=r"(turned.pair[i])
+                 : "r"(x.pair[i]));
+  }
+  return turned;
+}
+
+#if DRAGONRT_ARCH >= 90
+DEVICE void store_matrices(void* row, const Operand& x) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(x.pair[0]), "r"(x.pair[1]), "r"(x.pair[2]), "r"(x.pair[3])
+      : "memory");
+}
+
+DEVICE void store_matrices_transposed(void* row, const Operand& x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)),
+               "r"(x.pair[0]), "r"(x.pair[1]), "r"(x.pair[2]), "r"(x.pair[3])
+               : "memory");
+}
+#endif
+
+}  // namespace ptx

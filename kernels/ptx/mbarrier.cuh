@@ -1,0 +1,61 @@
+// Barriers in shared memory (9.0). A phase ends when every arrival and every expected byte is in.
+#pragma once
+
+#include "ptx/cluster.cuh"
+#include "ptx/shared.cuh"
+
+namespace ptx {
+
+DEVICE void mbarrier_init(Mbarrier& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
+               "r"(arrivals)
+               : "memory");
+}
+
+// Between the last mbarrier_init and the cluster_sync that publishes it.
+DEVICE void fence_mbarrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// The condition is a predicate, not a branch: ptxas may drain wgmma at a branch.
+DEVICE void arrive(Mbarrier& barrier, bool condition = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0;\n"
+      "  @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(&barrier)),
+      "r"(int(condition))
+      : "memory");
+}
+
+DEVICE void arrive_at(int rank, Mbarrier& barrier, bool condition = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0;\n"
+      "  @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(cluster_address(&barrier, rank)),
+      "r"(int(condition))
+      : "memory");
+}
+
+DEVICE void arrive_expecting(Mbarrier& barrier, int bytes) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+      "r"(bytes)
+      : "memory");
+}
+
+DEVICE void arrive_expecting_at(int rank, Mbarrier& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                   cluster_address(&barrier, rank)),
+               "r"(bytes)
+               : "memory");
+}
+
+// Returns once the phase of this parity has ended. On a new barrier, parity 1 counts as ended.
+DEVICE void wait(Mbarrier& barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred p;\n"
+      "  again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+      "  @!p bra again; }" ::"r"(shared_address(&barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+}  // namespace ptx

@@ -1,0 +1,68 @@
+// The bulk copy engine (9.0). Loads report their bytes to a barrier in the receiving block.
+#pragma once
+
+#include "ptx/cluster.cuh"
+#include "ptx/shared.cuh"
+
+namespace ptx {
+
+// A box's first element in a five-dimensional tensor map, innermost axis first.
+struct Corner {
+  int at[5];
+};
+
+#define PTX_CORNER(c) "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(c.at[4])
+
+// Each thread that wrote shared memory runs this before the copy engine or wgmma reads it.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Elements outside the tensor arrive as zeros.
+DEVICE void load_box(void* target, const TensorMap& map, Corner corner, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(target)),
+      "l"(&map), "r"(shared_address(&barrier)), PTX_CORNER(corner)
+      : "memory");
+}
+
+// One load that lands at the same place, and on the same barrier, in each block of the mask.
+DEVICE void multicast_box(void* target, const TensorMap& map, Corner corner, Mbarrier& barrier,
+                          u16 rank_mask) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%4, %5, %6, %7, %8}], [%2], %3;" ::"r"(
+          shared_address(target)),
+      "l"(&map), "r"(shared_address(&barrier)), "h"(rank_mask), PTX_CORNER(corner)
+      : "memory");
+}
+
+DEVICE void prefetch_box(const TensorMap& map, Corner corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               PTX_CORNER(corner)
+               : "memory");
+}
+
+// Elements outside the tensor are dropped.
+DEVICE void store_box(const TensorMap& map, Corner corner, const void* source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(shared_address(source)), PTX_CORNER(corner)
+      : "memory");
+}
+
+// Returns once this thread's stores no longer need their shared memory.
+DEVICE void wait_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Copies shared memory to the same place in block `rank`.
+DEVICE void mirror_to(int rank, const void* source, int bytes, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
+      " [%0], [%1], %2, [%3];" ::"r"(cluster_address(source, rank)),
+      "r"(shared_address(source)), "r"(bytes), "r"(cluster_address(&barrier, rank))
+      : "memory");
+}
+
+#undef PTX_CORNER
+
+}  // namespace ptx

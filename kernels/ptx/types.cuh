@@ -1,0 +1,45 @@
+// The operand types of the instructions in this folder. NVRTC has no standard headers.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct Half {
+  u16 bits;
+};
+
+struct BFloat16 {
+  u16 bits;
+};
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+namespace ptx {
+
+// One lane's share of a 16 x 16 block. common/fragment.cuh says which elements those are.
+struct Operand {
+  u32 pair[4];
+};
+
+struct Accumulator {
+  float value[8];
+};
+
+// A barrier in shared memory that counts arrivals and bytes; see mbarrier.cuh.
+struct alignas(8) Mbarrier {
+  u64 word;
+};
+
+// Encoded by the driver and passed as a __grid_constant__ parameter.
+struct alignas(64) TensorMap {
+  u64 words[16];
+};
+
+}  // namespace ptx
