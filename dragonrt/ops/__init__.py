@@ -1,0 +1,1 @@
+"""The operations: each validates, chooses a configuration, and launches."""

@@ -1,0 +1,16 @@
+"""Every family's kernels in one list. A new family adds its own catalog module here."""
+
+from dragonrt.ops.gdn import catalog as gdn
+from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.device import KernelConfig
+
+_FAMILIES = (gdn,)
+
+
+def kernels(arch: Arch) -> list[KernelConfig]:
+    return [config for family in _FAMILIES for config in family.kernels(arch)]
+
+
+def choices(arch: Arch) -> dict[str, str]:
+    """The kernel that each kind of call gets."""
+    return {call: name for family in _FAMILIES for call, name in family.choices(arch).items()}

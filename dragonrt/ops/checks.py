@@ -1,0 +1,103 @@
+"""Checks for every operation. A message names the argument, what was expected and what came."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+
+from dragonrt.runtime.arrays import Layout, Shape, Tensor
+from dragonrt.runtime.device import Device
+from dragonrt.runtime.dtypes import FLOAT32, FLOAT64, GPU_FLOATS, DType
+
+PRECISIONS = ("highest", "fast")
+
+
+def one_of(name: str, value: object, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(
+            f"{name}: expected {_alternatives(list(map(repr, choices)))}, got {value!r}"
+        )
+
+
+def finite_number(name: str, value: object) -> float:
+    if type(value) is not float and not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name}: expected a finite number, got {value}")
+    return float(value)
+
+
+def common_device(layouts: Mapping[str, Layout | None]) -> Device | None:
+    """Where all the arrays are; None for the host."""
+    (first, anchor), *rest = [(name, x) for name, x in layouts.items() if x is not None]
+    for name, layout in rest:
+        if layout.device is not anchor.device:
+            mixed = layout.device is None or anchor.device is None
+            raise (TypeError if mixed else ValueError)(
+                f"{name}: expected an array on {anchor.device or 'the host'}, as {first} is, "
+                f"got one on {layout.device or 'the host'}"
+            )
+    return anchor.device
+
+
+def rank(name: str, layout: Layout, axes: str) -> Shape:
+    """`axes` is written as "B,T,H"."""
+    if len(layout.shape) != len(axes.split(",")):
+        raise ValueError(f"{name}: expected shape [{axes}], got {list(layout.shape)}")
+    return layout.shape
+
+
+def shape(name: str, layout: Layout, axes: str, expected: Shape) -> None:
+    if layout.shape != expected:
+        raise ValueError(
+            f"{name}: expected shape [{axes}] = {list(expected)}, got {list(layout.shape)}"
+        )
+
+
+def dtype(name: str, layout: Layout, *allowed: DType) -> None:
+    if layout.dtype not in allowed:
+        raise TypeError(
+            f"{name}: expected {_alternatives(list(map(str, allowed)))}, got {layout.dtype}"
+        )
+    if layout.device is not None and not layout.aligned_to(layout.dtype.itemsize):
+        raise ValueError(
+            f"{name}: expected an address and strides that are multiples of "
+            f"{layout.dtype.itemsize} bytes, got strides {layout.strides}"
+        )
+
+
+def floating(name: str, layout: Layout) -> None:
+    dtype(name, layout, *GPU_FLOATS, *([FLOAT64] if layout.device is None else []))
+
+
+def state_dtype(name: str, layout: Layout) -> None:
+    dtype(name, layout, FLOAT32, *([FLOAT64] if layout.device is None else []))
+
+
+def not_broadcast(name: str, layout: Layout) -> None:
+    if layout.size and 0 in layout.steps:
+        raise ValueError(f"{name}: expected an array to write to, got a broadcast view")
+
+
+def writeable(name: str, tensor: Tensor | None) -> None:
+    """For host arrays; GPU arrays have no such flag."""
+    if tensor is not None and not tensor.array.flags.writeable:
+        raise ValueError(f"{name}: expected an array to write to, got a read-only one")
+
+
+def apart(name: str, output: Tensor, others: Mapping[str, Tensor | None]) -> None:
+    """Catches an output that is another argument. Partial overlaps would cost too much to find."""
+    for other_name, other in others.items():
+        if other is not None and other.address == output.address and output.layout.size:
+            raise ValueError(f"{name}: expected memory of its own, got that of {other_name}")
+
+
+def same_or_apart(name: str, output: Tensor, input_name: str, input: Tensor | None) -> None:
+    """An input may be overwritten in place, but not through another view of it."""
+    if input is not None and input.address == output.address:
+        in_place = input.layout is output.layout or input.layout.steps == output.layout.steps
+        if not in_place:
+            apart(name, output, {f"{input_name}, with other strides": input})
+
+
+def _alternatives(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} or {names[-1]}"

@@ -1,0 +1,181 @@
+"""The GDN kernels' configurations, and the pure function that picks one."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import ClassVar
+
+from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.device import KernelConfig
+from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, DType
+
+ALGORITHMS = ("token_pipe", "token_warp", "token_fast", "chunk_fma", "chunk_mma")
+MAX_HEAD_SIZE = 256
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+@dataclass(frozen=True)
+class Problem(KernelConfig):
+    """What every algorithm is compiled for. Lengths and head counts are not among it."""
+
+    element: DType
+    gate: DType
+    beta: DType
+    output: DType
+    key_size: int
+    value_size: int
+    normalize: bool
+
+    @property
+    def block_columns(self) -> int:
+        """How many of a head's value columns one block owns."""
+        return 32
+
+
+@dataclass(frozen=True)
+class TokenPipe(Problem):
+    template = "gdn/token_pipe"
+    threads = 128
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * (2 * _round_up(self.key_size, 4) + 4 * self.threads)
+
+
+@dataclass(frozen=True)
+class TokenWarp(Problem):
+    template = "gdn/token_warp"
+    threads = 128
+
+
+@dataclass(frozen=True)
+class TokenFast(Problem):
+    template = "gdn/token_fast"
+    threads = 256
+    lane_columns: int
+    run_tokens: int
+
+    @property
+    def block_columns(self) -> int:
+        return 16 * self.lane_columns
+
+    @property
+    def shared_bytes(self) -> int:
+        key_row = _round_up(self.key_size, 32) + 4
+        return 2 * 4 * self.run_tokens * (2 * key_row + self.block_columns + 3)
+
+
+@dataclass(frozen=True)
+class ChunkFma(TokenFast):
+    template = "gdn/chunk_fma"
+
+    @property
+    def shared_bytes(self) -> int:
+        weights, exchange = 2 * self.run_tokens + 2, 128
+        return super().shared_bytes + 4 * self.run_tokens * (2 * weights + exchange)
+
+
+@dataclass(frozen=True)
+class ChunkMma(Problem):
+    template = "gdn/chunk_mma"
+    threads = 384
+    head_size: ClassVar[int] = 128
+    tile: ClassVar[int] = 64
+    tiled_output: bool  # stored by TMA, else element by element
+
+    @property
+    def block_columns(self) -> int:
+        return self.tile
+
+    @property
+    def shared_bytes(self) -> int:
+        tiles, vectors_and_barriers = 4 * 6 + 3, 10 * 1024
+        return tiles * 2 * self.tile**2 + vectors_and_barriers
+
+
+@dataclass(frozen=True)
+class Gather(KernelConfig):
+    template = "gdn/gather"
+    threads = 256
+    block_tokens: ClassVar[int] = 32
+    source: DType
+    target: DType
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.block_tokens * (ChunkMma.head_size + 1)
+
+
+@dataclass(frozen=True)
+class NormGate(KernelConfig):
+    template = "gdn/norm_gate"
+    threads = 256
+    block_rows: ClassVar[int] = 8
+    raw: DType
+    element: DType
+    gamma: DType
+    size: int
+    silu: bool
+
+
+@dataclass(frozen=True)
+class ZeroTail(KernelConfig):
+    template = "gdn/zero_tail"
+    threads = 256
+    output: DType
+
+
+def obstacle(
+    algorithm: str, arch: Arch, element: DType, key_size: int, value_size: int, precision: str
+) -> str | None:
+    """Why `algorithm` cannot serve such a call, if it cannot."""
+    if algorithm != "chunk_mma":
+        return None
+    if not arch.features["wgmma"]:
+        return f"it needs compute_90, and the architecture is {arch}"
+    if not key_size == value_size == ChunkMma.head_size:
+        return f"it needs head sizes of 128, got K = {key_size} and V = {value_size}"
+    if element == FLOAT32 and precision != "fast":
+        return 'it rounds float32 to float16, which needs precision="fast"'
+    return None
+
+
+def resolve(
+    algorithm: str, arch: Arch, element: DType, key_size: int, value_size: int, precision: str
+) -> str:
+    """Never looks at lengths or the batch, so a sequence's bits do not depend on them."""
+    if algorithm == "auto":
+        blocked = obstacle("chunk_mma", arch, element, key_size, value_size, precision)
+        return "token_fast" if blocked else "chunk_mma"
+    reason = obstacle(algorithm, arch, element, key_size, value_size, precision)
+    if reason:
+        raise ValueError(f"algorithm: {algorithm!r} cannot serve this call: {reason}")
+    return algorithm
+
+
+def tensor_core_type(element: DType) -> DType:
+    return FLOAT16 if element == FLOAT32 else element
+
+
+def configure(algorithm: str, arch: Arch, problem: Problem, *, tileable_output: bool) -> Problem:
+    fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
+    if algorithm == "token_pipe":
+        return TokenPipe(**fields)
+    if algorithm == "token_warp":
+        return TokenWarp(**fields)
+    if algorithm == "chunk_mma":
+        fields["element"] = tensor_core_type(problem.element)
+        tiled_output = tileable_output and problem.output == fields["element"]
+        return ChunkMma(**fields, tiled_output=tiled_output)
+    kind = TokenFast if algorithm == "token_fast" else ChunkFma
+    # At most 64 registers of state a thread, and the longer run where its buffers fit.
+    config = kind(**fields, lane_columns=4 if problem.key_size <= 128 else 2, run_tokens=16)
+    if problem.key_size > 128 or config.shared_bytes > arch.shared_bytes:
+        return dataclasses.replace(config, run_tokens=8)
+    return config

@@ -1,0 +1,218 @@
+"""`dragonrt.gdn_recurrence`: the packed layer, from the convolution's output to the gated norm."""
+
+import functools
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dragonrt.ops import checks
+from dragonrt.ops.gdn import configs, validate
+from dragonrt.ops.gdn.configs import NormGate, ceil_div
+from dragonrt.ops.gdn.plan import Layouts, Plan
+from dragonrt.ops.host import deliver
+from dragonrt.reference import gdn as reference
+from dragonrt.runtime.arrays import Array, Layout, Tensor, as_tensor, dense_layout
+from dragonrt.runtime.device import Device, Stream
+from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, FLOAT64
+
+_NORM_GATE_CALL = struct.Struct("=Q3qQ3qQqQ3qQ3q2i2f")
+
+
+class RecurrenceResult(NamedTuple):
+    y: Array
+    y16: Array
+
+
+class _Options(NamedTuple):
+    gate: str
+    head_map: str
+    precision: str
+    algorithm: str
+
+
+class _Layouts(NamedTuple):
+    state: Layout
+    h: Layout
+    g: Layout
+    beta: Layout
+    z: Layout
+    gamma: Layout
+    out: Layout
+    out16: Layout
+
+
+def gdn_recurrence(
+    state: Array,
+    h: Array,
+    g: Array,
+    beta: Array,
+    z: Array,
+    gamma: Array,
+    *,
+    eps: float = 1e-5,
+    gate: str = "sigmoid",
+    head_map: str = "cyclic",
+    precision: str = "highest",
+    algorithm: str = "auto",
+    out: Array = None,
+    out16: Array = None,
+    stream: Stream = None,
+) -> RecurrenceResult:
+    """One sequence through the gated delta rule, an RMS norm and an output gate.
+
+    With o the output of `gated_delta_rule`, y = o rsqrt(mean(o^2) + eps) gamma sigmoid(z).
+    Returns y [T,Hv,S] in float32 and y16, the same rounded to float16.
+
+    Args:
+        state: float32 [S,Hv,S] = [key index, value head, value index], updated in place.
+        h: [T,(2 Hk + Hv) S]: q, then k, then v, with q and k already normalised.
+        g, beta: [T,Hv], as in `gated_delta_rule`.
+        z: [T,Hv,S], of h's type.
+        gamma: [S].
+        gate: "silu" gates by z sigmoid(z).
+        head_map, precision, algorithm, stream: as in `gated_delta_rule`.
+        out, out16: arrays to receive y and y16.
+    """
+    validate.options(head_map, precision, algorithm)
+    checks.one_of("gate", gate, ("sigmoid", "silu"))
+    eps = checks.finite_number("eps", eps)
+    if eps < 0:
+        raise ValueError(f"eps: expected a number of at least 0, got {eps}")
+    arrays = {"state": state, "h": h, "g": g, "beta": beta, "z": z, "gamma": gamma}
+    inputs = {name: as_tensor(name, array) for name, array in arrays.items()}
+    y = None if out is None else as_tensor("out", out)
+    y16 = None if out16 is None else as_tensor("out16", out16)
+    checked = _check(
+        _Options(gate, head_map, precision, algorithm),
+        *[x.layout for x in inputs.values()],
+        y and y.layout,
+        y16 and y16.layout,
+    )
+    if y is not None:
+        checks.apart("out", y, {**inputs, "out16": y16})
+    if y16 is not None:
+        checks.apart("out16", y16, inputs)
+
+    if checked.kernels is None:
+        for name, tensor in (("state", inputs["state"]), ("out", y), ("out16", y16)):
+            checks.writeable(name, tensor)
+        dtype = checked.layouts.out.dtype
+        result, state[...] = reference.gdn_recurrence(
+            *arrays.values(), eps=eps, gate=gate, head_map=head_map, dtype=dtype
+        )
+        return RecurrenceResult(deliver(result, y, dtype), deliver(result, y16, FLOAT16))
+    device = checked.kernels.device
+    with device.on(stream) as handle:
+        y = y or device.empty(checked.layouts.out)
+        y16 = y16 or device.empty(checked.layouts.out16)
+        checked.kernels.enqueue(handle, y=y, y16=y16, eps=eps, **inputs)
+    return RecurrenceResult(y.array, y16.array)
+
+
+class _Kernels:
+    """The delta rule on views of h and the state, then the norm and gate in place.
+
+    The raw output waits in y, or for chunk_mma in the memory of y16, which halves its bytes. It
+    is left unscaled until the norm, so that float16 does not lose small values.
+    """
+
+    def __init__(self, device: Device, x: _Layouts, options: _Options, key_heads: int) -> None:
+        tokens, heads, size = x.z.shape
+        algorithm = configs.resolve(
+            options.algorithm, device.arch, x.h.dtype, size, size, options.precision
+        )
+        self.device = device
+        self._raw_in_y16 = algorithm == "chunk_mma"
+        raw = x.out16 if self._raw_in_y16 else x.out
+        raw_dtype = configs.tensor_core_type(x.h.dtype) if self._raw_in_y16 else FLOAT32
+
+        by_token, by_channel = x.h.strides
+        self._starts = [n * key_heads * size * by_channel for n in range(3)]
+        q, k, v = (
+            x.h.view((1, tokens, n, size), (0, by_token, size * by_channel, by_channel), start)
+            for n, start in zip((key_heads, key_heads, heads), self._starts, strict=True)
+        )
+        state = x.state.transposed(1, 0, 2).batched()
+        raw = raw.view(raw.shape, raw.strides, dtype=raw_dtype).batched()
+        self._views = Layouts(q, k, v, x.g.batched(), x.beta.batched(), raw, state, state, None)
+        self._delta_rule = Plan(device, self._views, algorithm, False, options.head_map == "cyclic")
+        config = NormGate(raw_dtype, x.z.dtype, x.gamma.dtype, size, options.gate == "silu")
+        self._norm_gate = device.prepare(config, ceil_div(tokens * heads, config.block_rows))
+        self._sizes = tokens * heads, heads, size**-0.5
+
+    def enqueue(
+        self,
+        stream: int,
+        *,
+        state: Tensor,
+        h: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        z: Tensor,
+        gamma: Tensor,
+        y: Tensor,
+        y16: Tensor,
+        eps: float,
+    ) -> None:
+        views, raw = self._views, y16 if self._raw_in_y16 else y
+        inputs = (
+            Tensor(h.address, views.q, h.array),
+            Tensor(h.address + self._starts[1], views.k, h.array),
+            Tensor(h.address + self._starts[2], views.v, h.array),
+            Tensor(g.address, views.g, g.array),
+            Tensor(beta.address, views.beta, beta.array),
+        )
+        output = Tensor(raw.address, views.out, raw.array)
+        self._delta_rule.enqueue(stream, inputs, output, state, state, None, 1.0)
+        fields = [n for x in (raw, z, gamma, y, y16) for n in (x.address, *x.layout.strides)]
+        self._norm_gate(stream, _NORM_GATE_CALL.pack(*fields, *self._sizes, eps))
+
+
+@dataclass(frozen=True)
+class _Checked:
+    layouts: _Layouts
+    kernels: _Kernels | None  # None on the host
+
+
+@functools.lru_cache(maxsize=1024)
+def _check(
+    options: _Options,
+    state: Layout,
+    h: Layout,
+    g: Layout,
+    beta: Layout,
+    z: Layout,
+    gamma: Layout,
+    out: Layout | None,
+    out16: Layout | None,
+) -> _Checked:
+    given = state, h, g, beta, z, gamma, out, out16
+    device = checks.common_device(dict(zip(_Layouts._fields, given, strict=True)))
+    checks.state_dtype("state", state)
+    size, heads, _ = checks.rank("state", state, "S,Hv,S")
+    checks.shape("state", state, "S,Hv,S", (size, heads, size))
+    checks.not_broadcast("state", state)
+    validate.head_size("state", size)
+    checks.floating("h", h)
+    tokens, width = checks.rank("h", h, "T,(2*Hk+Hv)*S")
+    key_heads, rest = divmod(width - heads * size, 2 * size)
+    if rest or key_heads < 1:
+        raise ValueError(
+            f"h: expected a width of (2*Hk + {heads}) * {size} for this state, got {width}"
+        )
+    validate.head_counts("state", key_heads, heads)
+    validate.token_count("h (tokens times heads)", tokens * heads)
+    validate.gates(g, beta, "T,Hv", (tokens, heads))
+    checks.floating("gamma", gamma)
+    checks.shape("gamma", gamma, "S", (size,))
+
+    rows, wide = (tokens, heads, size), FLOAT64 if FLOAT64 in (h.dtype, state.dtype) else FLOAT32
+    out = out or dense_layout(device, rows, wide)
+    out16 = out16 or dense_layout(device, rows, FLOAT16)
+    for name, layout, dtype in (("z", z, h.dtype), ("out", out, wide), ("out16", out16, FLOAT16)):
+        checks.dtype(name, layout, dtype)
+        checks.shape(name, layout, "T,Hv,S", rows)
+    checks.not_broadcast("out", out)
+    checks.not_broadcast("out16", out16)
+    layouts = _Layouts(state, h, g, beta, z, gamma, out, out16)
+    return _Checked(layouts, _Kernels(device, layouts, options, key_heads) if device else None)

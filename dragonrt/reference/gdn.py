@@ -1,0 +1,155 @@
+"""The gated delta rule.
+
+`token_loop` and `chunk_form` take q, k [B,T,H,K], v [B,T,H,V], g, beta [B,T,H] and the state
+[B,H,K,V], and return the unscaled output [B,T,H,V] and the final state.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dragonrt.reference.arrays import Array, namespace
+
+Form: TypeAlias = Callable[[Array, Array, Array, Array, Array, Array], tuple[Array, Array]]
+
+CHUNK = 64
+_RESET = -1000.0  # its exponential is zero even in float64
+
+
+def token_loop(
+    q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array
+) -> tuple[Array, Array]:
+    """The definition."""
+    xp = namespace(v)
+    state, output, decay = state.copy(), xp.empty_like(v), xp.exp(g)
+    for t in range(v.shape[1]):
+        state *= decay[:, t, :, None, None]
+        delta = beta[:, t, :, None, None] * (v[:, t, :, None] - k[:, t, :, None] @ state)
+        state += k[:, t, :, :, None] * delta
+        output[:, t] = (q[:, t, :, None] @ state)[:, :, 0]
+    return output, state
+
+
+def chunk_form(
+    q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array
+) -> tuple[Array, Array]:
+    """The same function as matrix products over 64 tokens at a time."""
+    xp = namespace(v)
+    state, output = state.copy(), xp.empty_like(v)
+    for start in range(0, v.shape[1], CHUNK):
+        tokens = slice(start, start + CHUNK)
+        qc, kc, vc = (x[:, tokens].swapaxes(1, 2) for x in (q, k, v))
+        gc, bc = (x[:, tokens].swapaxes(1, 2)[..., None] for x in (g, beta))
+        # Clamped and in float64, or the differences after a reset would lose their digits.
+        c = xp.cumsum(xp.maximum(gc.astype(np.float64), _RESET), axis=2)
+        from_start = xp.exp(c).astype(v.dtype)
+        between = xp.tril(xp.exp(xp.minimum(c - c.swapaxes(2, 3), 0).astype(v.dtype)))
+        to_end = between[:, :, -1, :, None]
+        keys = kc.swapaxes(2, 3)
+
+        inverse = invert_unit_lower(bc * between * (kc @ keys))
+        delta = inverse @ (bc * (vc - from_start * (kc @ state)))
+        read = from_start * (qc @ state) + (between * (qc @ keys)) @ delta
+        output[:, tokens] = read.swapaxes(1, 2)
+        state = from_start[:, :, -1:] * state + keys @ (to_end * delta)
+    return output, state
+
+
+def invert_unit_lower(a: Array) -> Array:
+    """(I + A)^-1, with A the part of `a` below the diagonal; `a` is zero above it.
+
+    Inverses of diagonal squares are merged into ones of twice the size. Unlike the terms of the
+    power series, these stay as small as the result.
+    """
+    xp, size = namespace(a), a.shape[-1]
+    index = xp.arange(size)
+    inverse = xp.eye(size, dtype=a.dtype)
+    for level in range((size - 1).bit_length()):
+        coupling = xp.where((index[:, None] ^ index) >> level == 1, a, 0)
+        inverse = inverse - inverse @ coupling @ inverse
+    return inverse
+
+
+def gated_delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    *,
+    scale: float | None = None,
+    initial_state: Array = None,
+    cu_seqlens: Any = None,
+    normalize_qk: bool = False,
+    head_map: str = "grouped",
+    state_layout: str = "kv",
+    form: Form = chunk_form,
+    dtype: Any = np.float64,
+) -> tuple[Array, Array]:
+    """`dragonrt.gated_delta_rule` computed in `dtype`, on valid arguments."""
+    xp = namespace(v)
+    q, k, v, g, beta = (x.astype(dtype) for x in (q, k, v, g, beta))
+    (key_heads, key_size), (heads, value_size) = k.shape[2:], v.shape[2:]
+    if normalize_qk:
+        q, k = (x / xp.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    index = xp.arange(heads)
+    key_head = index % key_heads if head_map == "cyclic" else index // (heads // key_heads)
+    q, k = q[:, :, key_head], k[:, :, key_head]
+
+    if initial_state is None:
+        sequences = len(v) if cu_seqlens is None else len(cu_seqlens) - 1
+        state = xp.zeros((sequences, heads, key_size, value_size), dtype)
+    else:
+        state = _in_layout(initial_state, state_layout).astype(dtype, order="C")
+    if cu_seqlens is None:
+        output, state = form(q, k, v, g, beta, state)
+    else:
+        output = xp.zeros_like(v)
+        for n, (start, end) in enumerate(pairwise(map(int, cu_seqlens))):
+            sequence = (x[:, start:end] for x in (q, k, v, g, beta))
+            output[:, start:end], state[n : n + 1] = form(*sequence, state[n : n + 1])  # type: ignore[call-arg]
+    output *= key_size**-0.5 if scale is None else scale
+    return output, _in_layout(state, state_layout)
+
+
+def gdn_recurrence(
+    state: Array,
+    h: Array,
+    g: Array,
+    beta: Array,
+    z: Array,
+    gamma: Array,
+    *,
+    eps: float = 1e-5,
+    gate: str = "sigmoid",
+    head_map: str = "cyclic",
+    form: Form = chunk_form,
+    dtype: Any = np.float64,
+) -> tuple[Array, Array]:
+    """`dragonrt.gdn_recurrence` computed in `dtype`. Returns y and the new state."""
+    xp = namespace(h)
+    size, heads, _ = state.shape
+    rows = h.reshape(1, len(h), h.shape[1] // size, size)
+    key_heads = (rows.shape[2] - heads) // 2
+    o, final = gated_delta_rule(
+        rows[:, :, :key_heads],
+        rows[:, :, key_heads : 2 * key_heads],
+        rows[:, :, 2 * key_heads :],
+        g[None],
+        beta[None],
+        initial_state=state.swapaxes(0, 1)[None],
+        head_map=head_map,
+        form=form,
+        dtype=dtype,
+    )
+    z = z.astype(dtype)
+    with np.errstate(over="ignore"):
+        opening = (z if gate == "silu" else 1) / (1 + xp.exp(-z))
+    y = o[0] / xp.sqrt((o[0] * o[0]).mean(-1, keepdims=True) + eps)
+    return y * gamma.astype(dtype) * opening, final[0].swapaxes(0, 1)
+
+
+def _in_layout(state: Array, state_layout: str) -> Array:
+    return state.swapaxes(2, 3) if state_layout == "vk" else state

@@ -1,0 +1,123 @@
+// What every gated-delta-rule kernel is given, and the part of it that one block works on.
+//
+// Per value head, with state S [key, value]:
+//     S = exp(g) S        delta = beta (v - k^T S)        S += k (x) delta        o = scale q^T S
+//
+// A Config names the types Element, Gate, Beta and Output, and kKeySize, kValueSize, kNormalize.
+#pragma once
+
+#include "common/view.cuh"
+#include "common/warp.cuh"
+
+namespace gdn {
+
+using common::lane;
+using common::narrow;
+using common::View;
+using common::widen;
+
+// Where packed sequences begin. `data` is null when each batch row is one sequence.
+struct Offsets {
+  const char* data;
+  i64 stride;
+  i64 bytes_each;
+
+  // Clamped, since nobody has checked offsets that live on the device.
+  DEVICE int load(i64 index, int lowest, int highest) const {
+    const char* place = data + index * stride;
+    const i64 offset = bytes_each == 8 ? *(const i64*)place : *(const int*)place;
+    return offset < lowest ? lowest : offset > highest ? highest : int(offset);
+  }
+};
+
+// Packed by dragonrt/ops/gdn/plan.py.
+template <class Config>
+struct Call {
+  View<const typename Config::Element, 4> q, k, v;  // [batch, token, head, channel]
+  View<const typename Config::Gate, 3> g;           // [batch, token, head]
+  View<const typename Config::Beta, 3> beta;
+  View<typename Config::Output, 4> out;
+  View<const float, 4> state_in;  // [sequence, head, key, value]; null for zeros
+  View<float, 4> state_out;       // null when unwanted
+  Offsets offsets;
+  int tokens, key_heads, value_heads;
+  int cyclic_heads;
+  float scale;
+};
+
+DEVICE float inverse_norm(float sum_of_squares) { return rsqrtf(sum_of_squares + 1e-6f); }
+
+// One head of one sequence, and the block's slab of kColumns value columns. Columns of the state
+// never mix, so slabs are independent. Blocks count slabs fastest, then heads, then sequences.
+template <class Config, int kColumns>
+struct Job {
+  static constexpr int kSlabs = common::ceil_div(Config::kValueSize, kColumns);
+  static constexpr int kValueReach = kSlabs * kColumns;
+
+  const Call<Config>& call;
+  int sequence, batch, head, key_head;
+  int first_column;
+  int first_token, length;
+
+  DEVICE explicit Job(const Call<Config>& call) : call(call) {
+    first_column = blockIdx.x % kSlabs * kColumns;
+    head = blockIdx.x / kSlabs % call.value_heads;
+    sequence = blockIdx.x / kSlabs / call.value_heads;
+    key_head =
+        call.cyclic_heads ? head % call.key_heads : head / (call.value_heads / call.key_heads);
+    if (call.offsets.data) {
+      batch = 0;
+      first_token = call.offsets.load(sequence, 0, call.tokens);
+      length = call.offsets.load(sequence + 1, first_token, call.tokens) - first_token;
+    } else {
+      batch = sequence;
+      first_token = 0;
+      length = call.tokens;
+    }
+  }
+
+  // Indexed by the token within the sequence, then by channel.
+  DEVICE auto q() const { return select(call.q, key_head); }
+  DEVICE auto k() const { return select(call.k, key_head); }
+  DEVICE auto v() const { return select(call.v, head); }
+  DEVICE auto g() const { return select(call.g, head); }
+  DEVICE auto beta() const { return select(call.beta, head); }
+  DEVICE auto out() const { return select(call.out, head); }
+
+  // `each` calls its argument with (row, column, float& x) for the thread's elements of the
+  // state. Rows stay below kRows; those past the head's size are zeros and are not stored.
+  template <int kRows, class Each>
+  DEVICE void load_state(Each each) const {
+    if (!call.state_in.data) return each([](int, int, float& x) { x = 0.f; });
+    const auto state = call.state_in[sequence][head];
+    each([&](int row, int column, float& x) {
+      x = inside<kRows>(row, column) ? state[row][column] : 0.f;
+    });
+  }
+
+  template <int kRows, class Each>
+  DEVICE void store_state(Each each) const {
+    if (!call.state_out.data) return;
+    const auto state = call.state_out[sequence][head];
+    each([&](int row, int column, float& x) {
+      if (inside<kRows>(row, column)) state[row][column] = x;
+    });
+  }
+
+  DEVICE static bool has_column(int column) {
+    return kValueReach == Config::kValueSize || column < Config::kValueSize;
+  }
+
+ private:
+  template <class Array>
+  DEVICE auto select(const Array& array, int which_head) const {
+    return array[batch].from(first_token).head(which_head);
+  }
+
+  template <int kRows>
+  DEVICE static bool inside(int row, int column) {
+    return (kRows == Config::kKeySize || row < Config::kKeySize) && has_column(column);
+  }
+};
+
+}  // namespace gdn

@@ -1,0 +1,106 @@
+// Four loader warps that stay one run of Config::kRunTokens tokens ahead of the four state warps.
+//
+// They absorb strides, element types, normalisation and the ragged end, so the state warps see
+// only dense float32. One block barrier a run hands a buffer over and takes the other one back.
+#pragma once
+
+#include "gdn/state_patch.cuh"
+#include "ptx/barrier.cuh"
+
+namespace gdn {
+
+constexpr int kLoaderWarps = 4;
+constexpr int kStagedThreads = 32 * (kStateWarps + kLoaderWarps);
+
+// Tokens past the end repeat the last one with g = 0 and beta = 0, which leave the state as it is.
+template <class Config>
+struct StagedRun {
+  using Patch = StatePatch<Config>;
+  static constexpr int kTokens = Config::kRunTokens;
+  static constexpr int kRowQuads = Patch::kPaddedKeySize / 4;
+
+  // The spare quad puts different tokens' channels in different banks.
+  common::Quad k[kTokens][kRowQuads + 1], q[kTokens][kRowQuads + 1];
+  float v[kTokens][Patch::kBlockColumns];
+  float g[kTokens], decay[kTokens], beta[kTokens];
+
+  // Called by the loader warps, each for its share of the tokens.
+  DEVICE void load(const typename Patch::Job& job, int first_token, int loader) {
+    constexpr int kEach = kTokens / kLoaderWarps;
+    constexpr int kKeyLoads = Patch::kPaddedKeySize / 32, kValueLoads = Patch::kBlockColumns / 32;
+    // All loads are issued before the first is used: a run costs one memory latency.
+    float keys[kEach][kKeyLoads], queries[kEach][kKeyLoads], values[kEach][kValueLoads];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int token = min(first_token + loader * kEach + i, job.length - 1);
+      fetch<Config::kKeySize, Patch::kPaddedKeySize>(keys[i], job.k()[token], 0);
+      fetch<Config::kKeySize, Patch::kPaddedKeySize>(queries[i], job.q()[token], 0);
+      fetch<Config::kValueSize, Patch::Job::kValueReach>(values[i], job.v()[token],
+                                                         job.first_column);
+    }
+    if (lane() < kEach) {
+      const int t = loader * kEach + lane();
+      const float gate = job.g().load_padded(first_token + t, job.length);
+      beta[t] = job.beta().load_padded(first_token + t, job.length);
+      g[t] = gate;
+      decay[t] = expf(gate);
+    }
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int t = loader * kEach + i;
+      put(reinterpret_cast<float*>(k[t]), keys[i], row_scale(keys[i]));
+      put(reinterpret_cast<float*>(q[t]), queries[i], row_scale(queries[i]));
+      put(v[t], values[i], 1.f);
+    }
+  }
+
+ private:
+  template <int kSize, int kReach, int kLoads, class Row>
+  DEVICE static void fetch(float (&x)[kLoads], Row row, int first) {
+#pragma unroll
+    for (int j = 0; j < kLoads; ++j)
+      x[j] = row.template load_padded<kSize, kReach>(first + 32 * j + lane());
+  }
+
+  template <int kLoads>
+  DEVICE static void put(float* row, const float (&x)[kLoads], float factor) {
+#pragma unroll
+    for (int j = 0; j < kLoads; ++j) row[32 * j + lane()] = x[j] * factor;
+  }
+
+  template <int kLoads>
+  DEVICE static float row_scale(const float (&x)[kLoads]) {
+    if constexpr (Config::kNormalize) {
+      float squares = 0.f;
+#pragma unroll
+      for (int j = 0; j < kLoads; ++j) squares = fmaf(x[j], x[j], squares);
+      return inverse_norm(common::sum_lanes(squares));
+    } else {
+      return 1.f;
+    }
+  }
+};
+
+// Calls produce(buffer, first_token, loader) in the loader warps and, a run later,
+// consume(buffer, first_token, patch) in the state warps.
+template <class Config, class Buffer, class Produce, class Consume>
+DEVICE void run_staged(const typename StatePatch<Config>::Job& job, Buffer (&buffers)[2],
+                       Produce produce, Consume consume) {
+  const int runs = common::ceil_div(job.length, Config::kRunTokens);
+  const int warp = common::warp();
+  if (warp >= kStateWarps) {
+    for (int run = 0; run < runs; ++run) {
+      produce(buffers[run % 2], run * Config::kRunTokens, warp - kStateWarps);
+      ptx::sync_threads<1, kStagedThreads>();
+    }
+  } else {
+    StatePatch<Config> patch(job);
+    for (int run = 0; run < runs; ++run) {
+      ptx::sync_threads<1, kStagedThreads>();
+      consume(buffers[run % 2], run * Config::kRunTokens, patch);
+    }
+    patch.store(job);
+  }
+}
+
+}  // namespace gdn
