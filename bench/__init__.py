@@ -1,0 +1,1 @@
+"""dragonrt beside other libraries. Not part of the package."""

@@ -1,0 +1,153 @@
+"""One function for each kind of row in targets.toml."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import dragonrt
+from bench import peers
+from dragonrt.bench.gdn import delta_rule_bytes, recurrence_bytes
+from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.bench.machine import Gpu
+from dragonrt.bench.timing import CapturedCalls, device_time, host_time
+from dragonrt.reference.accuracy import error_limit, errors
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+
+
+@dataclass(frozen=True)
+class Measurement:
+    case: str
+    unit: str
+    ours: float
+    reference_name: str
+    reference: float
+    error: float | None = None  # the largest relative L2 error of dragonrt's results
+    error_limit: float | None = None
+
+
+def _microseconds(gpu: Gpu, call: peers.Call) -> float:
+    return 1e3 * device_time(CapturedCalls(call, gpu.settings.iters).replay, gpu.settings).ms
+
+
+def delta_rule(gpu: Gpu, batch: int, tokens: int, decay: bool) -> Measurement:
+    generator, count = Generator(gpu.xp, 0), gpu.input_sets(delta_rule_bytes(batch, tokens))
+    sets = [generator.delta_rule(batch, tokens, BFLOAT16, decay) for _ in range(count)]
+    outputs = [(gpu.xp.empty_like(x.v), gpu.xp.empty_like(x.state)) for x in sets]
+
+    def call(i: int) -> tuple[object, object]:
+        x, (out, state) = sets[i % count], outputs[i % count]
+        return dragonrt.gated_delta_rule(*x[:5], initial_state=x.state, out=out, state_out=state)
+
+    pairs = zip(call(0), sets[0].expected().values(), strict=True)
+    error = _worst([errors(*pair).relative_l2 for pair in pairs])
+    return Measurement(
+        f"`gated_delta_rule` bfloat16, {batch} x {tokens}{'' if decay else ', no decay'}",
+        "us",
+        _microseconds(gpu, call),
+        "FlashQLA",
+        1e3 * peers.replayed(peers.flash_qla(sets), gpu.settings).ms,
+        error,
+        error_limit(BFLOAT16),
+    )
+
+
+def _recurrence(
+    gpu: Gpu, tokens: int, precision: str, algorithm: str
+) -> tuple[float, float, float]:
+    """Microseconds, error and its limit."""
+    x = Generator(gpu.xp, 0).recurrence(tokens)
+    expected = x.expected()
+    y, y16 = gpu.xp.empty_like(x.z), gpu.xp.empty(x.z.shape, FLOAT16)
+
+    def call(_: int) -> None:
+        dragonrt.gdn_recurrence(*x, precision=precision, algorithm=algorithm, out=y, out16=y16)
+
+    call(0)
+    pairs = zip((y, x.state), expected.values(), strict=True)
+    error = _worst([errors(*pair).relative_l2 for pair in pairs])
+    return _microseconds(gpu, call), error, error_limit(FLOAT32, precision)
+
+
+def recurrence_against_floor(gpu: Gpu, tokens: int, precision: str) -> Measurement:
+    time, *accuracy = _recurrence(gpu, tokens, precision, "auto")
+    floor = 1e6 * recurrence_bytes(tokens) / gpu.copy_bytes_per_s
+    case = f'`gdn_recurrence` "{precision}", T = {tokens}'
+    return Measurement(case, "us", time, "memory floor", floor, *accuracy)
+
+
+def recurrence_against_token_kernel(gpu: Gpu, tokens: int, algorithm: str) -> Measurement:
+    time, *accuracy = _recurrence(gpu, tokens, "highest", algorithm)
+    peer = peers.fla_token_kernel([Generator(gpu.xp, 0).delta_rule(1, tokens, BFLOAT16)])
+    peer_time = 1e3 * peers.replayed(peer, gpu.settings).ms
+    case = f'`gdn_recurrence` "highest", `{algorithm}`, T = {tokens}'
+    return Measurement(case, "us", time, "FLA's token kernel", peer_time, *accuracy)
+
+
+def delta_rule_host_time(gpu: Gpu, tokens: int) -> Measurement:
+    """Both allocate their outputs."""
+    x = Generator(gpu.xp, 0).delta_rule(1, tokens, BFLOAT16)
+    peer = peers.flash_qla([x])
+    ours = host_time(lambda: dragonrt.gated_delta_rule(*x[:5], initial_state=x.state))
+    theirs = host_time(lambda: peer(0))
+    return Measurement("Host time of a warm call", "us", 1e3 * ours.ms, "FlashQLA", 1e3 * theirs.ms)
+
+
+_FIRST_CALL = """
+import sys, time, cupy, numpy
+from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.runtime.dtypes import BFLOAT16
+generator = Generator(numpy, 0)
+layer = sys.argv[1] == "gdn_recurrence"
+arrays = generator.recurrence(1024) if layer else generator.delta_rule(1, 1024, BFLOAT16)[:5]
+arrays = [cupy.asarray(array) for array in arrays]
+start = time.perf_counter()
+import dragonrt
+getattr(dragonrt, sys.argv[1])(*arrays, precision="fast")
+cupy.cuda.Device().synchronize()
+print(time.perf_counter() - start)
+"""
+
+
+def first_call(gpu: Gpu, operation: str, seconds: float) -> Measurement:
+    """In a new process, with CuPy's and the driver's caches empty."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+        command = [sys.executable, "-c", _FIRST_CALL, operation]
+        took = float(subprocess.check_output(command, env=environment))
+    return Measurement(f"First `{operation}` on a cold cache", "s", took, "budget", seconds)
+
+
+def scratch_memory(gpu: Gpu, operation: str, tokens: int) -> Measurement:
+    """Everything that the call allocates, less its results."""
+    generator, pool = Generator(gpu.xp, 0), gpu.xp.cuda.MemoryPool()
+    layer = operation == "gdn_recurrence"
+    inputs = (
+        generator.recurrence(tokens) if layer else generator.delta_rule(1, tokens, BFLOAT16)[:5]
+    )
+    with gpu.xp.cuda.using_allocator(pool.malloc):
+        results = getattr(dragonrt, operation)(*inputs, precision="fast")
+    scratch = pool.total_bytes() - sum(x.nbytes for x in results)
+    total = sum(x.nbytes for x in (*inputs, *results))
+    case = f"Scratch memory of `{operation}`, T = {tokens}"
+    return Measurement(case, "MB", scratch / 1e6, "inputs and outputs", total / 1e6)
+
+
+def _worst(values: list[float]) -> float:
+    """NaN if any is."""
+    return max(values, key=lambda x: (x != x, x))
+
+
+MEASURES: dict[str, Callable[..., Measurement]] = {
+    measure.__name__: measure
+    for measure in (
+        delta_rule,
+        recurrence_against_floor,
+        recurrence_against_token_kernel,
+        delta_rule_host_time,
+        first_call,
+        scratch_memory,
+    )
+}

@@ -1,0 +1,45 @@
+"""The other libraries, called on the very arrays that dragonrt gets."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dragonrt.bench.gdn_inputs import DeltaRuleInputs
+from dragonrt.bench.timing import Settings, Timing, device_time
+
+os.environ["FLA_FLASH_QLA"] = "0"  # or FLA hands its calls to FlashQLA
+
+Call = Callable[[int], object]
+
+
+def flash_qla(sets: Sequence[DeltaRuleInputs]) -> Call:
+    from flash_qla import chunk_gated_delta_rule
+
+    return _bind(chunk_gated_delta_rule, sets)
+
+
+def fla_token_kernel(sets: Sequence[DeltaRuleInputs]) -> Call:
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+
+    return _bind(fused_recurrent_gated_delta_rule, sets)
+
+
+def replayed(call: Call, settings: Settings) -> Timing:
+    """From a PyTorch graph, between the same events as dragonrt."""
+    import torch
+
+    call(0)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for index in range(settings.iters):
+            call(index)
+    return device_time(graph.replay, settings)
+
+
+def _bind(operation: Callable[..., Any], sets: Sequence[DeltaRuleInputs]) -> Call:
+    import torch
+
+    names = "q", "k", "v", "g", "beta", "initial_state"
+    tensors = [dict(zip(names, map(torch.from_dlpack, x), strict=True)) for x in sets]
+    return lambda i: operation(**tensors[i % len(tensors)], output_final_state=True)

@@ -1,0 +1,3 @@
+from dragonrt.cli import main
+
+main()

@@ -1,0 +1,94 @@
+"""`dragonrt check`: every kernel, on the user's card, against float64."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.ops.gdn import configs
+from dragonrt.ops.gdn.delta_rule import gated_delta_rule
+from dragonrt.ops.gdn.recurrence import gdn_recurrence
+from dragonrt.reference import gdn as reference
+from dragonrt.reference.accuracy import error_limit, errors
+from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.arrays import Array
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+
+
+class Transfer(NamedTuple):
+    """Inputs and references are made on the host, so that nothing trusts the card."""
+
+    to_device: Callable[[Array], Array]
+    to_host: Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Check:
+    """`run` gives pairs of a result on the device and the float64 one."""
+
+    kernels: str
+    case: str
+    limit: float
+    run: Callable[[Callable[[Array], Array]], list[tuple[Array, Array]]]
+
+    def error(self, transfer: Transfer) -> float:
+        pairs = self.run(transfer.to_device)
+        return float(np.max([errors(transfer.to_host(x), y).relative_l2 for x, y in pairs]))
+
+
+def checks(arch: Arch) -> list[Check]:
+    return list(_gdn_checks(arch))
+
+
+def _gdn_checks(arch: Arch) -> Iterator[Check]:
+    for algorithm in configs.ALGORITHMS:
+        if configs.obstacle(algorithm, arch, BFLOAT16, 128, 128, "fast"):
+            continue
+        precision = "fast" if algorithm == "chunk_mma" else "highest"
+        for dtype in (BFLOAT16, FLOAT16):
+            run = partial(_packed_sequences, algorithm, dtype)
+            case = f"gated_delta_rule, {dtype}, packed"
+            yield Check(f"{algorithm}, zero_tail", case, error_limit(dtype), run)
+        yield Check(
+            f"{'gather, ' if algorithm == 'chunk_mma' else ''}{algorithm}, norm_gate",
+            f"gdn_recurrence, float32, {precision}",
+            error_limit(FLOAT32, precision),
+            partial(_layer, algorithm, precision),
+        )
+
+
+def _packed_sequences(
+    algorithm: str, dtype: DType, to_device: Callable[[Array], Array]
+) -> list[tuple[Array, Array]]:
+    generator, offsets = Generator(np, 0, key_heads=1, value_heads=2), [0, 5, 5, 330]
+    inputs = generator.delta_rule(1, 340, dtype)[:5]
+    state = generator.delta_rule(3, 0, dtype).state
+    normalize = dtype == FLOAT16
+    result = gated_delta_rule(
+        *map(to_device, inputs),
+        initial_state=to_device(state),
+        cu_seqlens=offsets,
+        normalize_qk=normalize,
+        algorithm=algorithm,
+    )
+    expected = reference.gated_delta_rule(
+        *inputs,
+        initial_state=state,
+        cu_seqlens=offsets,
+        normalize_qk=normalize,
+        form=reference.token_loop,
+    )
+    return list(zip(result, expected, strict=True))
+
+
+def _layer(
+    algorithm: str, precision: str, to_device: Callable[[Array], Array]
+) -> list[tuple[Array, Array]]:
+    inputs = Generator(np, 1, key_heads=2, value_heads=4).recurrence(130)
+    state, *rest = map(to_device, inputs)
+    y, _ = gdn_recurrence(state, *rest, precision=precision, algorithm=algorithm)
+    expected = reference.gdn_recurrence(*inputs, form=reference.token_loop)
+    return list(zip((y, state), expected, strict=True))

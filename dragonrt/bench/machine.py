@@ -1,0 +1,128 @@
+"""Where a suite runs: the current GPU, or the CPU."""
+
+import functools
+import os
+import platform
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from dragonrt.bench.timing import Settings, device_time
+from dragonrt.ops import checks
+from dragonrt.runtime import driver, nvrtc
+from dragonrt.runtime.errors import GpuUnavailableError
+
+_COPY_BYTES = 1 << 29
+# Floating-point operations a multiprocessor does in a cycle, by compute capability.
+_FMA_RATE = {70: 128, 72: 128, 75: 128, 80: 128}  # 256 on the others
+_TENSOR_RATE = {80: 2048, 90: 4096, 100: 8192}  # 16-bit operands; 1024 at most on the others
+
+
+class Machine(ABC):
+    xp: Any
+    settings: Settings
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int | None: ...
+
+    def pool_bytes(self) -> dict[str, int]:
+        return {"reserved_bytes": 0, "used_bytes": 0}
+
+    def require_memory(self, needed_bytes: int) -> None:
+        free = self.free_bytes()
+        if free is not None and needed_bytes > free:
+            raise ValueError(
+                f"this run needs {needed_bytes / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB "
+                "are free. Choose a smaller size"
+            )
+
+
+class Cpu(Machine):
+    def __init__(self, chosen: dict[str, int], reason: str) -> None:
+        self.xp = np
+        self.settings = Settings(**{"warmup": 0, "samples": 3, "iters": 1, **chosen})
+        self.reason = reason
+
+    def describe(self) -> dict[str, Any]:
+        name = f"CPU ({platform.machine()}, {os.cpu_count()} cores)"
+        return {"kind": "cpu", "name": name, "reason": self.reason, "numpy": np.__version__}
+
+    def free_bytes(self) -> int | None:
+        try:
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        except (AttributeError, ValueError):  # not on Windows
+            return None
+
+
+class Gpu(Machine):
+    def __init__(self, chosen: dict[str, int]) -> None:
+        self.settings = Settings(**chosen)
+        from dragonrt.runtime import cupy_device
+
+        self.xp = cupy_device.cupy
+        self.device = cupy_device.device()
+        self.card = self.device.card
+        self.device.check_runs(self.device.arch.number)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "kind": "cuda",
+            "name": self.card.name,
+            "arch": str(self.device.arch),
+            "multiprocessors": self.card.multiprocessors,
+            "l2_bytes": self.card.l2_bytes,
+            "copy_gb_per_s": self.copy_bytes_per_s / 1e9,
+            "driver_cuda": "{}.{}".format(*driver.cuda_version()),
+            "nvrtc": ".".join(map(str, nvrtc.version() or ())),
+            "cupy": self.xp.__version__,
+        }
+
+    def free_bytes(self) -> int:
+        pool = self.xp.get_default_memory_pool()
+        return int(self.xp.cuda.runtime.memGetInfo()[0] + pool.free_bytes())
+
+    def pool_bytes(self) -> dict[str, int]:
+        pool = self.xp.get_default_memory_pool()
+        return {"reserved_bytes": pool.total_bytes(), "used_bytes": pool.used_bytes()}
+
+    @functools.cached_property
+    def copy_bytes_per_s(self) -> float:
+        """Bytes read plus bytes written, on an array many times the size of L2."""
+        size = min(_COPY_BYTES, self.free_bytes() // 16 // 4 * 4)
+        source = self.xp.random.default_rng(0).random(size // 4, dtype=np.float32)
+        target, settings = self.xp.empty_like(source), Settings()
+
+        def copy() -> None:
+            for _ in range(settings.iters):
+                target.data.copy_from_device_async(source.data, size)
+
+        return 2 * size / (device_time(copy, settings).ms / 1e3)
+
+    def floor_ms(self, moved_bytes: int, operations: int, tensor_cores: bool) -> float:
+        """The least time that memory and the arithmetic units allow."""
+        capability = self.card.capability
+        rate = (
+            _TENSOR_RATE.get(capability, 1024) if tensor_cores else _FMA_RATE.get(capability, 256)
+        )
+        peak = rate * self.card.multiprocessors * self.card.clock_hz
+        return 1e3 * max(moved_bytes / self.copy_bytes_per_s, operations / peak)
+
+    def input_sets(self, moved_bytes: int) -> int:
+        """How many copies of a case to rotate through, so that none is still in L2."""
+        return min(self.settings.iters, -(-3 * self.card.l2_bytes // moved_bytes))
+
+
+def choose_machine(device: str, chosen: dict[str, int]) -> Machine:
+    checks.one_of("device", device, ("auto", "cuda", "cpu"))
+    if device == "cpu":
+        return Cpu(chosen, "the CPU was asked for")
+    try:
+        return Gpu(chosen)
+    except GpuUnavailableError as error:
+        if device == "cuda":
+            raise
+        return Cpu(chosen, str(error))

@@ -1,0 +1,95 @@
+"""A suite's results, and their stored form."""
+
+import csv
+import dataclasses
+import io
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dragonrt.bench import tables
+from dragonrt.ops import checks
+
+SCHEMA = 1
+FORMATS = ("table", "json", "csv", "markdown")
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """One row for each case and variant; docs/command-line.md lists their keys."""
+
+    suite: str
+    device: dict[str, Any]
+    settings: dict[str, Any]
+    memory: dict[str, Any]
+    rows: list[dict[str, Any]]
+
+    @property
+    def failures(self) -> list[dict[str, Any]]:
+        """The rows outside their error limit."""
+        return [row for row in self.rows if row.get("passed") is False]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values; an error that is NaN or infinite becomes None."""
+        return {"schema": SCHEMA, **_without_nan(dataclasses.asdict(self))}
+
+    def format(self, format: str = "table") -> str:
+        checks.one_of("format", format, FORMATS)
+        if format == "json":
+            return json.dumps(self.to_dict(), indent=2)
+        if format == "csv":
+            return self._csv()
+        return tables.render(self.suite, self.device, self.rows, markdown=format == "markdown")
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes report.json, summary.md and summary.csv."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        files = {"report.json": "json", "summary.md": "markdown", "summary.csv": "csv"}
+        for name, format in files.items():
+            Path(folder, name).write_text(self.format(format) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Reads a report.json, or the folder that holds one."""
+        file = Path(path, "report.json") if Path(path).is_dir() else Path(path)
+        stored = json.loads(file.read_text(encoding="utf-8"))
+        schema = stored.get("schema") if isinstance(stored, dict) else None
+        if schema != SCHEMA:
+            raise ValueError(f"{file}: expected one report of schema {SCHEMA}, got schema {schema}")
+        return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
+
+    def __repr__(self) -> str:
+        return self.format()
+
+    def _repr_markdown_(self) -> str:
+        return self.format("markdown")
+
+    def _csv(self) -> str:
+        labels = {"suite": self.suite, "device": self.device["kind"], "name": self.device["name"]}
+        rows = [_flatten({**labels, **row}) for row in self.rows]
+        text = io.StringIO()
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        writer = csv.DictWriter(text, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        return text.getvalue().rstrip("\n")
+
+
+def _flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= (
+            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,55 @@
+"""Runs a suite by name and wraps its rows in a report."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from dragonrt.bench import gdn
+from dragonrt.bench.machine import choose_machine
+from dragonrt.bench.report import Report
+from dragonrt.bench.timing import Settings
+from dragonrt.bench.workload import Progress, Suite
+from dragonrt.ops import checks
+from dragonrt.runtime import arch as architectures
+
+_SUITES: dict[str, Callable[..., Suite]] = {"gdn": gdn.suite}
+SUITES = tuple(_SUITES)
+
+
+def run(
+    suite: str,
+    *,
+    device: str = "auto",
+    arch: str | None = None,
+    warmup: int | None = None,
+    samples: int | None = None,
+    iters: int | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Report:
+    """Checks and times one suite, as `dragonrt bench SUITE` does.
+
+    Args:
+        device: "auto", "cuda" or "cpu". Without a usable GPU, "auto" times the NumPy code.
+        warmup, samples, iters: samples thrown away, samples kept, and calls a sample.
+        progress: called with (what is next, steps done, steps in all).
+        options: the suite's own; "gdn" takes `lengths`.
+    """
+    checks.one_of("suite", suite, SUITES)
+    for name in options:
+        checks.one_of("option", name, list(inspect.signature(_SUITES[suite]).parameters)[1:])
+    with architectures.forced(arch):
+        machine = choose_machine(device, Settings.given(warmup, samples, iters, seed))
+        planned = _SUITES[suite](machine, **options)
+        machine.require_memory(planned.needed_bytes)
+        before = machine.pool_bytes()
+        rows = planned.measure(machine, progress or (lambda *_: None))
+        return Report(
+            suite=suite,
+            device=machine.describe(),
+            settings={**dataclasses.asdict(machine.settings), **planned.settings},
+            memory={"before": before, "after": machine.pool_bytes()},
+            rows=rows,
+        )

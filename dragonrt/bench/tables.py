@@ -1,0 +1,108 @@
+"""A report's rows as tables for people."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from tabulate import tabulate
+
+Row: TypeAlias = dict[str, Any]
+
+DASH = "-"
+_COLUMNS = {
+    "ms": ("ms", "{:.4g}"),
+    "spread": ("spread", "{:.0%}"),
+    "speedup": ("speed-up", "{:.2f}x"),
+    "tokens_per_s": ("tokens/s", "{:,.0f}"),
+    "gb_per_s": ("GB/s", "{:,.1f}"),
+    "share_of_limit": ("of limit", "{:.0%}"),
+    "host_us": ("host us", "{:.0f}"),
+    "relative_l2": ("rel. L2", "{:.1e}"),
+    "max_abs": ("max abs", "{:.1e}"),
+}
+
+
+def table(
+    headers: Sequence[str], cells: Sequence[Sequence[str]], labels: int, markdown: bool
+) -> str:
+    """The first `labels` columns are set left, the figures after them right."""
+    align = ["left"] * labels + ["right"] * (len(headers) - labels)
+    style = "pipe" if markdown else "simple"
+    return tabulate(cells, headers, tablefmt=style, colalign=align, disable_numparse=True)
+
+
+def render(suite: str, device: dict[str, Any], rows: Sequence[Row], markdown: bool) -> str:
+    heading, subheading = ("# ", "## ") if markdown else ("", "")
+    parts = [f"{heading}dragonrt bench {suite} on {_describe(device)}"]
+    for operation, group in _group(rows, "operation").items():
+        shape = group[0]["shape"]
+        common = {k: v for k, v in shape.items() if all(r["shape"].get(k) == v for r in group)}
+        facts = [
+            str(v) if k == "dtype" else f"{k.replace('_', ' ')} {v}" for k, v in common.items()
+        ]
+        parts.append(f"{subheading}{operation}: {', '.join(facts)}")
+        compared = len(_group(group, "variant")) > 1
+        if compared:
+            parts.append(_side_by_side(group, markdown))
+        parts.append(_details(group, compared, markdown))
+        if notes := _notes(group):
+            parts.append("\n".join(f"- {note}" for note in notes))
+    return "\n\n".join(parts)
+
+
+def _describe(device: dict[str, Any]) -> str:
+    if device["kind"] == "cpu":
+        return f"the {device['name']}, NumPy implementations"
+    return f"{device['name']} ({device['arch']}, copies at {device['copy_gb_per_s']:,.0f} GB/s)"
+
+
+def _group(rows: Sequence[Row], key: str) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row[key]].append(row)
+    return groups
+
+
+def _cell(value: Any, pattern: str) -> str:
+    return DASH if value is None else pattern.format(value)
+
+
+def _side_by_side(rows: Sequence[Row], markdown: bool) -> str:
+    variants = list(_group(rows, "variant"))
+    cells = []
+    for case, group in _group(rows, "case").items():
+        times = {row["variant"]: row["ms"] for row in group}
+        differences = [x for row in group if (x := row.get("max_abs_from_baseline")) is not None]
+        largest = _cell(max(differences, default=None), "{:.1e}")
+        cells.append([case, *(_cell(times.get(name), "{:.4g}") for name in variants), largest])
+    return table(["ms", *variants, f"max diff from {variants[0]}"], cells, 1, markdown)
+
+
+def _details(rows: Sequence[Row], compared: bool, markdown: bool) -> str:
+    keys = [key for key in _COLUMNS if key == "ms" or any(key in row for row in rows)]
+    keys = [key for key in keys if compared or key != "speedup"]
+    verdicts = {True: "ok", False: "FAILED", None: DASH}
+    cells = [
+        [
+            row["case"],
+            row["variant"],
+            *(_cell(row.get(key), _COLUMNS[key][1]) for key in keys),
+            verdicts[row.get("passed")],
+        ]
+        for row in rows
+    ]
+    return table(
+        ["case", "variant", *(_COLUMNS[key][0] for key in keys), "check"], cells, 2, markdown
+    )
+
+
+def _notes(rows: Sequence[Row]) -> list[str]:
+    notes = [f"{row['variant']} did not run: {row['skipped']}." for row in rows if "skipped" in row]
+    for row in rows:
+        if row.get("fits_in_l2"):
+            sets = row["input_sets"]
+            rotation = (
+                f"calls rotate through {sets} sets of inputs" if sets > 1 else "calls reuse it"
+            )
+            notes.append(f"The data of {row['case']} fits in L2; {rotation}.")
+    return list(dict.fromkeys(notes))

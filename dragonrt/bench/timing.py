@@ -1,0 +1,105 @@
+"""How a call is timed: on the GPU, on the CPU, and the host's share of a GPU call."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from dragonrt.runtime.install import require_cupy
+
+
+@dataclass(frozen=True)
+class Settings:
+    warmup: int = 2
+    samples: int = 7
+    iters: int = 10
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for field, lowest in zip(fields(self), (0, 1, 1, 0), strict=True):
+            value = getattr(self, field.name)
+            if not isinstance(value, int) or value < lowest:
+                raise ValueError(
+                    f"{field.name}: expected an integer of at least {lowest}, got {value!r}"
+                )
+
+    @staticmethod
+    def given(
+        warmup: int | None, samples: int | None, iters: int | None, seed: int
+    ) -> dict[str, int]:
+        """The settings that the user chose; each machine has defaults for the rest."""
+        chosen = {"warmup": warmup, "samples": samples, "iters": iters, "seed": seed}
+        return {name: value for name, value in chosen.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of one call: the samples' median, and their range as a share of it."""
+
+    ms: float
+    spread: float
+    samples: int
+
+    @classmethod
+    def of(cls, samples_ms: Sequence[float]) -> "Timing":
+        median = statistics.median(samples_ms)
+        return cls(median, (max(samples_ms) - min(samples_ms)) / median, len(samples_ms))
+
+
+class CapturedCalls:
+    """`call(0)` to `call(count - 1)` as a graph.
+
+    Their scratch memory comes from a pool of the graph's own: CuPy's would hand it to other
+    arrays, which every replay would then overwrite.
+    """
+
+    def __init__(self, call: Callable[[int], object], count: int) -> None:
+        cupy = require_cupy()
+        self._pool = cupy.cuda.MemoryPool()
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                with cupy.cuda.using_allocator(self._pool.malloc):
+                    for index in range(count):
+                        call(index)
+            finally:
+                self._graph = stream.end_capture()
+
+    def replay(self) -> None:
+        self._graph.launch()
+
+
+def device_time(
+    replay: Callable[[], object], settings: Settings, reset: Callable[[], object] = lambda: None
+) -> Timing:
+    """Between events on the current stream; `replay` enqueues `settings.iters` calls.
+
+    All samples are enqueued before any is awaited, so the card never waits for Python.
+    """
+    cuda = require_cupy().cuda
+    events: list[tuple[Any, Any]] = [(cuda.Event(), cuda.Event()) for _ in range(settings.samples)]
+    for _ in range(settings.warmup):
+        reset()
+        replay()
+    for start, end in events:
+        reset()
+        start.record()
+        replay()
+        end.record()
+    events[-1][1].synchronize()
+    return Timing.of([cuda.get_elapsed_time(*pair) / settings.iters for pair in events])
+
+
+def host_time(call: Callable[[], object], calls: int = 50, samples: int = 7) -> Timing:
+    """What it takes to enqueue a call. Few enough calls a sample that the queue never fills."""
+    device = require_cupy().cuda.Device()
+    times = []
+    for _ in range(samples + 1):
+        device.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        times.append((time.perf_counter() - start) * 1e3 / calls)
+    device.synchronize()
+    return Timing.of(times[1:])

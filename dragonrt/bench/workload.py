@@ -1,0 +1,181 @@
+"""What a suite hands over, and the one procedure that turns it into rows: check, then time."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from dragonrt.bench.machine import Gpu, Machine
+from dragonrt.bench.timing import CapturedCalls, Timing, device_time, host_time
+from dragonrt.reference.accuracy import errors
+from dragonrt.runtime.arrays import Array
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+Row: TypeAlias = dict[str, Any]
+Results: TypeAlias = Mapping[str, Array]
+
+_CPU_SECONDS = 70  # of a suite's two minutes; the rest goes to inputs and references
+_CPU_ROW_SECONDS = 2  # no more samples after this
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to compute a case. `call(i)` is the i-th call of a sample and returns its results."""
+
+    name: str
+    call: Callable[[int], Results]
+    error_limit: float
+    tensor_cores: bool = False
+    obstacle: str | None = None  # why it cannot run here
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A case with its arrays. The first variant is the baseline; the first result, the main one."""
+
+    variants: Sequence[Variant]
+    expected: Callable[[], Results]
+    reset: Callable[[], None] = lambda: None
+    input_sets: int = 1
+
+
+@dataclass(frozen=True)
+class Case:
+    operation: str
+    name: str
+    shape: dict[str, int | str]
+    tokens: int
+    moved_bytes: int
+    operations: int
+    variant_names: Sequence[str]
+    make: Callable[[], Workload]
+
+
+@dataclass(frozen=True)
+class Suite:
+    cases: Sequence[Case]
+    needed_bytes: int
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def measure(self, machine: Machine, progress: Progress) -> list[Row]:
+        rows: list[Row] = []
+        total = sum(len(case.variant_names) for case in self.cases)
+        budget = _CpuBudget() if not isinstance(machine, Gpu) else None
+
+        def announce(case: Case, variant: str, done: int) -> None:
+            progress(f"{case.operation} {case.name} {variant}", len(rows) + done, total)
+
+        for case in self.cases:
+            rows += _measure_case(machine, case, budget, announce)
+        progress("done", total, total)
+        return rows
+
+
+class _CpuBudget:
+    """Leaves out what would not end in time, judging by how fast each variant has been."""
+
+    _FIRST_GUESS = 4e9  # operations a second
+
+    def __init__(self) -> None:
+        self._deadline = time.monotonic() + _CPU_SECONDS
+        self._rates: dict[str, float] = {}
+
+    def obstacle(self, case: Case, variant: str) -> str | None:
+        seconds = case.operations / self._rates.get(variant, self._FIRST_GUESS)
+        if time.monotonic() + seconds <= self._deadline:
+            return None
+        return (
+            f"about {math.ceil(seconds)} s on this CPU, which would take the run past two minutes"
+        )
+
+    def learn(self, case: Case, variant: str, timing: Timing) -> None:
+        self._rates[variant] = case.operations / (timing.ms / 1e3)
+
+
+def _measure_case(
+    machine: Machine,
+    case: Case,
+    budget: _CpuBudget | None,
+    announce: Callable[[Case, str, int], None],
+) -> list[Row]:
+    rows: list[Row] = []
+    workload = expected = baseline = None
+    for index, name in enumerate(case.variant_names):
+        announce(case, name, index)
+        row: Row = {"operation": case.operation, "case": case.name, "variant": name}
+        row |= {"shape": case.shape, "ms": None}
+        rows.append(row)
+        obstacle = budget.obstacle(case, name) if budget else None
+        if obstacle is None:
+            workload = workload or case.make()
+            variant = workload.variants[index]
+            obstacle = variant.obstacle
+        if obstacle is not None or workload is None:
+            row["skipped"] = obstacle
+            continue
+
+        expected = expected or workload.expected()
+        workload.reset()
+        start = time.perf_counter()
+        results = variant.call(0)
+        first_seconds = time.perf_counter() - start
+        row |= _accuracy(results, expected, variant.error_limit)
+        main = next(iter(results.values()))
+        if index == 0:
+            baseline = main.copy()
+        if baseline is not None:
+            row["max_abs_from_baseline"] = errors(main, baseline).max_abs
+
+        if isinstance(machine, Gpu):
+            timing = _time_on_gpu(machine, case, workload, variant, row)
+        else:
+            timing = _time_on_cpu(machine, workload, variant, first_seconds)
+        if budget:
+            budget.learn(case, name, timing)
+        row |= {"ms": timing.ms, "spread": timing.spread, "samples": timing.samples}
+        row["speedup"] = rows[0]["ms"] and rows[0]["ms"] / timing.ms
+        row["tokens_per_s"] = case.tokens / timing.ms * 1e3
+        row["gb_per_s"] = case.moved_bytes / timing.ms / 1e6
+    return rows
+
+
+def _accuracy(results: Results, expected: Results, limit: float) -> Row:
+    each = {name: errors(result, expected[name]) for name, result in results.items()}
+    return {
+        **next(iter(each.values()))._asdict(),
+        "errors": {name: error._asdict() for name, error in each.items()},
+        "error_limit": limit,
+        "passed": all(error.relative_l2 <= limit for error in each.values()),
+    }
+
+
+def _time_on_gpu(gpu: Gpu, case: Case, workload: Workload, variant: Variant, row: Row) -> Timing:
+    graph = CapturedCalls(variant.call, gpu.settings.iters)
+    timing = device_time(graph.replay, gpu.settings, workload.reset)
+    floor = gpu.floor_ms(case.moved_bytes, case.operations, variant.tensor_cores)
+    row["share_of_limit"] = floor / timing.ms
+    row["host_us"] = 1e3 * host_time(lambda: variant.call(0), calls=5, samples=3).ms
+    row["fits_in_l2"] = case.moved_bytes <= gpu.card.l2_bytes
+    row["input_sets"] = workload.input_sets
+    return timing
+
+
+def _time_on_cpu(
+    cpu: Machine, workload: Workload, variant: Variant, first_seconds: float
+) -> Timing:
+    """A slow call is not repeated: the checked one is its only sample."""
+    settings = cpu.settings
+    if first_seconds * settings.iters * (settings.warmup + 1) > _CPU_ROW_SECONDS:
+        return Timing.of([first_seconds * 1e3])
+    deadline = time.perf_counter() + _CPU_ROW_SECONDS
+    samples: list[float] = []
+    while len(samples) < settings.warmup + settings.samples:
+        workload.reset()
+        start = time.perf_counter()
+        for index in range(settings.iters):
+            variant.call(index)
+        samples.append((time.perf_counter() - start) * 1e3 / settings.iters)
+        if len(samples) > settings.warmup and time.perf_counter() > deadline:
+            break
+    return Timing.of(samples[settings.warmup :])
