@@ -1,0 +1,43 @@
+"""Where a kernel test runs. Tests make NumPy inputs and read NumPy results either way."""
+
+import numpy as np
+
+
+class Backend:
+    """`device` is dragonrt's; `array` and `numpy` copy to and from it."""
+
+    def __init__(self, device, array, numpy, is_gpu):
+        self.device = device
+        self.arch = device and device.arch
+        self.array = array
+        self.numpy = numpy
+        self.is_gpu = is_gpu
+
+    def size(self, small, full):
+        return full if self.is_gpu else small
+
+    def call(self, operation, *arrays, **options):
+        """With every NumPy argument copied to the device, and every result copied back."""
+        moved = {name: self._moved(value) for name, value in options.items()}
+        results = operation(*map(self._moved, arrays), **moved)
+        return type(results)(*(x if x is None else self.numpy(x) for x in results))
+
+    def _moved(self, value):
+        return self.array(value) if type(value) is np.ndarray else value
+
+
+def on_executor(executor):
+    return Backend(executor, executor.array, np.array, is_gpu=False)
+
+
+def on_gpu():
+    from dragonrt.runtime import cupy_device
+
+    cupy = cupy_device.cupy
+    return Backend(
+        cupy_device.device(), lambda x: cupy.asarray(x, order="C"), cupy.asnumpy, is_gpu=True
+    )
+
+
+def on_host():
+    return Backend(None, lambda x: np.array(x, order="C"), np.array, is_gpu=False)

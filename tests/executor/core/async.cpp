@@ -1,0 +1,99 @@
+// Mbarriers and the bulk copy engine. A copy is complete when its instruction returns.
+#include <cstring>
+
+#include "core/state.h"
+
+namespace executor {
+namespace {
+
+// As device.py encodes it.
+struct TensorMap {
+  uint64_t address, item_bytes, rank;
+  uint64_t sizes[5], strides[5];
+  uint32_t box[5];
+};
+
+Mbarrier& mbarrier_at(Block& block, const void* barrier) {
+  const auto found = block.mbarriers.find(shared_address(barrier));
+  if (found == block.mbarriers.end()) fail("no mbarrier was made at %u", shared_address(barrier));
+  return found->second;
+}
+
+void count(Mbarrier& barrier, int arrivals, long bytes) {
+  barrier.pending -= arrivals;
+  barrier.bytes += bytes;
+  if (barrier.pending < 0) fail("more arrivals than the mbarrier's %d", barrier.arrivals);
+  if (barrier.pending > 0 || barrier.bytes != 0) return;
+  barrier.pending = barrier.arrivals;
+  barrier.phase ^= 1;
+  wake_all(barrier.waiting);
+}
+
+// Calls copy(shared, global, bytes) for each element; `global` is null outside the tensor.
+template <class Copy>
+size_t each_element(Block& block, const void* tile, const void* encoded, const int* corner,
+                    const char* access, Copy copy) {
+  TensorMap map;
+  std::memcpy(&map, encoded, sizeof map);
+  size_t elements = 1;
+  for (size_t axis = 0; axis < map.rank; ++axis) elements *= map.box[axis];
+  const uint32_t start = shared_address(tile);
+  shared_pointer(block, start, elements * map.item_bytes, 1024);
+  for (size_t i = 0; i < elements; ++i) {
+    uint64_t address = map.address;
+    bool in_tensor = true;
+    for (size_t axis = 0, rest = i; axis < map.rank; rest /= map.box[axis++]) {
+      const int64_t index = corner[axis] + int64_t(rest % map.box[axis]);
+      in_tensor &= uint64_t(index) < map.sizes[axis];
+      address += index * map.strides[axis];
+    }
+    if (in_tensor) check_global(address, map.item_bytes, access);
+    copy(shared_pointer(block, swizzle(start + i * map.item_bytes), map.item_bytes, 1),
+         in_tensor ? reinterpret_cast<char*>(address) : nullptr, map.item_bytes);
+  }
+  return elements * map.item_bytes;
+}
+
+}  // namespace
+
+void mbarrier_init(void* barrier, int arrivals) {
+  shared_pointer(*current->block, shared_address(barrier), 8, 8);
+  current->block->mbarriers[shared_address(barrier)] = {arrivals, arrivals};
+}
+
+void mbarrier_arrive(int rank, void* barrier, int expected_bytes) {
+  count(mbarrier_at(block_of_rank(rank), barrier), 1, expected_bytes);
+}
+
+void mbarrier_wait(void* place, int parity) {
+  Mbarrier& barrier = mbarrier_at(*current->block, place);
+  while (barrier.phase == parity) {
+    barrier.waiting.push_back(current);
+    suspend("the mbarrier at", shared_address(place) - kSharedBase);
+  }
+}
+
+void load_box(int rank, void* target, const void* map, const int* corner, void* barrier) {
+  Block& block = block_of_rank(rank);
+  const long bytes = each_element(
+      block, target, map, corner, "TMA load", [](char* shared, char* global, size_t n) {
+        global ? std::memcpy(shared, global, n) : std::memset(shared, 0, n);
+      });
+  count(mbarrier_at(block, barrier), 0, -bytes);
+}
+
+void store_box(const void* map, const int* corner, const void* source) {
+  each_element(*current->block, source, map, corner, "TMA store",
+               [](char* shared, char* global, size_t n) {
+                 if (global) std::memcpy(global, shared, n);
+               });
+}
+
+void mirror(int rank, const void* source, int bytes, void* barrier) {
+  if (bytes % 16) fail("a bulk copy of %d bytes, which is no multiple of 16", bytes);
+  Block& block = block_of_rank(rank);
+  std::memcpy(shared_pointer(block, shared_address(source), bytes, 16), source, bytes);
+  count(mbarrier_at(block, barrier), 0, -bytes);
+}
+
+}  // namespace executor

@@ -1,0 +1,55 @@
+// What the host versions of CUDA's built-ins and of kernels/ptx ask of the executor.
+// The kernels are compiled with a check on every access, and the code behind this header without.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace executor {
+
+struct Dim3 {
+  unsigned x, y, z;
+};
+
+// scheduler.cpp
+Dim3 thread_index();
+Dim3 block_index();
+Dim3 block_size();
+Dim3 grid_size();
+[[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+void sync_block(int barrier, int threads);  // 0 threads: all that have not returned
+void sync_cluster();
+void sync_warp();
+
+// memory.cpp
+void* dynamic_shared();
+uint32_t shared_address(const void* pointer);
+
+// warp.cpp
+uint32_t shuffle(uint32_t mask, uint32_t value, int source_lane);
+float widen_half(uint16_t bits);
+uint16_t round_to_half(float x);
+uint16_t round_to_bfloat16(float x);
+void load_matrices(uint32_t* pairs, const void* row, bool transposed);
+void store_matrices(void* row, const uint32_t* pairs, bool transposed);
+void transpose_matrices(uint32_t* turned, const uint32_t* pairs);
+void mma(float* sum, const uint32_t* left, const uint32_t* right, bool bfloat16);
+
+struct Wgmma {
+  float* sum;
+  int columns;
+  const uint32_t* left_registers;  // null where left_descriptor names the operand
+  uint64_t left_descriptor, right_descriptor;
+  bool right_transposed, add, bfloat16;
+};
+void wgmma(const Wgmma& product);
+
+// async.cpp. A rank of -1 is the caller's own block.
+void mbarrier_init(void* barrier, int arrivals);
+void mbarrier_arrive(int rank, void* barrier, int expected_bytes);
+void mbarrier_wait(void* barrier, int parity);
+void load_box(int rank, void* target, const void* map, const int* corner, void* barrier);
+void store_box(const void* map, const int* corner, const void* source);
+void mirror(int rank, const void* source, int bytes, void* barrier);
+
+}  // namespace executor

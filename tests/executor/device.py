@@ -1,0 +1,118 @@
+"""A `Device` whose memory is NumPy's and whose kernels run on the CPU."""
+
+import contextlib
+import ctypes
+import itertools
+import math
+import struct
+import threading
+import weakref
+
+import numpy as np
+
+from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.arrays import ADAPTERS, describe_numpy
+from dragonrt.runtime.device import Device, Function, stream_handle
+from dragonrt.runtime.parameters import decode_codes
+
+_GUARD_BYTES = 4096  # between arrays, so that an overrun lands in none
+_ONE_LAUNCH = threading.Lock()  # the core keeps its state in globals
+
+
+class KernelFaultError(Exception):
+    """A deadlock, an access out of bounds, or a misused instruction."""
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("arguments", ctypes.c_char_p),
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("cluster_blocks", ctypes.c_uint),
+        ("shared_bytes", ctypes.c_uint),
+        ("arrays", ctypes.c_void_p),
+        ("array_count", ctypes.c_size_t),
+    )
+
+
+class _Function(Function):
+    def __init__(self, executor, library, name):
+        codes = library[f"{name}_codes"]
+        codes.restype = ctypes.POINTER(ctypes.c_int)
+        listed = list(itertools.takewhile(lambda code: code >= 0, codes()))
+        max_threads = library[f"{name}_max_threads"]()
+        super().__init__(name, decode_codes(listed), max_threads, executor.arch.shared_bytes)
+        self._executor = executor
+        self._entry = ctypes.cast(library[f"{name}_entry"], ctypes.c_void_p)
+        self._cluster_blocks = library[f"{name}_cluster_blocks"]()
+
+    def submit(self, grid, block, shared_bytes, stream, packed):
+        if grid[0] % self._cluster_blocks:
+            raise KernelFaultError(f"{self.name}: the grid {grid} holds no whole clusters")
+        arrays = np.array(sorted(self._executor.allocations.copy().items()), np.uintp)
+        shape = grid, block, self._cluster_blocks, shared_bytes
+        launch = _Launch(self._entry, packed, *shape, arrays.ctypes.data, len(arrays))
+        with _ONE_LAUNCH:
+            fault = self._executor.compiler.core.executor_run(ctypes.byref(launch))
+        self._executor.launched.append((self.name, stream))
+        if fault:
+            raise KernelFaultError(f"{self.name}: {fault.decode()}")
+
+
+class Executor(Device):
+    """Its arrays are a subclass of NumPy's, so views of them are its arrays too."""
+
+    def __init__(self, compiler, arch=90, replaced_headers=None):
+        super().__init__("the CPU executor", Arch(arch), multiprocessors=2)
+        self.compiler = compiler
+        self.allocations = {}  # first address -> end
+        self.launched = []  # (kernel, stream)
+        self.capturing = False
+        self._replaced_headers = replaced_headers or {}
+        self._array_type = type("ExecutorArray", (np.ndarray,), {})
+        ADAPTERS[self._array_type] = lambda array: describe_numpy(array, self)
+
+    def array(self, host):
+        array = self._allocate(host.shape, host.dtype)
+        array[...] = host
+        return array
+
+    def on(self, stream):
+        return contextlib.nullcontext(0 if stream is None else stream_handle(stream))
+
+    def empty(self, layout):
+        tensor = describe_numpy(self._allocate(layout.shape, layout.dtype), self)
+        tensor.layout = layout
+        return tensor
+
+    def upload(self, array):
+        return describe_numpy(self.array(array), self)
+
+    def is_capturing(self):
+        return self.capturing
+
+    def tensor_map(self, address, shape):
+        """Refuses what the driver refuses."""
+        assert address % 16 == 0
+        assert all(0 < size <= 2**32 for size in shape.sizes)
+        assert all(0 <= stride < 2**40 and stride % 16 == 0 for stride in shape.strides)
+        assert all(0 < size <= 256 for size in shape.box)
+        assert shape.box[0] * shape.item_bytes == 128
+        padding = (0,) * (5 - len(shape.sizes))
+        axes = shape.sizes, (shape.item_bytes, *shape.strides), shape.box
+        fields = [n for axis in axes for n in (*axis, *padding)]
+        return struct.pack("=13Q5I4x", address, shape.item_bytes, len(shape.sizes), *fields)
+
+    def _allocate(self, shape, dtype):
+        size = math.prod(shape) * dtype.itemsize
+        memory = np.full(size + 2 * _GUARD_BYTES, 0xFF, np.uint8)  # reads as NaN
+        skip = _GUARD_BYTES - memory.ctypes.data % 256
+        start = memory.ctypes.data + skip
+        self.allocations[start] = start + size
+        weakref.finalize(memory, self.allocations.pop, start)
+        return np.ndarray.__new__(self._array_type, shape, dtype, memory, skip)
+
+    def _compile(self, program):
+        library = self.compiler.library(program, self._replaced_headers)
+        return {name: _Function(self, library, name) for name in program.kernels}

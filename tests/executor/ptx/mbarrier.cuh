@@ -1,0 +1,31 @@
+// The host version of kernels/ptx/mbarrier.cuh.
+#pragma once
+
+#include "ptx/cluster.cuh"
+#include "ptx/shared.cuh"
+
+namespace ptx {
+
+inline void mbarrier_init(Mbarrier& barrier, int arrivals) {
+  executor::mbarrier_init(&barrier, arrivals);
+}
+
+inline void fence_mbarrier_init() {}
+
+inline void arrive_at(int rank, Mbarrier& barrier, bool condition = true) {
+  if (condition) executor::mbarrier_arrive(rank, &barrier, 0);
+}
+
+inline void arrive(Mbarrier& barrier, bool condition = true) { arrive_at(-1, barrier, condition); }
+
+inline void arrive_expecting_at(int rank, Mbarrier& barrier, int bytes) {
+  executor::mbarrier_arrive(rank, &barrier, bytes);
+}
+
+inline void arrive_expecting(Mbarrier& barrier, int bytes) {
+  arrive_expecting_at(-1, barrier, bytes);
+}
+
+inline void wait(Mbarrier& barrier, int parity) { executor::mbarrier_wait(&barrier, parity); }
+
+}  // namespace ptx

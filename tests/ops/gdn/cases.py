@@ -1,0 +1,89 @@
+"""The variants, inputs and comparisons that the GDN tests share."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytest
+
+import dragonrt
+from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.ops.gdn import configs
+from dragonrt.reference import gdn as reference
+from dragonrt.reference.accuracy import error_limit, errors
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+
+
+class Variant(NamedTuple):
+    algorithm: str
+    dtype: Any
+    precision: str = "highest"
+
+    def __str__(self):
+        return f"{self.algorithm}-{self.dtype}"
+
+    @property
+    def limit(self):
+        return error_limit(self.dtype, self.precision)
+
+    def options(self, backend):
+        if backend.arch and (
+            reason := configs.obstacle(self.algorithm, backend.arch, FLOAT16, 128, 128, "fast")
+        ):
+            pytest.skip(f"{self.algorithm}: {reason}")
+        return {"algorithm": self.algorithm, "precision": self.precision}
+
+    def run(self, backend, x, **options):
+        options = {"initial_state": x.state, **self.options(backend), **options}
+        return backend.call(dragonrt.gated_delta_rule, *x[:5], **options)
+
+    def check(self, backend, x, limit=None, **options):
+        result = self.run(backend, x, **options)
+        assert_close(result, expected(x, **options), limit or self.limit)
+        return result
+
+
+FMA_ALGORITHMS = configs.ALGORITHMS[:4]
+MMA = Variant("chunk_mma", BFLOAT16)
+MAIN = [*(Variant(name, FLOAT32) for name in FMA_ALGORITHMS), MMA]
+MORE = [
+    Variant("chunk_mma", FLOAT16),
+    Variant("chunk_mma", FLOAT32, "fast"),
+    Variant("token_fast", BFLOAT16),
+    Variant("chunk_fma", FLOAT16),
+]
+
+
+def variants(main=MAIN, more=MORE):
+    marked = [pytest.param(x, marks=pytest.mark.more) for x in more]
+    return pytest.mark.parametrize("variant", [*main, *marked], ids=str)
+
+
+def inputs(dtype, tokens, *, batch=1, sequences=None, heads=(1, 2), sizes=(128, 128), seed=0):
+    generator = Generator(np, seed, *heads, *sizes)
+    x = generator.delta_rule(batch, tokens, dtype)
+    return (
+        x
+        if sequences is None
+        else x._replace(state=generator.delta_rule(sequences, 0, dtype).state)
+    )
+
+
+def expected(x, **options):
+    """The float64 token loop."""
+    options = {"initial_state": x.state, "form": reference.token_loop, **options}
+    return reference.gated_delta_rule(*x[:5], **options)
+
+
+def assert_close(results, references, limit):
+    for result, exact in zip(results, references, strict=True):
+        assert errors(result, exact).relative_l2 <= limit
+
+
+def assert_same_bits(results, others):
+    for result, other in zip(results, others, strict=True):
+        assert (result.shape, result.dtype) == (other.shape, other.dtype)
+        assert result.tobytes() == other.tobytes()
+
+
+def unit_rows(x, dtype):
+    return (x / np.linalg.norm(x, axis=-1, keepdims=True)).astype(dtype)

@@ -1,0 +1,193 @@
+"""What only a card can show: full sizes, streams, graphs, other libraries' arrays, cold caches."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import dragonrt
+from dragonrt.bench.gdn_inputs import DeltaRuleInputs, Generator
+from dragonrt.bench.timing import CapturedCalls
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
+from tests.ops.gdn.cases import (
+    MAIN,
+    MMA,
+    MORE,
+    Variant,
+    assert_close,
+    assert_same_bits,
+    expected,
+    inputs,
+    variants,
+)
+
+pytestmark = pytest.mark.gpu
+
+FAST = Variant("chunk_mma", FLOAT32, "fast")
+
+
+def call(gpu, variant, x, **options):
+    return dragonrt.gated_delta_rule(
+        *x[:5], initial_state=x.state, **variant.options(gpu), **options
+    )
+
+
+def needs_memory(cupy, gigabytes):
+    cupy.get_default_memory_pool().free_all_blocks()
+    if cupy.cuda.runtime.memGetInfo()[0] < gigabytes * 1e9:
+        pytest.skip(f"needs {gigabytes} GB of GPU memory")
+
+
+@variants()
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 4099), (8, 600)])
+def test_standard_geometry_repeats_its_bits(gpu, cupy, variant, batch, tokens):
+    x = Generator(cupy, 0).delta_rule(batch, tokens, variant.dtype)
+    first = call(gpu, variant, x)
+    assert_close(first, x.expected().values(), variant.limit)
+    for _ in range(10):
+        assert all((a == b).all() for a, b in zip(first, call(gpu, variant, x), strict=True))
+
+
+@variants(main=[MAIN[2], MMA], more=[*MAIN[:2], MAIN[3]])
+def test_many_sequences(gpu, cupy, variant):
+    needs_memory(cupy, 16)
+    x = Generator(cupy, 0).delta_rule(1, 2 * 2050, variant.dtype)._replace(state=None)
+    output, state = call(gpu, variant, x, cu_seqlens=cupy.arange(0, 4101, 2))
+    last = DeltaRuleInputs(*(array[:, -2:] for array in x[:5]), None)
+    assert_close([output[:, -2:], state[-1:]], last.expected().values(), variant.limit)
+
+
+@variants(main=[MMA], more=[MORE[2]])
+@pytest.mark.parametrize("packed", [False, True])
+def test_past_two_to_the_31_elements(gpu, cupy, variant, packed):
+    needs_memory(cupy, 24)
+    end = Generator(cupy, 0).delta_rule(1, 1000, BFLOAT16)
+    end.g[:, 0] = -np.inf
+    x = end._replace(
+        **{
+            n: cupy.tile(a, (1, 360, *[1] * (a.ndim - 2)))
+            for n, a in list(end._asdict().items())[:5]
+        }
+    )
+    options = {"cu_seqlens": [0, 359_000, 360_000]} if packed else {}
+    output, state = call(gpu, variant, x._replace(state=None), **options)
+    assert output.size > 2**31
+    assert_close([output[:, -1000:], state[-1:]], end.expected().values(), variant.limit)
+
+
+@variants(main=[MAIN[2], MMA], more=[FAST])
+def test_a_graph_replay_reads_new_offsets_and_values(gpu, cupy, variant):
+    host = inputs(variant.dtype, 200, sequences=2)
+    x = DeltaRuleInputs(*map(cupy.zeros_like, map(gpu.array, host)))
+    offsets, out, state = cupy.array([0, 100, 200]), cupy.empty_like(x.v), cupy.empty_like(x.state)
+    options = {"cu_seqlens": offsets, "out": out, "state_out": state}
+    with cupy.cuda.Stream() as warm_up:
+        call(gpu, variant, x, **options)
+        warm_up.synchronize()
+    graph = CapturedCalls(lambda _: call(gpu, variant, x, **options), 1)
+    for array, contents in zip((*x, offsets), (*host, np.array([0, 7, 150])), strict=True):
+        array.set(contents)
+    graph.replay()
+    assert_close(
+        map(gpu.numpy, (out, state)), expected(host, cu_seqlens=[0, 7, 150]), variant.limit
+    )
+
+
+class ForeignStream:
+    def __init__(self, stream):
+        self._stream = stream
+
+    def __cuda_stream__(self):
+        return 0, self._stream.ptr
+
+
+@pytest.mark.parametrize("spelling", [lambda s: s, lambda s: s.ptr, ForeignStream])
+def test_the_call_goes_to_the_given_stream(gpu, cupy, spelling):
+    x = DeltaRuleInputs(*map(gpu.array, inputs(FLOAT32, 70)))
+    out, state = cupy.zeros_like(x.v), cupy.zeros_like(x.state)
+    stream = cupy.cuda.Stream(non_blocking=True)
+    direct = call(gpu, MAIN[2], x)
+    stream.begin_capture()
+    call(gpu, MAIN[2], x, out=out, state_out=state, stream=spelling(stream))
+    with pytest.raises(ValueError, match="during graph capture"):
+        call(gpu, MAIN[2], x, cu_seqlens=[0, 70], stream=spelling(stream))
+    graph = stream.end_capture()
+    assert cupy.cuda.get_current_stream().ptr == 0
+    assert not out.any()
+    graph.launch()
+    assert (out == direct.output).all()
+
+
+@variants(main=[MMA], more=[FAST])
+def test_two_threads_on_two_streams_share_no_scratch(gpu, cupy, variant):
+    cases = [inputs(variant.dtype, 700, seed=seed) for seed in range(2)]
+    alone = [variant.run(gpu, x) for x in cases]
+    on_device = [DeltaRuleInputs(*(gpu.array(a.T).T for a in x)) for x in cases]
+    cupy.cuda.Device().synchronize()
+
+    def work(x):
+        stream = cupy.cuda.Stream(non_blocking=True)
+        results = [call(gpu, variant, x, stream=stream) for _ in range(50)]
+        stream.synchronize()
+        return results
+
+    with ThreadPoolExecutor(2) as pool:
+        for results, reference in zip(pool.map(work, on_device), alone, strict=True):
+            for result in results:
+                assert_same_bits(map(gpu.numpy, result), reference)
+
+
+def test_slices_of_a_packed_projection_need_no_scratch(gpu, cupy):
+    x = Generator(cupy, 0).delta_rule(1, 100, BFLOAT16)
+    heads = cupy.concatenate(x[:3], axis=2)
+    views = x._replace(q=heads[:, :, :16], k=heads[:, :, 16:32], v=heads[:, :, 32:])
+    out, pool = cupy.empty_like(x.v), cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        call(gpu, MMA, views, out=out, return_state=False)
+    assert pool.total_bytes() == 0
+    assert (out == call(gpu, MMA, x).output).all()
+
+
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_other_libraries_arrays_give_cupy_results(gpu, cupy, library, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    module = pytest.importorskip({"torch": "torch", "jax": "jax.dlpack"}[library])
+    x = DeltaRuleInputs(*map(gpu.array, inputs(BFLOAT16, 70)))
+    foreign = DeltaRuleInputs(*map(module.from_dlpack, x))
+    if library == "torch":
+        foreign.q.requires_grad_()
+    result = call(gpu, Variant("auto", BFLOAT16), foreign)
+    assert isinstance(result.output, cupy.ndarray)
+    assert (result.output == call(gpu, Variant("auto", BFLOAT16), x).output).all()
+
+
+FIRST_CALL = """
+import cupy, dragonrt, numpy
+one = cupy.asarray(numpy.full((1, 1, 1, 1), 1, "float32"))
+print(dragonrt.gated_delta_rule(one, one, one, one[0], one[0]).output.get().item())
+"""
+
+
+def first_call(cache):
+    environment = {**os.environ, "CUPY_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-c", FIRST_CALL]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def test_eight_processes_on_a_cold_cache_and_then_a_truncated_file(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(first_call, [tmp_path] * 8))
+    assert [result.stdout for result in results] == ["1.0\n"] * 8, results[0].stderr
+    cached = list(tmp_path.glob("*.cubin"))
+    assert cached
+    for file in cached:
+        file.write_bytes(file.read_bytes()[:1000])
+    assert first_call(tmp_path).stdout == "1.0\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="/proc is a folder that even root cannot write")
+def test_a_read_only_cache_names_the_setting():
+    assert "Set CUPY_CACHE_DIR to a writable folder" in first_call("/proc").stderr

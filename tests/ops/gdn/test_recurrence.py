@@ -1,0 +1,67 @@
+"""The packed layer."""
+
+import numpy as np
+import pytest
+
+import dragonrt
+from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.reference import gdn as reference
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tests.ops.gdn.cases import MAIN, MMA, Variant, assert_close, assert_same_bits, variants
+from tests.ops.gdn.test_properties import every_second, from_element_one, transposed
+
+FAST = Variant("chunk_mma", FLOAT32, "fast")
+MORE = [FAST, Variant("chunk_mma", FLOAT16), Variant("token_fast", BFLOAT16)]
+
+
+def layer(dtype, tokens, size=128):
+    return Generator(np, 0, 2, 4, size, size).recurrence(tokens, dtype)
+
+
+def run(backend, variant, x, view=None, **options):
+    state, *rest = (view(backend, a) if view else backend.array(a) for a in x)
+    y, y16 = dragonrt.gdn_recurrence(state, *rest, **variant.options(backend), **options)
+    return [backend.numpy(result) for result in (y, state, y16)]
+
+
+def check(backend, variant, x, **options):
+    y, state, y16 = run(backend, variant, x, **options)
+    exact = reference.gdn_recurrence(*x, form=reference.token_loop, **options)
+    assert_close([y, state], exact, variant.limit)
+    assert y.dtype == FLOAT32
+    assert_same_bits([y16], [y.astype(FLOAT16)])
+
+
+@variants(more=MORE)
+@pytest.mark.parametrize("tokens", [0, 1, 70])
+def test_against_float64(anywhere, variant, tokens):
+    check(anywhere, variant, layer(variant.dtype, tokens))
+
+
+@variants(main=[], more=[MAIN[2], FAST])
+def test_silu_grouped_heads_and_eps(anywhere, variant):
+    x = layer(variant.dtype, 20)
+    x.z[0, 0, :2] = -200, 200
+    check(anywhere, variant, x, gate="silu", head_map="grouped", eps=1e-3)
+
+
+@pytest.mark.more
+@pytest.mark.parametrize("size", [6, 200])
+def test_other_head_sizes(anywhere, size):
+    check(anywhere, Variant("auto", FLOAT32), layer(FLOAT32, 20, size))
+
+
+@variants(main=[MAIN[2], MMA], more=[FAST])
+@pytest.mark.parametrize("view", [transposed, every_second, from_element_one])
+def test_views_have_the_bits_of_copies(backend, variant, view):
+    x = layer(variant.dtype, 20)
+    assert_same_bits(run(backend, variant, x, view), run(backend, variant, x))
+
+
+@variants(main=[MAIN[2]], more=[FAST])
+def test_writes_into_the_callers_views(anywhere, variant):
+    x = layer(variant.dtype, 20)
+    out, out16 = (every_second(anywhere, np.zeros(x.z.shape, t)) for t in (FLOAT32, FLOAT16))
+    result = run(anywhere, variant, x, out=out, out16=out16)
+    assert_same_bits(map(anywhere.numpy, (out, out16)), result[::2])
+    assert_same_bits(result, run(anywhere, variant, x))
