@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from dragonrt.runtime.install import current_gpu, require_cupy
+
 
 class Backend:
     """`device` is dragonrt's; `array` and `numpy` copy to and from it."""
@@ -31,12 +33,8 @@ def on_executor(executor):
 
 
 def on_gpu():
-    from dragonrt.runtime import cupy_device
-
-    cupy = cupy_device.cupy
-    return Backend(
-        cupy_device.device(), lambda x: cupy.asarray(x, order="C"), cupy.asnumpy, is_gpu=True
-    )
+    cupy = require_cupy()
+    return Backend(current_gpu(), lambda x: cupy.asarray(x, order="C"), cupy.asnumpy, is_gpu=True)
 
 
 def on_host():

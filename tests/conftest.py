@@ -1,9 +1,11 @@
+import ctypes
 import functools
 import os
+from types import SimpleNamespace
 
 import pytest
 
-from dragonrt.runtime import arch, nvrtc
+from dragonrt.runtime import driver, nvrtc
 from dragonrt.runtime.errors import GpuUnavailableError
 from dragonrt.runtime.install import require_cupy
 from tests import backends
@@ -55,9 +57,8 @@ def compiler(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def executor(compiler):
-    """A Hopper card, unless DRAGONRT_ARCH names another."""
-    request = arch.requested()
-    return Executor(compiler, arch.parse(*request).number if request else 90)
+    """A Hopper card; as on a real one, DRAGONRT_ARCH gets an older architecture's kernels."""
+    return Executor(compiler)
 
 
 @pytest.fixture
@@ -92,3 +93,22 @@ def backend(request):
 def anywhere(request):
     """The same, and the NumPy implementation."""
     return _backend(request)
+
+
+@pytest.fixture
+def no_driver(monkeypatch):
+    """A machine with no driver and no architecture asked for, whatever this one has."""
+
+    def missing(*_, **__):
+        raise OSError("cannot open shared object file")
+
+    for variable in ("DRAGONRT_ARCH", "LOW_BIT_CUDA_NVRTC_ARCH"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(driver, "ctypes", SimpleNamespace(CDLL=missing, c_int=ctypes.c_int))
+    monkeypatch.setattr(driver, "capability_from_nvidia_smi", lambda _: None)
+    caches = driver._library, driver.card, require_cupy
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()

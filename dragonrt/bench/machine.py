@@ -12,6 +12,7 @@ from dragonrt.bench.timing import Settings, device_time
 from dragonrt.ops import checks
 from dragonrt.runtime import driver, nvrtc
 from dragonrt.runtime.errors import GpuUnavailableError
+from dragonrt.runtime.install import current_gpu, require_cupy
 
 _COPY_BYTES = 1 << 29
 # Floating-point operations a multiprocessor does in a cycle, by compute capability.
@@ -61,12 +62,10 @@ class Cpu(Machine):
 class Gpu(Machine):
     def __init__(self, chosen: dict[str, int]) -> None:
         self.settings = Settings(**chosen)
-        from dragonrt.runtime import cupy_device
-
-        self.xp = cupy_device.cupy
-        self.device = cupy_device.device()
+        self.xp = require_cupy()
+        self.device = current_gpu()
         self.card = self.device.card
-        self.device.check_runs(self.device.arch.number)
+        self.device.check_runs(self.device.arch)
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -36,9 +36,7 @@ def _facts(spelling: str | None) -> dict[str, Any]:
         try:
             cuda = "CUDA {}.{}".format(*driver.cuda_version())
             card = driver.card(driver.current_device()).name
-            from dragonrt.runtime import cupy_device
-
-            cupy_device.device().check_runs(chosen.number)
+            install.current_gpu().check_runs(chosen)
         except (GpuUnavailableError, ValueError) as error:
             problem = str(error)
     wheels = install.installed_cupy()

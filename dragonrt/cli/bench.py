@@ -43,7 +43,7 @@ Seed = Annotated[int, typer.Option("--seed", min=0, help="Of the random inputs."
 @app.command()
 def gdn(
     lengths: Annotated[
-        list[int] | None, typer.Argument(metavar="[T]...", help="Default: 1024 4096 8192.")
+        list[int] | None, typer.Argument(metavar="T", help="Default: 1024 4096 8192.")
     ] = None,
     device: DeviceOption = Where.AUTO,
     arch: ArchOption = None,

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def command(
     more_archs: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARCH]...", help="As --arch.")
+        list[str] | None, typer.Argument(metavar="ARCH", help="As --arch.")
     ] = None,
     archs: Annotated[
         list[str] | None,

@@ -109,24 +109,14 @@ class _Scope:
 
 
 class CupyDevice(Device):
-    def __init__(self, index: int, request: tuple[str, str] | None) -> None:
+    def __init__(self, index: int) -> None:
         self.index = index
         self.card = driver.card(index)
-        chosen = arch.parse(*request) if request else arch.Arch(self.card.capability, "driver")
-        super().__init__(f"GPU {index}", chosen, self.card.multiprocessors)
+        super().__init__(f"GPU {index}", self.card.capability, self.card.multiprocessors)
         with cupy.cuda.Device(index):
             cupy.cuda.runtime.setDevice(index)
             self.context = cupy.cuda.driver.ctxGetCurrent()
         self._tensor_map = functools.lru_cache(maxsize=1024)(_encode_tensor_map)
-
-    def check_runs(self, number: int) -> None:
-        if not arch.Arch(number).runs_on(self.card.capability):
-            origin = f" (from {self.arch.source})" if number == self.arch.number else ""
-            raise ValueError(
-                f"kernels for compute_{number}{origin} cannot run on the {self.card.name}, which "
-                f"is compute_{self.card.capability}. A card runs its own architecture's kernels "
-                "and older ones', except that those for compute_90 run on 9.0 alone"
-            )
 
     def on(self, stream: Stream) -> _Scope:
         return _Scope(self, stream)
@@ -145,7 +135,6 @@ class CupyDevice(Device):
         return self._tensor_map(address, shape)
 
     def _compile(self, program: Program) -> dict[str, Function]:
-        self.check_runs(program.arch)
         # CuPy names the card's own target, which lacks wgmma; of two targets NVRTC takes ours.
         target = (nvrtc.target(program.arch),) if program.arch == arch.HOPPER else ()
         shared_bytes = min(self.card.shared_bytes, arch.Arch(program.arch).shared_bytes)
@@ -174,27 +163,27 @@ _device = functools.cache(CupyDevice)
 
 def device(index: int | None = None) -> CupyDevice:
     """By default the current one."""
-    return _device(cupy.cuda.runtime.getDevice() if index is None else index, arch.requested())
+    return _device(cupy.cuda.runtime.getDevice() if index is None else index)
 
 
 def describe_any(array: Array) -> Tensor:
     """Another library's array becomes a CuPy view; its caller has ordered it on the stream."""
     if isinstance(array, cupy.ndarray):
         return _describe(array)
-    if hasattr(array, "detach"):  # PyTorch exports no tensor that wants a gradient
-        array = array.detach()
     if not hasattr(array, "__dlpack__"):
         return _describe(cupy.asarray(array))
     # DLPack, because the CUDA array interface has no name for bfloat16.
     with cupy.cuda.Device(array.__dlpack_device__()[1]):
-        return _describe(cupy.from_dlpack(array.__dlpack__(stream=-1)))
+        # PyTorch exports no tensor that wants a gradient; -1, which JAX refuses, adds no wait.
+        exported = array.detach().__dlpack__(stream=-1) if hasattr(array, "detach") else array
+        return _describe(cupy.from_dlpack(exported))
 
 
 def _describe(array: Any) -> Tensor:
     memory = array.data
     address = memory.ptr
     # An empty array has no memory, and so no device of its own.
-    owner = device(memory.device_id if memory.device_id >= 0 else None)
+    owner = _device(memory.device_id) if memory.device_id >= 0 else device()
     layout = layout_of(owner, array.shape, array.strides, array.dtype, address % ALIGNMENT)
     return Tensor(address, layout, array)
 

@@ -1,16 +1,17 @@
 """The one object through which operations reach a card. `cupy_device` has the real one."""
 
 import dataclasses
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.arch import Arch, parse, requested
 from dragonrt.runtime.arrays import Layout, Shape, Tensor
 from dragonrt.runtime.dtypes import CUDA_NAMES
 from dragonrt.runtime.parameters import Parameter
@@ -18,6 +19,7 @@ from dragonrt.runtime.render import KERNELS, Program, render_file
 
 Stream: TypeAlias = Any  # a CuPy stream, an object with __cuda_stream__, a handle, or None
 Dim3: TypeAlias = tuple[int, int, int]
+T = TypeVar("T")
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -32,6 +34,16 @@ def stream_handle(stream: Stream) -> int:
         "stream: expected a CuPy stream, an object with __cuda_stream__ or an integer handle, "
         f"got {stream!r}"
     )
+
+
+def cached_plan(plan: Callable[..., T]) -> Callable[..., T]:
+    """Caches by positional arguments, and by the architecture that the user asks for."""
+
+    @functools.lru_cache(maxsize=1024)
+    def cached(_request: object, *arguments: object) -> T:
+        return plan(*arguments)
+
+    return lambda *arguments: cached(requested(), *arguments)
 
 
 @dataclass(frozen=True)
@@ -79,6 +91,8 @@ class Function(ABC):
         self.parameters = parameters
         self.max_threads = max_threads
         self.max_shared_bytes = max_shared_bytes
+        # The project's kernels take only structures, which need no more than their sizes checked.
+        self._structure_sizes = [p.size if p.is_structure else None for p in parameters]
 
     def check_shape(self, grid: Dim3, block: Dim3, shared_bytes: int) -> None:
         for what, sizes, limits in (("grid", grid, _MAX_GRID), ("block", block, _MAX_BLOCK)):
@@ -96,6 +110,8 @@ class Function(ABC):
 
     def pack(self, arguments: Sequence[object]) -> bytes:
         """The arguments in the kernel's own types, end to end."""
+        if self._structure_sizes == [type(x) is bytes and len(x) for x in arguments]:
+            return b"".join(arguments)  # type: ignore[arg-type]
         if len(arguments) != len(self.parameters):
             raise TypeError(
                 f"{self.name}: expected {len(self.parameters)} arguments, got {len(arguments)}"
@@ -133,14 +149,29 @@ class Launch:
 
 
 class Device(ABC):
-    """A card, and the architecture that its kernels are rendered for."""
+    """A card: its limits, its memory and its kernels."""
 
-    def __init__(self, name: str, arch: Arch, multiprocessors: int) -> None:
+    def __init__(self, name: str, capability: int, multiprocessors: int) -> None:
         self.name = name
-        self.arch = arch
+        self.capability = capability
         self.multiprocessors = multiprocessors
         self._programs: dict[Program, dict[str, Function]] = {}
-        self._configs: dict[KernelConfig, Function] = {}
+        self._configs: dict[tuple[KernelConfig, Arch], Function] = {}
+
+    @property
+    def arch(self) -> Arch:
+        """What kernels are rendered for: the user's choice, else the card's own."""
+        request = requested()
+        return parse(*request) if request else Arch(self.capability, "driver")
+
+    def check_runs(self, arch: Arch) -> None:
+        if not arch.runs_on(self.capability):
+            origin = f" (from {self.arch.source})" if arch == self.arch else ""
+            raise ValueError(
+                f"kernels for {arch}{origin} cannot run on {self}, which is "
+                f"compute_{self.capability}. A card runs its own architecture's kernels and older "
+                "ones', except that those for compute_90 run on 9.0 alone"
+            )
 
     def __str__(self) -> str:
         return self.name
@@ -148,15 +179,17 @@ class Device(ABC):
     def functions(self, program: Program) -> dict[str, Function]:
         """The program's kernels, compiled on first use."""
         if program not in self._programs:
+            self.check_runs(Arch(program.arch))
             self._programs[program] = self._compile(program)
         return self._programs[program]
 
     def prepare(self, config: KernelConfig, blocks: int) -> Launch:
         """One of the project's kernels on a grid of `blocks`."""
-        if config not in self._configs:
-            self._configs[config] = self.functions(config.render(self.arch))[config.name]
+        key = config, self.arch
+        if key not in self._configs:
+            self._configs[key] = self.functions(config.render(self.arch))[config.name]
         grid, block = (blocks, 1, 1), (config.threads, 1, 1)
-        return Launch(self._configs[config], grid, block, config.shared_bytes)
+        return Launch(self._configs[key], grid, block, config.shared_bytes)
 
     @abstractmethod
     def on(self, stream: Stream) -> AbstractContextManager[int]:

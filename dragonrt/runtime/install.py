@@ -3,10 +3,13 @@
 import functools
 import importlib
 import importlib.metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dragonrt.runtime import driver
 from dragonrt.runtime.errors import GpuUnavailableError
+
+if TYPE_CHECKING:
+    from dragonrt.runtime.cupy_device import CupyDevice
 
 OLDEST_CARD = {12: 61, 13: 75}  # by CUDA release; 6.1 is the first with dp4a
 _OLDEST_CUPY = 14
@@ -49,6 +52,13 @@ def require_cupy() -> Any:
     except (ImportError, RuntimeError) as error:
         raise _broken(error, cuda) from None
     return cupy
+
+
+def current_gpu() -> "CupyDevice":
+    require_cupy()
+    from dragonrt.runtime import cupy_device
+
+    return cupy_device.device()
 
 
 def unwritable_cache(error: OSError) -> GpuUnavailableError:

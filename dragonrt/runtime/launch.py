@@ -10,8 +10,9 @@ from dragonrt.runtime import arch as architectures
 from dragonrt.runtime import nvrtc
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.arrays import ADAPTERS, Tensor, as_tensor, is_cuda_array
-from dragonrt.runtime.device import Device, Dim3, Launch, Stream
+from dragonrt.runtime.device import Dim3, Launch, Stream
 from dragonrt.runtime.errors import GpuUnavailableError
+from dragonrt.runtime.install import current_gpu
 from dragonrt.runtime.parameters import decode_mangled
 from dragonrt.runtime.render import KERNELS, Program, render_file, render_text
 
@@ -42,7 +43,7 @@ class Kernel:
         if len(devices) > 1:
             names = " and ".join(sorted(map(str, devices)))
             raise ValueError(f"{self.name}: expected arrays on one GPU, got {names}")
-        device = next(iter(devices), None) or _current_device()
+        device = next(iter(devices), None) or current_gpu()
         function = device.functions(self._program)[self.name]
         launch = Launch(
             function, _dim3("grid", grid), _dim3("block", block), operator.index(shared_bytes)
@@ -92,21 +93,14 @@ def compile(
 @functools.cache
 def _module(program: Program) -> Module:
     try:
-        from dragonrt.runtime import cupy_device
+        device = current_gpu()
     except GpuUnavailableError:
         pass
     else:
-        device = cupy_device.device()
-        if Arch(program.arch).runs_on(device.card.capability):
+        if Arch(program.arch).runs_on(device.capability):
             return Module(program, list(device.functions(program)))
     signatures = nvrtc.build(program).signatures
     return Module(program, [k for k, s in signatures.items() if decode_mangled(s) is not None])
-
-
-def _current_device() -> Device:
-    from dragonrt.runtime import cupy_device
-
-    return cupy_device.device()
 
 
 def _described(index: int, value: object) -> object:

@@ -26,6 +26,10 @@ class Parameter:
     is_pointer: bool
     dtype: DType | None  # None for structures and untyped pointers
 
+    @property
+    def is_structure(self) -> bool:
+        return self.dtype is None and not self.is_pointer
+
     def __str__(self) -> str:
         if self.is_pointer:
             return "a GPU array" + ("" if self.dtype is None else f" of {self.dtype}")

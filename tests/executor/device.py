@@ -10,7 +10,6 @@ import weakref
 
 import numpy as np
 
-from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.arrays import ADAPTERS, describe_numpy
 from dragonrt.runtime.device import Device, Function, stream_handle
 from dragonrt.runtime.parameters import decode_codes
@@ -63,8 +62,8 @@ class _Function(Function):
 class Executor(Device):
     """Its arrays are a subclass of NumPy's, so views of them are its arrays too."""
 
-    def __init__(self, compiler, arch=90, replaced_headers=None):
-        super().__init__("the CPU executor", Arch(arch), multiprocessors=2)
+    def __init__(self, compiler, capability=90, replaced_headers=None):
+        super().__init__("the CPU executor", capability, multiprocessors=2)
         self.compiler = compiler
         self.allocations = {}  # first address -> end
         self.launched = []  # (kernel, stream)

@@ -148,7 +148,7 @@ def test_hopper_templates_get_the_target_with_wgmma(gpu):
 
 @pytest.mark.gpu
 def test_a_newer_architecture_than_the_cards_is_refused_at_launch(gpu):
-    if gpu.device.card.capability >= 120:
+    if gpu.device.capability >= 120:
         pytest.skip("needs a card older than 12.0")
     kernel = dragonrt.compile(source='extern "C" __global__ void nothing() {}', arch=120)["nothing"]
     with pytest.raises(ValueError, match="kernels for compute_120 cannot run on"):

@@ -1,6 +1,5 @@
 """`dragonrt.gated_delta_rule`."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from dragonrt.ops.gdn.plan import Layouts, Plan
 from dragonrt.ops.host import deliver
 from dragonrt.reference import gdn as reference
 from dragonrt.runtime.arrays import Array, Layout, Tensor, as_tensor, dense_layout
-from dragonrt.runtime.device import Device, Stream
+from dragonrt.runtime.device import Device, Stream, cached_plan
 from dragonrt.runtime.dtypes import FLOAT32, FLOAT64, INDICES, INT64
 
 
@@ -149,7 +148,7 @@ def _offsets(
     return None, offsets, dense_layout(q.device, offsets.shape, INT64)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_plan
 def _check(
     options: _Options,
     q: Layout,

@@ -13,7 +13,6 @@ from dragonrt.runtime.dtypes import DType
 _CALL = struct.Struct("=" + 3 * "Q4q" + 2 * "Q3q" + 3 * "Q4q" + "Q2q" + "4if4x")
 _GATHER_CALL = struct.Struct("=Q4qQ4q2i")
 _ZERO_TAIL_CALL = struct.Struct("=Q3qQ2q4i")
-_ABSENT_STATE = (0, 0, 0, 0, 0)
 _MAX_TMA_STRIDE = 2**40
 
 
@@ -48,7 +47,7 @@ class Plan:
         blocks = sequences * heads * ceil_div(value_size, config.block_columns)
         self._kernel = device.prepare(config, blocks)
         self._sizes = tokens, key_heads, heads, cyclic
-        self._state_strides = [x.strides if x else _ABSENT_STATE[1:] for x in (state_in, state_out)]
+        self._state_strides = [x.strides if x else (0, 0, 0, 0) for x in (state_in, state_out)]
         self._offsets = (offsets.strides[0], offsets.dtype.itemsize) if offsets else (0, 0)
         self._tiled = None
         if isinstance(config, ChunkMma):
@@ -74,22 +73,26 @@ class Plan:
         q, k, v, g, beta = inputs
         maps = []
         if self._tiled is not None:
-            (q, q_map), (k, k_map), (v, v_map) = (
-                tiled.enqueue(stream, x) for tiled, x in zip(self._tiled, (q, k, v), strict=True)
-            )
+            tiled_q, tiled_k, tiled_v = self._tiled
+            q, q_map = tiled_q.enqueue(stream, q)
+            k, k_map = tiled_k.enqueue(stream, k)
+            v, v_map = tiled_v.enqueue(stream, v)
             window = self._output_window
             maps = [q_map, k_map, v_map, window.encode(self._device, out) if window else v_map]
         packed_offsets = (offsets.address if offsets else 0, *self._offsets)
+        # fmt: off
         call = _CALL.pack(
-            *(q.address, *q.layout.strides, k.address, *k.layout.strides),
-            *(v.address, *v.layout.strides, g.address, *g.layout.strides),
-            *(beta.address, *beta.layout.strides, out.address, *out.layout.strides),
-            *(state_in.address if state_in else 0, *self._state_strides[0]),
-            *(state_out.address if state_out else 0, *self._state_strides[1]),
-            *packed_offsets,
-            *self._sizes,
-            scale,
+            q.address, *q.layout.strides,
+            k.address, *k.layout.strides,
+            v.address, *v.layout.strides,
+            g.address, *g.layout.strides,
+            beta.address, *beta.layout.strides,
+            out.address, *out.layout.strides,
+            state_in.address if state_in else 0, *self._state_strides[0],
+            state_out.address if state_out else 0, *self._state_strides[1],
+            *packed_offsets, *self._sizes, scale,
         )
+        # fmt: on
         self._kernel(stream, call, *maps)
         if self._zero_tail is not None:
             rows = out.address, *out.layout.strides[1:]

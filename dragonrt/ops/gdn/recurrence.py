@@ -1,6 +1,5 @@
 """`dragonrt.gdn_recurrence`: the packed layer, from the convolution's output to the gated norm."""
 
-import functools
 import struct
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from dragonrt.ops.gdn.plan import Layouts, Plan
 from dragonrt.ops.host import deliver
 from dragonrt.reference import gdn as reference
 from dragonrt.runtime.arrays import Array, Layout, Tensor, as_tensor, dense_layout
-from dragonrt.runtime.device import Device, Stream
+from dragonrt.runtime.device import Device, Stream, cached_plan
 from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, FLOAT64
 
 _NORM_GATE_CALL = struct.Struct("=Q3qQ3qQqQ3qQ3q2i2f")
@@ -174,7 +173,7 @@ class _Checked:
     kernels: _Kernels | None  # None on the host
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_plan
 def _check(
     options: _Options,
     state: Layout,

@@ -32,6 +32,7 @@ def test_head_maps(backend, variant, head_map):
     variant.check(backend, inputs(variant.dtype, 20, heads=(2, 6)), head_map=head_map)
 
 
+@pytest.mark.older_architectures
 @variants()
 def test_state_layout_and_scale(backend, variant):
     variant.check(backend, inputs(variant.dtype, 70), state_layout="vk", scale=0.37)

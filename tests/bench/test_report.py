@@ -1,0 +1,75 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+import dragonrt
+from dragonrt.bench import Report, workload
+
+STORED = Path(__file__).with_name("report_schema_1.json")
+
+
+@pytest.fixture(scope="module")
+def report():
+    return dragonrt.bench.run("gdn", lengths=[3, 70], device="cpu", samples=2)
+
+
+def test_rows(report):
+    assert [(row["case"], row["variant"]) for row in report.rows] == [
+        *((f"T={t}", variant) for t in (3, 70) for variant in ("token_loop", "chunk_form")),
+        ("1x3", "forward"),
+        ("1x70", "forward"),
+    ]
+    loop, chunk = report.rows[2:4]
+    assert chunk["speedup"] == loop["ms"] / chunk["ms"]
+    assert chunk["tokens_per_s"] == pytest.approx(70e3 / chunk["ms"])
+    assert 0 < chunk["errors"]["state"]["relative_l2"] < chunk["error_limit"] == 2e-5
+    assert not report.failures
+
+
+@pytest.mark.parametrize("format", ["table", "json", "csv", "markdown"])
+def test_every_format_says_cpu(report, format):
+    assert "CPU" in report.format(format)
+
+
+def test_saving_and_loading(report, tmp_path):
+    report.save(tmp_path / "new")
+    assert Report.load(tmp_path / "new") == report
+    with (tmp_path / "new" / "summary.csv").open() as file:
+        assert [float(row["ms"]) for row in csv.DictReader(file)] == [r["ms"] for r in report.rows]
+    assert "| T=70" in (tmp_path / "new" / "summary.md").read_text()
+
+
+def test_a_stored_report_of_schema_1_opens_whole():
+    report = Report.load(STORED)
+    assert report.to_dict() == json.loads(STORED.read_text())
+    assert "chunk_mma did not run: it needs compute_90" in report.format()
+
+
+def test_another_schema_is_refused(tmp_path):
+    (tmp_path / "report.json").write_text('{"schema": 99}')
+    with pytest.raises(ValueError, match="got schema 99"):
+        Report.load(tmp_path)
+
+
+def test_the_cpu_leaves_out_what_would_take_too_long(monkeypatch):
+    monkeypatch.setattr(workload, "_CPU_SECONDS", 0)
+    report = dragonrt.bench.run("gdn", lengths=[64], device="cpu")
+    assert all(row["ms"] is None and "two minutes" in row["skipped"] for row in report.rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"lengths": []}, "lengths"), ({"samples": 0}, "samples"), ({"profile": "full"}, "option")],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=f"{message}: expected"):
+        dragonrt.bench.run("gdn", device="cpu", **options)
+
+
+@pytest.mark.gpu
+def test_on_the_gpu():
+    report = dragonrt.bench.run("gdn", lengths=[100], device="cuda", samples=2, iters=2)
+    assert (report.device["kind"], len(report.rows), report.failures) == ("cuda", 7, [])
+    assert report.rows[1]["max_abs_from_baseline"] == 0

@@ -1,0 +1,120 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import dragonrt
+from dragonrt import cli
+from dragonrt.bench import check as checking
+from dragonrt.bench import gdn
+from dragonrt.ops import catalog
+from dragonrt.runtime.arch import Arch
+from tests.executor import Executor
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            cli.main(list(map(str, arguments)))
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_python_dash_m():
+    printed = subprocess.check_output([sys.executable, "-m", "dragonrt", "--version"], text=True)
+    assert printed == f"dragonrt {dragonrt.__version__}\n"
+
+
+def test_arch_without_a_driver(run, no_driver):
+    code, out, _ = run("arch", "--arch", "sm_90a")
+    assert (code, out.splitlines()[0]) == (0, "compute_90")
+    assert "Install the driver" in out
+    facts = json.loads(run("arch", "--arch", "80", "--format", "json")[1])
+    assert (facts["arch"], facts["source"], facts["card"]) == ("compute_80", "--arch", None)
+    assert facts["features"] == {"dp4a": True, "mma": True, "wgmma": False, "tma": False}
+    assert "chunk_mma" in out
+    assert "chunk_mma" not in facts["kernels"].values()
+
+
+def test_bench_falls_back_to_the_cpu_and_says_why(run, no_driver, tmp_path):
+    code, out, err = run("bench", "gdn", 2, "--format", "json", "--output-dir", tmp_path)
+    assert (code, json.loads(out)["device"]["kind"]) == (0, "cpu")
+    assert "on the CPU: no NVIDIA driver" in err
+    assert "[3/3] gated_delta_rule 1x2" in err
+    assert json.loads((tmp_path / "report.json").read_text()) == json.loads(out)
+
+
+@pytest.mark.parametrize("command", [("bench", "gdn", "--device", "cuda"), ("check",)])
+def test_commands_that_need_a_gpu_name_the_fix(run, no_driver, command):
+    code, out, err = run(*command)
+    assert (code, out) == (1, "")
+    assert err.startswith("Error: no NVIDIA driver")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("bench", "gdn", 0), "expected positive token counts, got [0]"),
+        (("bench", "gdn", "many"), "Invalid value"),
+        (("bench", "gdn", 10**9), "GB of memory"),
+        (("bench", "gdn", "--samples", 0), "--samples"),
+        (("bench", "gdn", "--output-dir", f"{__file__}/below"), "--output-dir"),
+        (("bench", "nothing"), "No such command"),
+        (("arch", "--arch", "ampere"), "--arch: expected a compute capability"),
+        (("compile", "--arch", 80, "--kernel", "nothing"), "kernel for compute_80: expected"),
+    ],
+)
+def test_wrong_usage_exits_2(run, arguments, message):
+    code, out, err = run(*arguments)
+    assert (code, out) == (2, "")
+    assert message in err
+
+
+def test_a_result_outside_its_limit_exits_1(run, monkeypatch):
+    monkeypatch.setattr(gdn, "error_limit", lambda *_: 1e-12)
+    code, out, err = run("bench", "gdn", 2, "--device", "cpu")
+    assert code == 1
+    assert "FAILED" in out
+    assert "outside its error limit of 1e-12" in err
+
+
+def test_compile_lists_resources_and_prints_a_source(run, needs_nvrtc):
+    code, out, _ = run("compile", "--arch", 75, 120, "--kernel", "gather", "--format", "json")
+    rows = json.loads(out)
+    assert (code, {row["arch"] for row in rows}) == (0, {"compute_75", "compute_120"})
+    assert all(row["registers"] > 0 and row["shared_bytes"] == 16512 for row in rows)
+    assert "using Element = BFloat16;" in run("compile", "--arch", 90, "--source", "chunk_mma")[1]
+
+
+def check_on(executor, monkeypatch):
+    transfer = checking.Transfer(executor.array, np.array)
+    monkeypatch.setattr(cli.check, "_transfer", lambda: transfer)
+
+
+@pytest.mark.more
+def test_check_runs_every_kernel(run, compiler, monkeypatch):
+    executor = Executor(compiler)
+    check_on(executor, monkeypatch)
+    code, out, _ = run("check", "--arch", 90, "--format", "json")
+    assert (code, {row["passed"] for row in json.loads(out)["checks"]}) == (0, {True})
+    assert {name for name, _ in executor.launched} == {x.name for x in catalog.kernels(Arch(90))}
+
+
+def test_check_exits_1_on_a_miss(run, executor, monkeypatch):
+    check_on(executor, monkeypatch)
+    miss = checking.Check("kernel", "case", 0.1, lambda _: [(np.ones(1), np.full(1, 2.0))])
+    monkeypatch.setattr(checking, "checks", lambda _: [miss])
+    code, out, _ = run("check")
+    assert code == 1
+    assert "5.0e-01" in out
+    assert "FAILED" in out
+
+
+@pytest.mark.gpu
+def test_check_on_the_gpu(run):
+    code, out, _ = run("check")
+    assert code == 0, out

@@ -1,0 +1,86 @@
+"""The kernel tests can fail: each fault below, planted in a header, is caught by one of them."""
+
+import pytest
+
+from dragonrt.runtime.render import KERNELS
+from tests.backends import on_executor
+from tests.executor import Executor, KernelFaultError
+from tests.ops.gdn import test_delta_rule, test_hard_inputs
+from tests.ops.gdn.cases import MAIN
+
+PIPE, WARP, FAST, FMA, MMA = MAIN
+
+
+def batch(variant):
+    return lambda backend: test_delta_rule.test_batch_of_grouped_heads(backend, variant)
+
+
+def ragged(variant):
+    test = test_hard_inputs.test_ragged_lengths_stay_inside_their_arrays
+    return lambda backend: test(backend, variant, 301)
+
+
+# name: (header, right text, wrong text, test, how it fails)
+FAULTS = {
+    "wrong index": (
+        "gdn/token_warp.cuh",
+        "held[r / kWarpColumns]",
+        "held[r % kEach]",
+        ragged(WARP),
+        "assert",
+    ),
+    "missing tail mask": (
+        "gdn/token_fast.cuh",
+        "t < real_tokens",
+        "real_tokens > 0",
+        batch(FAST),
+        "outside every array",
+    ),
+    "swapped operands": (
+        "gdn/hopper/prepare.cuh",
+        "stage.q, stage.k)",
+        "stage.k, stage.q)",
+        ragged(MMA),
+        "assert",
+    ),
+    "missing barrier": (
+        "gdn/chunk_fma.cuh",
+        "ptx::sync_threads<2, 32 * kLoaderWarps>();",
+        "",
+        ragged(FMA),
+        "assert",
+    ),
+    "missing wait": (
+        "gdn/hopper/scan.cuh",
+        "shared.prepared.wait(chunk);",
+        "",
+        batch(MMA),
+        "assert",
+    ),
+    "wrong arrival count": (
+        "gdn/hopper/shared.cuh",
+        "4 * kBlocks)",
+        "5 * kBlocks)",
+        ragged(MMA),
+        "deadlock",
+    ),
+    "box past the sequence's end": (
+        "gdn/hopper/transfer.cuh",
+        "kChunk - tokens, end",
+        "0, end + kChunk - tokens",
+        batch(MMA),
+        "assert",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_is_caught(compiler, monkeypatch, fault):
+    header, right, wrong, test, message = FAULTS[fault]
+    text = (KERNELS / header).read_text()
+    assert text.count(right) == 1
+    monkeypatch.setenv("DRAGONRT_ARCH", "90")
+    executor = Executor(compiler, replaced_headers={header: text.replace(right, wrong)})
+    kind, message = (AssertionError, None) if message == "assert" else (KernelFaultError, message)
+    with pytest.raises(kind, match=message):
+        test(on_executor(executor))

@@ -1,0 +1,73 @@
+import pytest
+
+import dragonrt
+from dragonrt.runtime import arch, driver, nvrtc
+from tests.executor import Executor
+from tests.ops.gdn.cases import FLOAT32, inputs
+
+A100 = driver.Card("A100", 80, 108, 1_410_000_000, 40 << 20, 163 << 10)
+
+
+@pytest.mark.parametrize("spelling", [90, "90", "9.0", "sm_90", "SM_90A", " Compute_90 "])
+def test_spellings(spelling):
+    assert str(arch.parse(spelling)) == "compute_90"
+
+
+def test_three_digits():
+    assert [arch.parse(x).number for x in ("100", "10.0", "sm_120a", "12.1")] == [
+        100,
+        100,
+        120,
+        121,
+    ]
+
+
+@pytest.mark.parametrize("spelling", ["hopper", "9", "sm_", "52", "9.0.1", ""])
+def test_bad_spellings_name_their_source(spelling):
+    with pytest.raises(ValueError, match="DRAGONRT_ARCH: expected a compute capability"):
+        arch.parse(spelling, "DRAGONRT_ARCH")
+
+
+def test_each_source_goes_before_the_next(no_driver, monkeypatch):
+    def found():
+        return dragonrt.arch().number, dragonrt.arch().source
+
+    for version, oldest in ((None, 75), ((13, 0), 75), ((12, 9), 61)):
+        monkeypatch.setattr(nvrtc, "version", lambda version=version: version)
+        assert found() == (oldest, "default")
+    monkeypatch.setattr(driver, "capability_from_nvidia_smi", lambda _: "8.6")
+    assert found() == (86, "nvidia-smi")
+    monkeypatch.setattr(driver, "current_device", lambda: 0)
+    monkeypatch.setattr(driver, "card", lambda _: A100)
+    assert found() == (80, "driver")
+    monkeypatch.setenv("DRAGONRT_ARCH", " ")
+    monkeypatch.setenv("LOW_BIT_CUDA_NVRTC_ARCH", "sm_70")
+    assert found() == (70, "LOW_BIT_CUDA_NVRTC_ARCH")
+    monkeypatch.setenv("DRAGONRT_ARCH", "8.9")
+    assert found() == (89, "DRAGONRT_ARCH")
+    with arch.forced("90"):
+        assert found() == (90, "--arch")
+
+
+@pytest.mark.parametrize(("answer", "capability"), [("8.6", "8.6"), ("No devices", None)])
+def test_nvidia_smi(tmp_path, monkeypatch, answer, capability):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text(f"#!/bin/sh\necho {answer}\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert driver.capability_from_nvidia_smi(0) == capability
+
+
+def test_only_hopper_has_wgmma_and_only_hopper_runs_it():
+    assert [n for n in (75, 80, 90, 100, 120) if arch.Arch(n).features["wgmma"]] == [90]
+    assert [n for n in (75, 80, 90, 100, 120) if arch.Arch(n).runs_on(100)] == [75, 80, 100]
+
+
+def test_a_change_of_architecture_reaches_a_cached_call(compiler, monkeypatch):
+    executor = Executor(compiler)
+    arrays = [executor.array(x) for x in inputs(FLOAT32, 1)[:5]]
+    monkeypatch.delenv("DRAGONRT_ARCH", raising=False)
+    dragonrt.gated_delta_rule(*arrays)
+    monkeypatch.setenv("DRAGONRT_ARCH", "100")
+    with pytest.raises(ValueError, match=r"compute_100 \(from DRAGONRT_ARCH\) cannot run on"):
+        dragonrt.gated_delta_rule(*arrays)
