@@ -33,7 +33,9 @@ def suite(machine: Machine, lengths: Sequence[int] = DEFAULT_LENGTHS) -> Suite:
     decays = (True, False) if isinstance(machine, Gpu) else (True,)
     cases += [delta_rule_case(machine, 1, tokens, decay) for decay in decays for tokens in lengths]
     # Beside a case's own arrays: its float64 result, the baseline's, and the temporaries.
-    needed = 3 * recurrence_bytes(max(lengths)) + machine.settings.iters * _STATE_BYTES + (1 << 29)
+    needed = 3 * recurrence_bytes(max(lengths)) + (1 << 29)
+    if isinstance(machine, Gpu):
+        needed += machine.settings.iters * _STATE_BYTES
     return Suite(cases, needed, {"lengths": lengths})
 
 

@@ -38,7 +38,7 @@ class Machine(ABC):
         if free is not None and needed_bytes > free:
             raise ValueError(
                 f"this run needs {needed_bytes / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB "
-                "are free. Choose a smaller size"
+                "are available. Choose a smaller size"
             )
 
 

@@ -1,6 +1,5 @@
 """Checks for every operation. A message names the argument, what was expected and what came."""
 
-import math
 import numbers
 from collections.abc import Mapping, Sequence
 
@@ -9,6 +8,7 @@ from dragonrt.runtime.device import Device
 from dragonrt.runtime.dtypes import FLOAT32, FLOAT64, GPU_FLOATS, DType
 
 PRECISIONS = ("highest", "fast")
+_LARGEST_FLOAT32 = 3.4028234e38
 
 
 def one_of(name: str, value: object, choices: Sequence[str]) -> None:
@@ -21,8 +21,8 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> None:
 def finite_number(name: str, value: object) -> float:
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name}: expected a finite number, got {value}")
+    if not abs(float(value)) <= _LARGEST_FLOAT32:
+        raise ValueError(f"{name}: expected a finite number within float32's range, got {value}")
     return float(value)
 
 

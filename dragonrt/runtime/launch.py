@@ -1,5 +1,6 @@
 """`dragonrt.compile`: any template, compiled and launched the way the project's own kernels are."""
 
+import dataclasses
 import functools
 import operator
 import os
@@ -56,11 +57,15 @@ class Module:
     """A compiled template. `module["name"]` is one of its `kernels`; `source` is what NVRTC saw."""
 
     def __init__(self, program: Program, kernels: Sequence[str]) -> None:
+        self._program = program
         self.source = program.source
         self.kernels = tuple(kernels)
         self._kernels = {name: Kernel(program, name) for name in kernels}
 
     def __getitem__(self, name: str) -> Kernel:
+        if name not in self._program.kernels and name.isidentifier() and name not in self._kernels:
+            # A header or a macro may declare it, which only the compiler can tell.
+            self._kernels |= _module(dataclasses.replace(self._program, kernels=(name,)))._kernels
         if name not in self._kernels:
             raise KeyError(f"no kernel {name!r}; this module has {list(self.kernels)}")
         return self._kernels[name]

@@ -10,7 +10,7 @@ import numpy as np
 from dragonrt.runtime.arrays import Tensor
 from dragonrt.runtime.dtypes import BFLOAT16, DType
 
-# In the order of kernels/common/signature.cuh.
+# In the order of kernels/signature.cuh.
 _TYPES: list[DType | None] = [
     None,
     *map(np.dtype, ("bool", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2")),

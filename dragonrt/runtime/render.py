@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
+import numpy as np
 from jinja2.ext import Extension
 from jinja2.lexer import TOKEN_DATA, Token, TokenStream
 
@@ -24,6 +25,7 @@ _INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _ATTRIBUTE = re.compile(r"__\w+__\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)")
 _KERNEL = re.compile(r"\b__global__\b[^(){};]*?(\w+)\s*\(")
+_TEMPLATED = re.compile(r"\btemplate\s*<[^{};]*")
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,18 @@ class Program:
     """A rendered template, ready for NVRTC."""
 
     name: str
-    source: str
+    text: str
     arch: int
     include_folders: tuple[Path, ...]
     kernels: tuple[str, ...]
+
+    @property
+    def source(self) -> str:
+        # `::name` looks here only if the text has no kernel of that name.
+        absent = (
+            f"namespace dragonrt_absent {{ enum dragonrt_name {{ {', '.join(self.kernels)} }}; }}"
+        )
+        return f'{self.text}#line 1 "<dragonrt>"\n{absent}\nusing namespace dragonrt_absent;\n'
 
     @property
     def options(self) -> tuple[str, ...]:
@@ -42,8 +52,8 @@ class Program:
 
     @property
     def probes(self) -> dict[str, str]:
-        """Per kernel, the C++ name whose mangling lists its parameters (common/signature.cuh)."""
-        pattern = "dragonrt_signature::probe<dragonrt_signature::Of<decltype(::{})>::Type>"
+        """Per kernel, the C++ name whose mangling lists its parameters (signature.cuh)."""
+        pattern = "dragonrt_signature::probe<dragonrt_signature::codes_of<decltype(::{})>>"
         return {kernel: pattern.format(kernel) for kernel in self.kernels}
 
 
@@ -66,18 +76,11 @@ def render_text(
         place = f"{inside[-1].filename}({inside[-1].lineno})" if inside else name
         raise CompileError(f"{place}: {type(error).__name__}: {error}") from None
 
-    kernels = tuple(dict.fromkeys(_KERNEL.findall(_ATTRIBUTE.sub(" ", _COMMENT.sub(" ", body)))))
-    # `::name` looks here only if the preprocessor has removed the kernel of that name.
-    stand_ins = ", ".join(kernels)
-    source = (
-        f"#define DRAGONRT_ARCH {arch}\n{body}\n"
-        '#line 1 "<dragonrt>"\n#include "common/signature.cuh"\n'
-        f"namespace dragonrt_absent {{ enum Name {{ {stand_ins} }}; }}\n"
-        "using namespace dragonrt_absent;\n"
-    )
+    declarations = _TEMPLATED.sub(" ", _ATTRIBUTE.sub(" ", _COMMENT.sub(" ", body)))
+    text = f'#define DRAGONRT_ARCH {arch}\n#include "signature.cuh"\n{body}\n'
     # CuPy's cache looks at the source alone, so the source must change when a header does.
-    source += f"// headers {_digest_headers(source, folders)}\n"
-    return Program(name, source, arch, folders, kernels)
+    text += f"// headers {_digest_headers(text, folders)}\n"
+    return Program(name, text, arch, folders, tuple(dict.fromkeys(_KERNEL.findall(declarations))))
 
 
 class _MarkOrigins(Extension):
@@ -90,9 +93,9 @@ class _MarkOrigins(Extension):
             if token.type != TOKEN_DATA:
                 yield token
                 continue
-            first, *rest = token.value.split("\n")
-            marked = (f"\x02{file}:{n}\x03{line}" for n, line in enumerate(rest, token.lineno + 1))
-            yield Token(token.lineno, TOKEN_DATA, "\n".join([first, *marked]))
+            lines = enumerate(token.value.split("\n"), token.lineno)
+            marked = "\n".join(f"\x02{file}:{number}\x03{line}" for number, line in lines)
+            yield Token(token.lineno, TOKEN_DATA, marked)
 
 
 @functools.lru_cache(maxsize=256)
@@ -101,7 +104,7 @@ def _template(text: str, name: str, folders: tuple[Path, ...]) -> jinja2.Templat
         loader=jinja2.FileSystemLoader(folders),
         undefined=jinja2.StrictUndefined,
         extensions=[_MarkOrigins],
-        finalize=lambda value: str(value).lower() if isinstance(value, bool) else value,
+        finalize=lambda value: str(value).lower() if isinstance(value, bool | np.bool_) else value,
     )
     code = environment.compile(text, name, name)
     return jinja2.Template.from_code(environment, code, environment.make_globals(None))

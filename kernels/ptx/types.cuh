@@ -1,6 +1,8 @@
 // The operand types of the instructions in this folder. NVRTC has no standard headers.
 #pragma once
 
+#include "signature.cuh"
+
 #define DEVICE __device__ __forceinline__
 
 using u16 = unsigned short;
@@ -15,6 +17,11 @@ struct Half {
 struct BFloat16 {
   u16 bits;
 };
+
+template <>
+inline constexpr int dragonrt_signature::kType<Half> = dragonrt_signature::kType<__half>;
+template <>
+inline constexpr int dragonrt_signature::kType<BFloat16> = dragonrt_signature::kType<__nv_bfloat16>;
 
 template <class A, class B>
 constexpr bool kSame = false;

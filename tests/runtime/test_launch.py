@@ -68,6 +68,21 @@ def test_bad_launches_raise_before_anything_runs(backend, affine, change, error,
     assert (backend.numpy(x) == 1).all()
 
 
+def test_chars_enums_and_volatile_pointers_have_types(backend, needs_nvrtc):
+    source = """enum Sign : short { kMinus = -1 };
+    extern "C" __global__ void put(volatile float* x, const char*, char value, Sign sign) {
+      *x = (signed char)value * sign;
+    }"""
+    put, x = (
+        dragonrt.compile(source=source, arch=backend.arch)["put"],
+        backend.array(np.ones(1, "f")),
+    )
+    put.launch(1, 1, x, x, 5, -1)
+    assert backend.numpy(x) == -5
+    with pytest.raises(TypeError, match="expected a GPU array of float32"):
+        put.launch(1, 1, x.view(np.int32), x, 5, -1)
+
+
 def test_the_stream_reaches_the_device(executor, needs_nvrtc):
     kernel = dragonrt.compile(source=AFFINE, arch=executor.arch, element="BFloat16")["affine"]
     kernel.launch(1, 1, executor.array(np.ones(2, BFLOAT16)), None, 1, 0, RANGE, False, stream=77)
@@ -99,6 +114,7 @@ class TestCompile:
         [
             ("int y = undeclared;", r'mine\.cu\.j2\(6\): error: identifier "undeclared"'),
             ("int y = {{ missing }};", r"mine\.cu\.j2\(6\): UndefinedError: 'missing'"),
+            ("{% if true -%}\n\nint y = z;{% endif %}", r"mine\.cu\.j2\(8\): error"),
             ("{% if %}", r"mine\.cu\.j2\(6\): Expected an expression"),
             ('#include "broken.cuh"', r"broken\.cuh\(2\): error"),
             ('{% include "broken.cuh" %}', r"broken\.cuh\(2\): error"),
@@ -113,6 +129,17 @@ class TestCompile:
         )
         with pytest.raises(dragonrt.CompileError, match=message):
             dragonrt.compile(template)
+
+    def test_finds_kernels_in_headers_and_ignores_templated_ones(self, tmp_path):
+        (tmp_path / "mine.cuh").write_text('extern "C" __global__ void hidden(T* x) {}')
+        (tmp_path / "mine.j2").write_text(
+            "#define T float\nusing Half = short;\ntemplate <int N> __global__ void other() {}\n"
+            'static_assert({{ flag }});\n#include "mine.cuh"'
+        )
+        module = dragonrt.compile(tmp_path / "mine.j2", flag=np.True_)
+        assert module["hidden"].name == "hidden"
+        with pytest.raises(KeyError, match="no kernel 'absent'"):
+            module["absent"]
 
     def test_needs_exactly_one_template(self):
         with pytest.raises(TypeError, match="either a path or source="):

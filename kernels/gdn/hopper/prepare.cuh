@@ -135,11 +135,9 @@ DEVICE void prepare_chunk(Shared& shared, int chunk, int warp) {
                   round_block<Element>(scale_columns(inverse[j], gates.beta.for_block(j))));
   }
   ptx::fence_async_proxy();
+  ptx::arrive(prepared);
   sync_preparing_warps();
-  if (thread == 0) {
-    ptx::mirror_to(other_block, &stage.m, sizeof(Tile), prepared);
-    ptx::arrive(prepared);
-  }
+  if (thread == 0) ptx::mirror_to(other_block, &stage.m, sizeof(Tile), prepared);
   __syncwarp();
 }
 

@@ -2,7 +2,7 @@
 //
 //     barrier        arrivals                                          waited on by
 //     keys_loaded    keys warp + bytes of K and Q; gates warp's lanes  prepare, scan
-//     prepared       the preparing block (+ its bytes, in the other)   scan
+//     prepared       each preparing thread, or the other block + bytes scan
 //     stage_free     each scan warp of both blocks                     keys and gates warps
 //     values_loaded  values warp + bytes of V                          scan
 //     output_ready   each scan warp                                    values warp
@@ -76,7 +76,7 @@ struct Shared {
     static_assert(kStages % kBlocks == 0, "a stage is always prepared by the same block");
     for (int i = 0; i < kStages; ++i) {
       ptx::mbarrier_init(keys_loaded[i], i % kBlocks == rank() ? 1 + 32 : 1);
-      ptx::mbarrier_init(prepared[i], 1);
+      ptx::mbarrier_init(prepared[i], i % kBlocks == rank() ? kWarpgroup : 1);
       ptx::mbarrier_init(stage_free[i], 4 * kBlocks);
     }
     for (int i = 0; i < kValueSlots; ++i) {

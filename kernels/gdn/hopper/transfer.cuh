@@ -62,10 +62,10 @@ DEVICE void move_values(const Job<Config>& job, Shared& shared, const ptx::Tenso
   }
 }
 
-// A reset counts as a decay of 2^-48, far below any operand's precision. Unclamped, it would
-// swallow the small gates after it in the running sum. A NaN passes.
+// A reset counts as a decay of 2^-128, which exp2 flushes to zero. Unclamped, it would swallow the
+// small gates after it in the running sum. A NaN passes.
 DEVICE float clamped_log2(float gate) {
-  constexpr float kLog2E = 1.44269504f, kLowest = -48.f;
+  constexpr float kLog2E = 1.44269504f, kLowest = -128.f;
   return gate * kLog2E < kLowest ? kLowest : gate * kLog2E;
 }
 

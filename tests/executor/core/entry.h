@@ -4,7 +4,7 @@
 #include <cstring>
 #include <tuple>
 
-#include "common/signature.cuh"
+#include "signature.cuh"
 
 namespace executor {
 
@@ -39,5 +39,5 @@ constexpr int first(int value, int = 0, int = 0) { return value; }
   extern "C" int name##_max_threads() { return executor::first launch_bounds; }        \
   extern "C" int name##_cluster_blocks() { return executor::first cluster_dims; }      \
   extern "C" const int* name##_codes() {                                               \
-    return executor::Listed<dragonrt_signature::Of<decltype(::name)>::Type>::kValues;  \
+    return executor::Listed<dragonrt_signature::codes_of<decltype(::name)>>::kValues;  \
   }

@@ -61,6 +61,7 @@ RECURRENCE_MISTAKES = [
     ({"gamma": zeros(64)}, ValueError, "gamma: expected shape"),
     ({"out16": zeros(5, 2, 128)}, TypeError, "out16: expected float16, got float32"),
     ({"eps": -1}, ValueError, "eps: expected a number of at least 0"),
+    ({"eps": 1e39}, ValueError, "eps: expected a finite number within float32's range"),
     ({"gate": "relu"}, ValueError, "gate: expected 'sigmoid' or 'silu'"),
 ]
 

@@ -73,6 +73,20 @@ def test_tokens_after_a_reset_keep_their_accuracy(anywhere, variant, reset):
     assert errors(output[:, 160:], expected(x)[0][:, 160:]).relative_l2 <= variant.limit
 
 
+@variants(more=[])
+def test_a_reset_forgets_even_a_huge_state(anywhere, variant):
+    x = inputs(variant.dtype, 20, heads=(1, 1))
+    x.g[:, 0] = -np.inf
+    variant.check(anywhere, x._replace(state=x.state * 1e30))
+
+
+@variants()
+def test_beta_above_one_without_decay(anywhere, variant):
+    x = inputs(variant.dtype, anywhere.size(400, 2048), heads=(1, 1))
+    beta = np.random.default_rng(4).uniform(1.9, 2, x.beta.shape).astype(FLOAT32)
+    variant.check(anywhere, x._replace(g=np.zeros_like(x.g), beta=beta), 4 * variant.limit)
+
+
 @variants()
 def test_cancellation_happens_in_float32(anywhere, variant):
     q, k, v, g, beta, state = (np.zeros_like(x) for x in inputs(variant.dtype, 1, heads=(1, 1)))

@@ -1,10 +1,9 @@
 // Tells the launch layer a kernel's parameter types, as the compiler sees them. Each becomes a
 // number, 1000 * size + 100 * is_pointer + type, and the numbers appear in the mangled name of
 // `probe`. dragonrt/runtime/parameters.py reads them and lists the types in this order.
+// It is included before every template, whose macros might otherwise rewrite it.
 #pragma once
 
-struct Half;
-struct BFloat16;
 struct __half;
 struct __nv_bfloat16;
 
@@ -14,9 +13,14 @@ template <class T>
 constexpr int kType = 0;  // void, a structure or anything else that is only bytes to Python
 template <class T>
 constexpr int kType<const T> = kType<T>;
+template <class T>
+constexpr int kType<volatile T> = kType<T>;
+template <class T>
+constexpr int kType<const volatile T> = kType<T>;
 
 // clang-format off
 template <> inline constexpr int kType<bool> = 1;
+template <> inline constexpr int kType<char> = 2;
 template <> inline constexpr int kType<signed char> = 2;
 template <> inline constexpr int kType<unsigned char> = 3;
 template <> inline constexpr int kType<short> = 4;
@@ -27,18 +31,30 @@ template <> inline constexpr int kType<long long> = 8;
 template <> inline constexpr int kType<unsigned long long> = 9;
 template <> inline constexpr int kType<long> = sizeof(long) == 8 ? 8 : 6;
 template <> inline constexpr int kType<unsigned long> = sizeof(long) == 8 ? 9 : 7;
-template <> inline constexpr int kType<Half> = 10;
 template <> inline constexpr int kType<__half> = 10;
-template <> inline constexpr int kType<BFloat16> = 11;
 template <> inline constexpr int kType<__nv_bfloat16> = 11;
 template <> inline constexpr int kType<float> = 12;
 template <> inline constexpr int kType<double> = 13;
 // clang-format on
 
 template <class T>
-constexpr int kCode = 1000 * sizeof(T) + kType<T>;
+constexpr int type_of_value() {
+  if constexpr (__is_enum(T)) {
+    return kType<__underlying_type(T)>;
+  } else {
+    return kType<T>;
+  }
+}
+
+template <class T>
+constexpr int kCode = 1000 * sizeof(T) + type_of_value<T>();
 template <class T>
 constexpr int kCode<T*> = 1000 * sizeof(T*) + 100 + kType<T>;
+// Plain char is how C spells "any bytes".
+template <>
+inline constexpr int kCode<char*> = kCode<void*>;
+template <>
+inline constexpr int kCode<const char*> = kCode<void*>;
 
 template <int... kCodes>
 struct Codes {};
@@ -53,6 +69,9 @@ template <class... Parameters>
 struct Of<void(Parameters...)> {
   using Type = Codes<kCode<Parameters>...>;
 };
+
+template <class Kernel>
+using codes_of = typename Of<Kernel>::Type;
 
 template <class Codes>
 __global__ void probe() {}
