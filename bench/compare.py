@@ -3,13 +3,14 @@
 import importlib.metadata
 import sys
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import dragonrt
-from bench.measurements import MEASURES, Measurement
+from bench.measurement import Measurement
 from dragonrt.bench.machine import Gpu
 from dragonrt.bench.tables import table
 
@@ -20,6 +21,14 @@ _HEADERS = ("Case", "Against", "dragonrt", "Reference", "Ratio", "Target", "Erro
 
 def load_targets() -> list[dict[str, Any]]:
     return list(tomllib.loads(TARGETS.read_text(encoding="utf-8"))["target"])
+
+
+def find_measure(name: str) -> Callable[..., Measurement]:
+    module, function = name.split(".")
+    found: Callable[..., Measurement] = getattr(
+        importlib.import_module(f"bench.{module}"), function
+    )
+    return found
 
 
 def judge(target: dict[str, Any], found: Measurement) -> tuple[list[str], bool]:
@@ -34,7 +43,10 @@ def judge(target: dict[str, Any], found: Measurement) -> tuple[list[str], bool]:
     if found.error is not None and found.error_limit is not None:
         met = met and found.error <= found.error_limit
         error = f"{found.error:.1e}"
-    figures = [f"{x:,.{1 if x < 100 else 0}f} {found.unit}" for x in (found.ours, found.reference)]
+    figures = [
+        f"{x:,.{2 if x < 10 else 1 if x < 100 else 0}f} {found.unit}"
+        for x in (found.ours, found.reference)
+    ]
     verdict = "yes" if met else "MISSED"
     return [
         found.case,
@@ -62,7 +74,7 @@ def main(
     rows = []
     for target in load_targets():
         for case in target["cases"] if only in target["measure"] else ():
-            rows.append(judge(target, MEASURES[target["measure"]](gpu, **case)))
+            rows.append(judge(target, find_measure(target["measure"])(gpu, **case)))
             print(" | ".join(rows[-1][0]), file=sys.stderr)
             gpu.xp.get_default_memory_pool().free_all_blocks()
 

@@ -1,11 +1,12 @@
 """The other libraries, called on the very arrays that dragonrt gets."""
 
 import os
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from dragonrt.bench.gdn_inputs import DeltaRuleInputs
-from dragonrt.bench.timing import Settings, Timing, device_time
+from dragonrt.bench.timing import Settings, Timing, device_time, host_time
 
 os.environ["FLA_FLASH_QLA"] = "0"  # or FLA hands its calls to FlashQLA
 
@@ -35,6 +36,12 @@ def replayed(call: Call, settings: Settings) -> Timing:
         for index in range(settings.iters):
             call(index)
     return device_time(graph.replay, settings)
+
+
+def host_microseconds(ours: Callable[[], object], theirs: Callable[[], object]) -> list[float]:
+    """The two take turns, since a host's speed drifts."""
+    rounds = [[1e3 * host_time(call).ms for call in (ours, theirs)] for _ in range(5)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def _bind(operation: Callable[..., Any], sets: Sequence[DeltaRuleInputs]) -> Call:

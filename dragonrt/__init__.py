@@ -7,10 +7,13 @@ if TYPE_CHECKING:
     from dragonrt import bench as bench
     from dragonrt.ops.gdn.delta_rule import gated_delta_rule as gated_delta_rule
     from dragonrt.ops.gdn.recurrence import gdn_recurrence as gdn_recurrence
+    from dragonrt.ops.matmul.plan import MatmulPlan as MatmulPlan
     from dragonrt.runtime.arch import Arch as Arch
     from dragonrt.runtime.arch import arch as arch
     from dragonrt.runtime.errors import CompileError as CompileError
     from dragonrt.runtime.errors import GpuUnavailableError as GpuUnavailableError
+    from dragonrt.runtime.graph import Graph as Graph
+    from dragonrt.runtime.graph import capture as capture
     from dragonrt.runtime.launch import compile as compile
 
 __version__ = "0.1.0"
@@ -20,7 +23,10 @@ _EXPORTS = {
     "Arch": "runtime.arch",
     "CompileError": "runtime.errors",
     "GpuUnavailableError": "runtime.errors",
+    "Graph": "runtime.graph",
+    "MatmulPlan": "ops.matmul.plan",
     "arch": "runtime.arch",
+    "capture": "runtime.graph",
     "compile": "runtime.launch",
     "gated_delta_rule": "ops.gdn.delta_rule",
     "gdn_recurrence": "ops.gdn.recurrence",

@@ -11,8 +11,11 @@ from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.ops.gdn import configs
 from dragonrt.ops.gdn.delta_rule import gated_delta_rule
 from dragonrt.ops.gdn.recurrence import gdn_recurrence
+from dragonrt.ops.matmul import catalog as matmul_catalog
+from dragonrt.ops.matmul.plan import MatmulPlan
 from dragonrt.reference import gdn as reference
 from dragonrt.reference.accuracy import error_limit, errors
+from dragonrt.reference.matmul import matmul
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.arrays import Array
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
@@ -40,7 +43,7 @@ class Check:
 
 
 def checks(arch: Arch) -> list[Check]:
-    return list(_gdn_checks(arch))
+    return [*_gdn_checks(arch), *_matmul_checks(arch)]
 
 
 def _gdn_checks(arch: Arch) -> Iterator[Check]:
@@ -92,3 +95,21 @@ def _layer(
     y, _ = gdn_recurrence(state, *rest, precision=precision, algorithm=algorithm)
     expected = reference.gdn_recurrence(*inputs, form=reference.token_loop)
     return list(zip((y, state), expected, strict=True))
+
+
+def _matmul_checks(arch: Arch) -> Iterator[Check]:
+    for m, n, k in ((1, 300, 1032), (16, 70, 77), (200, 520, 456), (70, 130, 77)):
+        kernel = matmul_catalog.kernel_for(arch, m, n, k).name
+        case = f"MatmulPlan, bfloat16, {m} x {n} x {k}"
+        yield Check(kernel, case, error_limit(FLOAT32), partial(_product, m, n, k))
+
+
+def _product(
+    m: int, n: int, k: int, to_device: Callable[[Array], Array]
+) -> list[tuple[Array, Array]]:
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal((rows, k)).astype(BFLOAT16) for rows in (m, n))
+    old = random.standard_normal((m, n), np.float32)
+    c = to_device(old)
+    MatmulPlan(m, n, k, BFLOAT16, FLOAT32).execute(to_device(a), to_device(b), c, 0.5, 2.0)
+    return [(c, matmul(a, b, old, 0.5, 2.0))]

@@ -7,7 +7,7 @@ import numpy as np
 
 from dragonrt.bench.gdn_inputs import HEAD_SIZE, KEY_HEADS, VALUE_HEADS, Generator
 from dragonrt.bench.machine import Gpu, Machine
-from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
+from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload, measure_cases
 from dragonrt.ops.gdn import configs
 from dragonrt.ops.gdn.delta_rule import gated_delta_rule
 from dragonrt.ops.gdn.recurrence import gdn_recurrence
@@ -36,7 +36,7 @@ def suite(machine: Machine, lengths: Sequence[int] = DEFAULT_LENGTHS) -> Suite:
     needed = 3 * recurrence_bytes(max(lengths)) + (1 << 29)
     if isinstance(machine, Gpu):
         needed += machine.settings.iters * _STATE_BYTES
-    return Suite(cases, needed, {"lengths": lengths})
+    return Suite(partial(measure_cases, machine, cases), needed, {"lengths": lengths})
 
 
 def recurrence_bytes(tokens: int) -> int:

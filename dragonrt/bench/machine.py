@@ -115,12 +115,12 @@ class Gpu(Machine):
         return min(self.settings.iters, -(-3 * self.card.l2_bytes // moved_bytes))
 
 
-def choose_machine(device: str, chosen: dict[str, int]) -> Machine:
+def choose_machine(device: str, chosen: dict[str, int], gpu_defaults: dict[str, int]) -> Machine:
     checks.one_of("device", device, ("auto", "cuda", "cpu"))
     if device == "cpu":
         return Cpu(chosen, "the CPU was asked for")
     try:
-        return Gpu(chosen)
+        return Gpu(gpu_defaults | chosen)
     except GpuUnavailableError as error:
         if device == "cuda":
             raise

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from dragonrt.bench import gdn
+from dragonrt.bench import gdn, graph
 from dragonrt.bench.machine import choose_machine
 from dragonrt.bench.report import Report
 from dragonrt.bench.timing import Settings
@@ -13,8 +13,10 @@ from dragonrt.bench.workload import Progress, Suite
 from dragonrt.ops import checks
 from dragonrt.runtime import arch as architectures
 
-_SUITES: dict[str, Callable[..., Suite]] = {"gdn": gdn.suite}
+_SUITES: dict[str, Callable[..., Suite]] = {"gdn": gdn.suite, "graph": graph.suite}
+_GPU_DEFAULTS = {"graph": {"warmup": 1, "samples": 5, "iters": 200}}
 SUITES = tuple(_SUITES)
+NEED_A_GPU = ("graph",)
 
 
 def run(
@@ -40,12 +42,16 @@ def run(
     checks.one_of("suite", suite, SUITES)
     for name in options:
         checks.one_of("option", name, list(inspect.signature(_SUITES[suite]).parameters)[1:])
+    if suite in NEED_A_GPU:
+        checks.one_of(f"device for the {suite} suite", device, ("auto", "cuda"))
+        device = "cuda"
     with architectures.forced(arch):
-        machine = choose_machine(device, Settings.given(warmup, samples, iters, seed))
+        chosen = Settings.given(warmup, samples, iters, seed)
+        machine = choose_machine(device, chosen, _GPU_DEFAULTS.get(suite, {}))
         planned = _SUITES[suite](machine, **options)
         machine.require_memory(planned.needed_bytes)
         before = machine.pool_bytes()
-        rows = planned.measure(machine, progress or (lambda *_: None))
+        rows = planned.measure(progress or (lambda *_: None))
         return Report(
             suite=suite,
             device=machine.describe(),

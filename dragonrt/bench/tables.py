@@ -11,12 +11,15 @@ Row: TypeAlias = dict[str, Any]
 DASH = "-"
 _COLUMNS = {
     "ms": ("ms", "{:.4g}"),
+    "us_per_replay": ("us/replay", "{:.1f}"),
+    "us_per_product": ("us/product", "{:.2f}"),
     "spread": ("spread", "{:.0%}"),
     "speedup": ("speed-up", "{:.2f}x"),
     "tokens_per_s": ("tokens/s", "{:,.0f}"),
     "gb_per_s": ("GB/s", "{:,.1f}"),
     "share_of_limit": ("of limit", "{:.0%}"),
     "host_us": ("host us", "{:.0f}"),
+    "host_ns_per_product": ("host ns/product", "{:,.0f}"),
     "relative_l2": ("rel. L2", "{:.1e}"),
     "max_abs": ("max abs", "{:.1e}"),
 }
@@ -75,7 +78,10 @@ def _side_by_side(rows: Sequence[Row], markdown: bool) -> str:
         differences = [x for row in group if (x := row.get("max_abs_from_baseline")) is not None]
         largest = _cell(max(differences, default=None), "{:.1e}")
         cells.append([case, *(_cell(times.get(name), "{:.4g}") for name in variants), largest])
-    return table(["ms", *variants, f"max diff from {variants[0]}"], cells, 1, markdown)
+    headers = ["ms", *variants, f"max diff from {variants[0]}"]
+    if not any("max_abs_from_baseline" in row for row in rows):
+        headers, cells = headers[:-1], [line[:-1] for line in cells]
+    return table(headers, cells, 1, markdown)
 
 
 def _details(rows: Sequence[Row], compared: bool, markdown: bool) -> str:

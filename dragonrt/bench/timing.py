@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from dragonrt.runtime.graph import Graph, capture
 from dragonrt.runtime.install import require_cupy
 
 
@@ -47,27 +48,12 @@ class Timing:
         return cls(median, (max(samples_ms) - min(samples_ms)) / median, len(samples_ms))
 
 
-class CapturedCalls:
-    """`call(0)` to `call(count - 1)` as a graph.
-
-    Their scratch memory comes from a pool of the graph's own: CuPy's would hand it to other
-    arrays, which every replay would then overwrite.
-    """
-
-    def __init__(self, call: Callable[[int], object], count: int) -> None:
-        cupy = require_cupy()
-        self._pool = cupy.cuda.MemoryPool()
-        with cupy.cuda.Stream(non_blocking=True) as stream:
-            stream.begin_capture()
-            try:
-                with cupy.cuda.using_allocator(self._pool.malloc):
-                    for index in range(count):
-                        call(index)
-            finally:
-                self._graph = stream.end_capture()
-
-    def replay(self) -> None:
-        self._graph.launch()
+def captured(call: Callable[[int], object], count: int) -> Graph:
+    """`call(0)` to `call(count - 1)`."""
+    with capture() as graph:
+        for index in range(count):
+            call(index)
+    return graph
 
 
 def device_time(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from dragonrt.bench.machine import Gpu, Machine
-from dragonrt.bench.timing import CapturedCalls, Timing, device_time, host_time
+from dragonrt.bench.timing import Timing, captured, device_time, host_time
 from dragonrt.reference.accuracy import errors
 from dragonrt.runtime.arrays import Array
 
@@ -54,22 +54,22 @@ class Case:
 
 @dataclass(frozen=True)
 class Suite:
-    cases: Sequence[Case]
+    measure: Callable[[Progress], list[Row]]
     needed_bytes: int
     settings: dict[str, Any] = field(default_factory=dict)
 
-    def measure(self, machine: Machine, progress: Progress) -> list[Row]:
-        rows: list[Row] = []
-        total = sum(len(case.variant_names) for case in self.cases)
-        budget = _CpuBudget() if not isinstance(machine, Gpu) else None
 
-        def announce(case: Case, variant: str, done: int) -> None:
-            progress(f"{case.operation} {case.name} {variant}", len(rows) + done, total)
+def measure_cases(machine: Machine, cases: Sequence[Case], progress: Progress) -> list[Row]:
+    rows: list[Row] = []
+    total = sum(len(case.variant_names) for case in cases)
+    budget = _CpuBudget() if not isinstance(machine, Gpu) else None
 
-        for case in self.cases:
-            rows += _measure_case(machine, case, budget, announce)
-        progress("done", total, total)
-        return rows
+    def announce(case: Case, variant: str, done: int) -> None:
+        progress(f"{case.operation} {case.name} {variant}", len(rows) + done, total)
+
+    for case in cases:
+        rows += _measure_case(machine, case, budget, announce)
+    return rows
 
 
 class _CpuBudget:
@@ -120,7 +120,7 @@ def _measure_case(
         start = time.perf_counter()
         results = variant.call(0)
         first_seconds = time.perf_counter() - start
-        row |= _accuracy(results, expected, variant.error_limit)
+        row |= accuracy(results, expected, variant.error_limit)
         main = next(iter(results.values()))
         if index == 0:
             baseline = main.copy()
@@ -140,7 +140,7 @@ def _measure_case(
     return rows
 
 
-def _accuracy(results: Results, expected: Results, limit: float) -> Row:
+def accuracy(results: Results, expected: Results, limit: float) -> Row:
     each = {name: errors(result, expected[name]) for name, result in results.items()}
     return {
         **next(iter(each.values()))._asdict(),
@@ -151,8 +151,8 @@ def _accuracy(results: Results, expected: Results, limit: float) -> Row:
 
 
 def _time_on_gpu(gpu: Gpu, case: Case, workload: Workload, variant: Variant, row: Row) -> Timing:
-    graph = CapturedCalls(variant.call, gpu.settings.iters)
-    timing = device_time(graph.replay, gpu.settings, workload.reset)
+    graph = captured(variant.call, gpu.settings.iters)
+    timing = device_time(graph.launch, gpu.settings, workload.reset)
     floor = gpu.floor_ms(case.moved_bytes, case.operations, variant.tensor_cores)
     row["share_of_limit"] = floor / timing.ms
     row["host_us"] = 1e3 * host_time(lambda: variant.call(0), calls=5, samples=3).ms

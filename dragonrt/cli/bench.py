@@ -1,6 +1,10 @@
 """`dragonrt bench`."""
 
+import dataclasses
+import inspect
 import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dragonrt.cli.shared import ArchOption, progress_bar
+from dragonrt.runtime.errors import GpuUnavailableError
 
 if TYPE_CHECKING:
     from dragonrt.bench import Report
@@ -28,90 +33,113 @@ class Format(StrEnum):
     MARKDOWN = "markdown"
 
 
-DeviceOption = Annotated[Where, typer.Option("--device", help="auto uses the CPU without a GPU.")]
-FormatOption = Annotated[Format, typer.Option("--format")]
-OutputOption = Annotated[
-    Path | None,
-    typer.Option("--output-dir", file_okay=False, help="Write report.json, summary.md and .csv."),
-]
-Warmup = Annotated[int | None, typer.Option("--warmup", min=0, help="Samples thrown away.")]
-Samples = Annotated[int | None, typer.Option("--samples", min=1, help="Samples kept.")]
-Iters = Annotated[int | None, typer.Option("--iters", min=1, help="Calls a sample.")]
-Seed = Annotated[int, typer.Option("--seed", min=0, help="Of the random inputs.")]
+@dataclass(frozen=True)
+class Common:
+    """The options of every suite."""
+
+    device: Annotated[Where, typer.Option(help="auto takes the CPU without a GPU.")] = Where.AUTO
+    arch: ArchOption = None
+    format: Format = Format.TABLE
+    output_dir: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Write report.json, summary.md and .csv.")
+    ] = None
+    warmup: Annotated[int | None, typer.Option(min=0, help="Samples thrown away.")] = None
+    samples: Annotated[int | None, typer.Option(min=1, help="Samples kept.")] = None
+    iters: Annotated[int | None, typer.Option(min=1, help="Calls a sample.")] = None
+    seed: Annotated[int, typer.Option(min=0, help="Of the random inputs.")] = 0
 
 
-@app.command()
-def gdn(
+def _command(name: str) -> Callable[[Callable[..., None]], None]:
+    """Registers a function whose first parameter stands for all of `Common`."""
+
+    def register(function: Callable[..., None]) -> None:
+        common = inspect.signature(Common).parameters
+        _, *own = inspect.signature(function).parameters.values()
+
+        def command(**values: Any) -> None:
+            function(Common(**{key: values.pop(key) for key in common}), **values)
+
+        parameters = [*own, *common.values()]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in parameters}
+        app.command(name, help=function.__doc__)(command)
+
+    return register
+
+
+@_command("gdn")
+def _gdn(
+    common: Common,
     lengths: Annotated[
         list[int] | None, typer.Argument(metavar="T", help="Default: 1024 4096 8192.")
     ] = None,
-    device: DeviceOption = Where.AUTO,
-    arch: ArchOption = None,
-    format: FormatOption = Format.TABLE,
-    output_dir: OutputOption = None,
-    warmup: Warmup = None,
-    samples: Samples = None,
-    iters: Iters = None,
-    seed: Seed = 0,
 ) -> None:
     """The gated delta rule on sequences of T tokens."""
-    options = {"lengths": lengths} if lengths else {}
-    repeats = {"warmup": warmup, "samples": samples, "iters": iters, "seed": seed}
-    report = _run("gdn", output_dir, device=device.value, arch=arch, **repeats, **options)
-    print(report.format(format.value))
-    _exit_on_failures([report])
+    _show(common, _run("gdn", common, **({"lengths": lengths} if lengths else {})))
 
 
-@app.command("all")
-def every_suite(
-    device: DeviceOption = Where.AUTO,
-    arch: ArchOption = None,
-    format: FormatOption = Format.TABLE,
-    output_dir: OutputOption = None,
-    warmup: Warmup = None,
-    samples: Samples = None,
-    iters: Iters = None,
-    seed: Seed = 0,
-) -> None:
+@_command("graph")
+def _graph(common: Common) -> None:
+    """32 one-row matrix products, launched directly and as a graph."""
+    _show(common, _run("graph", common))
+
+
+@_command("all")
+def _all(common: Common) -> None:
     """Every suite with its defaults; --output-dir gets a folder for each."""
-    from dragonrt.bench import SUITES
+    from dragonrt.bench.suites import NEED_A_GPU, SUITES
 
-    repeats = {"warmup": warmup, "samples": samples, "iters": iters, "seed": seed}
-    reports = [
-        _run(suite, output_dir and output_dir / suite, device=device.value, arch=arch, **repeats)
-        for suite in SUITES
-    ]
-    if format == Format.JSON:
+    on_cpu = common.device == Where.CPU or (common.device == Where.AUTO and _why_no_gpu())
+    reports = []
+    for suite in SUITES:
+        if on_cpu and suite in NEED_A_GPU:
+            typer.echo(f"Leaving out the {suite} suite, which needs a GPU.", err=True)
+        else:
+            folder = common.output_dir and common.output_dir / suite
+            reports.append(_run(suite, dataclasses.replace(common, output_dir=folder)))
+    if common.format == Format.JSON:
         print(json.dumps([report.to_dict() for report in reports], indent=2))
     else:
-        print("\n\n".join(report.format(format.value) for report in reports))
+        print("\n\n".join(report.format(common.format.value) for report in reports))
     _exit_on_failures(reports)
 
 
-def _run(suite: str, output_dir: Path | None, **options: Any) -> "Report":
-    from dragonrt import bench
-    from dragonrt.runtime.errors import GpuUnavailableError
+def _why_no_gpu() -> str | None:
     from dragonrt.runtime.install import require_cupy
 
-    if output_dir is not None:  # before the run, whose results would otherwise be lost
+    try:
+        require_cupy()
+    except GpuUnavailableError as error:
+        return str(error)
+    return None
+
+
+def _run(suite: str, common: Common, **options: Any) -> "Report":
+    from dragonrt.bench.suites import NEED_A_GPU, run
+
+    folder = common.output_dir
+    if folder is not None:  # before the run, whose results would otherwise be lost
         try:
-            output_dir.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise ValueError(f"--output-dir: cannot make {output_dir}: {error.strerror}") from None
-    if options["device"] == "auto":
-        try:
-            require_cupy()
-        except GpuUnavailableError as error:
-            typer.echo(f"Timing the NumPy implementations on the CPU: {error}.", err=True)
+            raise ValueError(f"--output-dir: cannot make {folder}: {error.strerror}") from None
+    if common.device == Where.AUTO and suite not in NEED_A_GPU and (reason := _why_no_gpu()):
+        typer.echo(f"Timing the NumPy implementations on the CPU: {reason}.", err=True)
+    options |= {key: getattr(common, key) for key in ("arch", "warmup", "samples", "iters", "seed")}
     with progress_bar() as progress:
-        report = bench.run(suite, progress=progress, **options)
-    if output_dir is not None:
+        report = run(suite, device=common.device.value, progress=progress, **options)
+    if folder is not None:
         try:
-            report.save(output_dir)
+            report.save(folder)
         except OSError:
             print(report.format())
             raise
     return report
+
+
+def _show(common: Common, report: "Report") -> None:
+    print(report.format(common.format.value))
+    _exit_on_failures([report])
 
 
 def _exit_on_failures(reports: list["Report"]) -> None:

@@ -1,10 +1,11 @@
 """Every family's kernels in one list. A new family adds its own catalog module here."""
 
 from dragonrt.ops.gdn import catalog as gdn
+from dragonrt.ops.matmul import catalog as matmul
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.device import KernelConfig
 
-_FAMILIES = (gdn,)
+_FAMILIES = (gdn, matmul)
 
 
 def kernels(arch: Arch) -> list[KernelConfig]:

@@ -2,6 +2,10 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
 
 from dragonrt.runtime.arrays import Layout, Shape, Tensor
 from dragonrt.runtime.device import Device
@@ -24,6 +28,14 @@ def finite_number(name: str, value: object) -> float:
     if not abs(float(value)) <= _LARGEST_FLOAT32:
         raise ValueError(f"{name}: expected a finite number within float32's range, got {value}")
     return float(value)
+
+
+def dtype_argument(name: str, value: Any, *allowed: DType) -> DType:
+    """A type given by name or as a dtype."""
+    with suppress(TypeError):
+        if value is not None and np.dtype(value) in allowed:
+            return allowed[allowed.index(np.dtype(value))]
+    raise TypeError(f"{name}: expected {_alternatives(list(map(str, allowed)))}, got {value!r}")
 
 
 def common_device(layouts: Mapping[str, Layout | None]) -> Device | None:

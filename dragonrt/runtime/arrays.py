@@ -17,6 +17,7 @@ Array: TypeAlias = Any  # NumPy, CuPy, or another library's CUDA array
 Shape: TypeAlias = tuple[int, ...]
 
 ALIGNMENT = 16  # the most that any kernel asks of an address
+_MAX_TMA_STRIDE = 2**34  # the hardware takes 2**40; chunk_mma reaches 64 rows before an array
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,14 @@ class Layout:
     def steps(self) -> list[int]:
         """The strides that lead to another element."""
         return [stride for stride, n in zip(self.strides, self.shape, strict=True) if n > 1]
+
+    @property
+    def tileable(self) -> bool:
+        """Whether TMA can address it: dense rows that start at multiples of 16 bytes."""
+        outer = self.view(self.shape[:-1], self.strides[:-1])
+        dense = self.shape[-1] == 1 or self.strides[-1] == self.dtype.itemsize
+        forwards = all(0 < step < _MAX_TMA_STRIDE for step in outer.steps)
+        return self.size == 0 or (dense and forwards and outer.aligned_to(ALIGNMENT))
 
     def aligned_to(self, boundary: int) -> bool:
         return self.size == 0 or all(x % boundary == 0 for x in (self.misalignment, *self.steps))
@@ -92,7 +101,13 @@ def describe_numpy(array: Array, device: "Device | None" = None) -> Tensor:
 ADAPTERS: dict[type, Callable[[Array], Tensor]] = {np.ndarray: describe_numpy}
 
 
+# A list for each graph being captured, of the arrays that it must keep alive.
+RECORDINGS: list[list[Array]] = []
+
+
 def as_tensor(name: str, array: Array) -> Tensor:
+    for touched in RECORDINGS:
+        touched.append(array)
     adapter = ADAPTERS.get(type(array))
     if adapter is not None:
         return adapter(array)

@@ -15,7 +15,15 @@ import numpy as np
 
 from dragonrt.runtime import arch, driver, nvrtc
 from dragonrt.runtime.arrays import ADAPTERS, ALIGNMENT, Array, Layout, Tensor, layout_of
-from dragonrt.runtime.device import Device, Dim3, Function, Stream, TensorMapShape, stream_handle
+from dragonrt.runtime.device import (
+    Device,
+    Dim3,
+    Function,
+    Stream,
+    Submit,
+    TensorMapShape,
+    stream_handle,
+)
 from dragonrt.runtime.errors import CompileError
 from dragonrt.runtime.install import require_cupy, unwritable_cache
 from dragonrt.runtime.parameters import Parameter, decode_mangled
@@ -25,6 +33,9 @@ cupy = require_cupy()
 cuda = importlib.import_module("cuda.bindings.driver")
 
 _NO_OPT_IN_BYTES = 48 * 1024
+_current_context = cupy.cuda.driver.ctxGetCurrent
+_current_stream = cupy.cuda.get_current_stream
+_Stream = cupy.cuda.Stream
 
 
 class _Function(Function):
@@ -36,24 +47,29 @@ class _Function(Function):
         if shared_bytes > _NO_OPT_IN_BYTES:
             kernel.max_dynamic_shared_size_bytes = dynamic_bytes
         self._kernel = kernel  # keeps the module loaded
-        self._handle = cuda.CUfunction(kernel.kernel.ptr)
+        self._handle = ctypes.c_void_p(kernel.kernel.ptr)
         *offsets, total = itertools.accumulate((p.size for p in parameters), initial=0)
         self._arguments = ctypes.create_string_buffer(total)
         start = ctypes.addressof(self._arguments)
         self._table = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
-        self._table_address = ctypes.addressof(self._table)
         self._lock = threading.Lock()
 
-    def submit(
-        self, grid: Dim3, block: Dim3, shared_bytes: int, stream: int, packed: bytes
-    ) -> None:
-        with self._lock:  # the driver has copied the arguments when it returns
-            self._arguments.raw = packed
-            (status,) = cuda.cuLaunchKernel(
-                self._handle, *grid, *block, shared_bytes, stream, self._table_address, 0
-            )
-        if status:
-            raise RuntimeError(f"{self.name}: the launch failed with {status.name}")
+    def submitter(self, grid: Dim3, block: Dim3, shared_bytes: int, overlaps: bool) -> Submit:
+        config = driver.LaunchConfig.of(grid, block, shared_bytes, overlaps)
+        launch = functools.partial(
+            driver.launch_function(), ctypes.byref(config), self._handle, self._table, None
+        )
+        lock, arguments = self._lock, self._arguments
+
+        def submit(stream: int, packed: bytes) -> None:
+            with lock:  # the driver has copied both when it returns
+                config.stream = stream
+                arguments.raw = packed
+                status = launch()
+            if status:
+                raise RuntimeError(f"{self.name}: launch failed with {cuda.CUresult(status).name}")
+
+        return submit
 
 
 class _Handle:
@@ -75,14 +91,13 @@ class _Scope:
         self._previous_device: int | None = None
 
     def __enter__(self) -> int:
-        # Comparing contexts, not devices, also catches a new thread that has none yet.
-        if cupy.cuda.driver.ctxGetCurrent() != self._device.context:
+        if not self._device.is_current():
             self._previous_device = cupy.cuda.runtime.getDevice()
             cupy.cuda.runtime.setDevice(self._device.index)
         if self._stream is None:
             return int(cupy.cuda.get_current_stream(self._device.index).ptr)
         try:
-            self._stream = self._as_cupy_stream(self._stream)
+            self._stream = self._device.cupy_stream(self._stream)
             self._stream.__enter__()
         except BaseException:
             self._restore_device()
@@ -98,20 +113,12 @@ class _Scope:
         if self._previous_device is not None:
             cupy.cuda.runtime.setDevice(self._previous_device)
 
-    def _as_cupy_stream(self, stream: Stream) -> Any:
-        if isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream):
-            if stream.device_id not in (-1, self._device.index):
-                raise ValueError(
-                    f"stream: expected one on {self._device}, got one on GPU {stream.device_id}"
-                )
-            return stream
-        return cupy.cuda.Stream.from_external(_Handle(stream_handle(stream)))
-
 
 class CupyDevice(Device):
     def __init__(self, index: int) -> None:
         self.index = index
         self.card = driver.card(index)
+        self._own_ids = index, -1  # default and foreign streams have no device
         super().__init__(f"GPU {index}", self.card.capability, self.card.multiprocessors)
         with cupy.cuda.Device(index):
             cupy.cuda.runtime.setDevice(index)
@@ -120,6 +127,25 @@ class CupyDevice(Device):
 
     def on(self, stream: Stream) -> _Scope:
         return _Scope(self, stream)
+
+    def is_current(self) -> bool:
+        """Comparing contexts, not devices, also catches a new thread that has none yet."""
+        return _current_context() == self.context  # type: ignore[no-any-return]
+
+    def cupy_stream(self, stream: Stream) -> Any:
+        if not isinstance(stream, _Stream | cupy.cuda.ExternalStream):
+            return _Stream.from_external(_Handle(stream_handle(stream)))
+        if stream.device_id not in self._own_ids:
+            raise ValueError(f"stream: expected one on {self}, got one on GPU {stream.device_id}")
+        return stream
+
+    def enqueue(self, submit: Submit, packed: bytes, stream: Stream) -> None:
+        if stream is None:
+            stream = _current_stream(self.index)
+        if type(stream) is _Stream and stream.device_id in self._own_ids and self.is_current():
+            submit(stream.ptr, packed)
+        else:
+            super().enqueue(submit, packed, stream)
 
     def empty(self, layout: Layout) -> Tensor:
         array = cupy.ndarray(layout.shape, layout.dtype)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from dragonrt.runtime.arch import Arch, parse, requested
+from dragonrt.runtime.arch import HOPPER, Arch, parse, requested
 from dragonrt.runtime.arrays import Layout, Shape, Tensor
 from dragonrt.runtime.dtypes import CUDA_NAMES
 from dragonrt.runtime.parameters import Parameter
@@ -19,6 +19,7 @@ from dragonrt.runtime.render import KERNELS, Program, render_file
 
 Stream: TypeAlias = Any  # a CuPy stream, an object with __cuda_stream__, a handle, or None
 Dim3: TypeAlias = tuple[int, int, int]
+Submit: TypeAlias = Callable[[int, bytes], None]  # takes a stream and the packed arguments
 T = TypeVar("T")
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -54,11 +55,15 @@ class KernelConfig:
     """
 
     template: ClassVar[str]
-    threads: ClassVar[int]
+    overlaps: ClassVar[bool] = False  # it calls wait_for_previous_kernel before touching memory
 
     @property
     def name(self) -> str:
         return self.template.rpartition("/")[2]
+
+    @property
+    def threads(self) -> int:
+        return 256
 
     @property
     def shared_bytes(self) -> int:
@@ -127,25 +132,27 @@ class Function(ABC):
         return b"".join(packed)
 
     @abstractmethod
-    def submit(
-        self, grid: Dim3, block: Dim3, shared_bytes: int, stream: int, packed: bytes
-    ) -> None:
-        """Enqueues the kernel. Called inside `Device.on`."""
+    def submitter(self, grid: Dim3, block: Dim3, shared_bytes: int, overlaps: bool) -> Submit:
+        """With `overlaps`, the kernel may start before the previous one ends (ptx/overlap.cuh)."""
 
 
 class Launch:
     """A kernel with a checked grid, block and shared memory, to be enqueued any number of times."""
 
-    def __init__(self, function: Function, grid: Dim3, block: Dim3, shared_bytes: int) -> None:
+    def __init__(
+        self, function: Function, grid: Dim3, block: Dim3, shared_bytes: int, overlaps: bool = False
+    ) -> None:
         function.check_shape(grid, block, shared_bytes)
-        self._function = function
-        self._shape = grid, block, shared_bytes
-        self._empty = 0 in grid
+        self.pack = function.pack
+        self.submit: Submit = (
+            (lambda *_: None)
+            if 0 in grid
+            else function.submitter(grid, block, shared_bytes, overlaps)
+        )
 
     def __call__(self, stream: int, *arguments: object) -> None:
-        packed = self._function.pack(arguments)
-        if not self._empty:
-            self._function.submit(*self._shape, stream, packed)
+        """Inside `Device.on`."""
+        self.submit(stream, self.pack(arguments))
 
 
 class Device(ABC):
@@ -189,7 +196,13 @@ class Device(ABC):
         if key not in self._configs:
             self._configs[key] = self.functions(config.render(self.arch))[config.name]
         grid, block = (blocks, 1, 1), (config.threads, 1, 1)
-        return Launch(self._configs[key], grid, block, config.shared_bytes)
+        overlaps = config.overlaps and self.arch.number >= HOPPER
+        return Launch(self._configs[key], grid, block, config.shared_bytes, overlaps)
+
+    def enqueue(self, submit: Submit, packed: bytes, stream: Stream) -> None:
+        """One launch that allocates nothing."""
+        with self.on(stream) as handle:
+            submit(handle, packed)
 
     @abstractmethod
     def on(self, stream: Stream) -> AbstractContextManager[int]:

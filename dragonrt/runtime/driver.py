@@ -1,10 +1,11 @@
-"""What the NVIDIA driver says about the cards. Through ctypes, so that it works without CuPy."""
+"""The NVIDIA driver through ctypes, which needs no CuPy and costs least for each call."""
 
 import ctypes
 import functools
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from dragonrt.runtime.errors import GpuUnavailableError
@@ -21,6 +22,32 @@ class Card:
     clock_hz: int
     l2_bytes: int
     shared_bytes: int
+
+
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", ctypes.c_int), ("padding", ctypes.c_int), ("value", ctypes.c_int * 16))
+
+
+_OVERLAP = _LaunchAttribute(id=6, value=(1,))  # PROGRAMMATIC_STREAM_SERIALIZATION
+
+
+class LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+    @classmethod
+    def of(
+        cls, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int, overlaps: bool
+    ) -> "LaunchConfig":
+        return cls(grid, block, shared_bytes, None, ctypes.pointer(_OVERLAP), overlaps)
 
 
 @functools.cache
@@ -44,6 +71,11 @@ def _library() -> ctypes.CDLL:
             "driver update, reboot"
         )
     return library
+
+
+def launch_function() -> Callable[..., int]:
+    """cuLaunchKernelEx(config, function, arguments, None)."""
+    return _library().cuLaunchKernelEx
 
 
 def cuda_version() -> tuple[int, int]:

@@ -70,10 +70,10 @@ DEVICE void start_product_nt(Accumulator (&sum)[4], const Operand (&left)[kBlock
   const u64 b = right->descriptor();
   ptx::pin(sum);
   ptx::wgmma_fence();
-  ptx::wgmma_nt<Element, kAdd>(sum, left[0], b);
+  ptx::wgmma<Element, kAdd, false>(sum, left[0], b);
 #pragma unroll
   for (int j = 1; j < kBlocks; ++j) {
-    ptx::wgmma_nt<Element, true>(sum, left[j], b + Tile::column_step(j));
+    ptx::wgmma<Element, true, false>(sum, left[j], b + Tile::column_step(j));
   }
   ptx::wgmma_commit();
 }
@@ -86,7 +86,7 @@ DEVICE void start_product_nn(Accumulator (&sum)[8], const Operand (&left)[4],
   ptx::pin(sum);
   ptx::wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < 4; ++i) ptx::wgmma_nn<Element>(sum, left[i], b + Tile::row_step(i));
+  for (int i = 0; i < 4; ++i) ptx::wgmma<Element, true, true>(sum, left[i], b + Tile::row_step(i));
   ptx::wgmma_commit();
 }
 

@@ -68,34 +68,39 @@ struct View<Element, 1> {
 
 using Quad = Vector<float, 4>;
 
-// Elements `first` to `first + 3` of a row, zero from kSize on; `first` is a multiple of four.
-template <int kSize, class Element>
-DEVICE Quad load_quad(View<const Element, 1> row, int first) {
+// Elements `first` to `first + 3` of a row, zero from `size` on; `first` is a multiple of four.
+template <class Element>
+DEVICE Quad load_quad(View<Element, 1> row, int first, int size) {
   Quad wide;
-  if (first + 4 <= kSize && row.allows_quads()) {
+  if (first + 4 <= size && row.allows_quads()) {
     const auto stored = *reinterpret_cast<const Vector<Element, 4>*>(row.data + first);
 #pragma unroll
     for (int i = 0; i < 4; ++i) wide.at[i] = widen(stored.at[i]);
   } else {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) wide.at[i] = row.load_padded(first + i, kSize);
+    for (int i = 0; i < 4; ++i) wide.at[i] = row.load_padded(first + i, size);
   }
   return wide;
 }
 
-template <int kSize, class Element>
-DEVICE void store_quad(View<Element, 1> row, int first, const Quad& wide) {
-  Vector<Element, 4> stored;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) stored.at[i] = narrow<Element>(wide.at[i]);
-  if (first + 4 <= kSize && row.allows_quads()) {
-    *reinterpret_cast<Vector<Element, 4>*>(row.data + first) = stored;
+template <class Element>
+DEVICE void store_quad(View<Element, 1> row, int first, int size, const Vector<Element, 4>& quad) {
+  if (first + 4 <= size && row.allows_quads()) {
+    *reinterpret_cast<Vector<Element, 4>*>(row.data + first) = quad;
   } else {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (first + i < kSize) row[first + i] = stored.at[i];
+      if (first + i < size) row[first + i] = quad.at[i];
     }
   }
+}
+
+template <class Element>
+DEVICE void store_rounded(View<Element, 1> row, int first, int size, const Quad& wide) {
+  Vector<Element, 4> rounded;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) rounded.at[i] = narrow<Element>(wide.at[i]);
+  store_quad(row, first, size, rounded);
 }
 
 }  // namespace common

@@ -56,13 +56,13 @@ DEVICE void run(const Call<Config>& call) {
     for (int i = 0; i < kEach; ++i) {
       // Past the end the last row is read again, which keeps the loads free of branches.
       quads[i] =
-          common::load_quad<kChannels>(source[min(kWarps * i + warp, tokens - 1)], 4 * lane());
+          common::load_quad(source[min(kWarps * i + warp, tokens - 1)], 4 * lane(), kChannels);
     }
   }
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const int t = kWarps * i + warp;
-    if (t < tokens) common::store_quad<kChannels>(target[t], 4 * lane(), quads[i]);
+    if (t < tokens) common::store_rounded(target[t], 4 * lane(), kChannels, quads[i]);
   }
 }
 

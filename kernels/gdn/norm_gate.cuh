@@ -41,8 +41,8 @@ DEVICE void run(const Call<Config>& call) {
 #pragma unroll
   for (int j = 0; j < kQuads; ++j) {
     const int first = 4 * (32 * j + common::lane());
-    o[j] = common::load_quad<kSize>(call.raw[token][head], first);
-    z[j] = common::load_quad<kSize>(call.z[token][head], first);
+    o[j] = common::load_quad(call.raw[token][head], first, kSize);
+    z[j] = common::load_quad(call.z[token][head], first, kSize);
   }
   float squares = 0.f;
 #pragma unroll
@@ -55,11 +55,11 @@ DEVICE void run(const Call<Config>& call) {
 #pragma unroll
   for (int j = 0; j < kQuads; ++j) {
     const int first = 4 * (32 * j + common::lane());
-    common::Quad y = common::load_quad<kSize>(call.gamma, first);
+    common::Quad y = common::load_quad(call.gamma, first, kSize);
 #pragma unroll
     for (int i = 0; i < 4; ++i) y.at[i] *= o[j].at[i] * inverse_rms * gate<Config>(z[j].at[i]);
-    common::store_quad<kSize>(call.y[token][head], first, y);
-    common::store_quad<kSize>(call.y16[token][head], first, y);
+    common::store_rounded(call.y[token][head], first, kSize, y);
+    common::store_rounded(call.y16[token][head], first, kSize, y);
   }
 }
 

@@ -6,6 +6,15 @@
 
 namespace ptx {
 
+DEVICE Operand load_matrices(const void* row) {
+  Operand x;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.pair[0]), "=r"(x.pair[1]), "=r"(x.pair[2]), "=r"(x.pair[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return x;
+}
+
 DEVICE Operand load_matrices_transposed(const void* row) {
   Operand x;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -5,6 +5,7 @@
 
 #define DEVICE __device__ __forceinline__
 
+using i8 = signed char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -28,6 +29,17 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Choose = typename Choice<kFirst, First, Second>::Type;
+
 namespace ptx {
 
 // One lane's share of a 16 x 16 block. common/fragment.cuh says which elements those are.
@@ -35,9 +47,15 @@ struct Operand {
   u32 pair[4];
 };
 
-struct Accumulator {
-  float value[8];
+template <class Sum>
+struct Sums {
+  Sum value[8];
 };
+
+using Accumulator = Sums<float>;
+
+template <class Element>
+using SumOf = Choose<kSame<Element, i8>, int, float>;
 
 // A barrier in shared memory that counts arrivals and bytes; see mbarrier.cuh.
 struct alignas(8) Mbarrier {

@@ -1,4 +1,4 @@
-// A warpgroup's asynchronous tensor-core products (9.0a): 64 rows, 16 terms an instruction.
+// A warpgroup's asynchronous tensor-core products (9.0a): 64 rows, 32 bytes of terms each.
 // Warp w holds rows 16w to 16w + 15; accumulator j holds columns 16j to 16j + 15.
 // Operands in shared memory are named by descriptors; see common/tile.cuh.
 #pragma once
@@ -28,56 +28,70 @@ DEVICE void pin(Accumulator (&blocks)[kBlocks]) {
 }
 
 template <int kBlocks>
+DEVICE void pin(Sums<int> (&blocks)[kBlocks]) {
+#pragma unroll
+  for (int i = 0; i < 8 * kBlocks; ++i)
+    asm volatile("" : "+r"(blocks[i / 8].value[i % 8])::"memory");
+}
+
+template <int kBlocks>
 DEVICE void pin(Operand (&blocks)[kBlocks]) {
 #pragma unroll
   for (int i = 0; i < 4 * kBlocks; ++i)
     asm volatile("" : "+r"(blocks[i / 4].pair[i % 4])::"memory");
 }
 
+// An instruction names each of its registers, and its text must be a string literal; hence macros.
 // clang-format off
-#define PTX_BLOCK(d) "+f"(d.value[0]), "+f"(d.value[1]), "+f"(d.value[2]), "+f"(d.value[3]), \
-                     "+f"(d.value[4]), "+f"(d.value[5]), "+f"(d.value[6]), "+f"(d.value[7])
-#define PTX_FOUR_BLOCKS(d, j) PTX_BLOCK(d[j]), PTX_BLOCK(d[j + 1]), PTX_BLOCK(d[j + 2]), PTX_BLOCK(d[j + 3])
-#define PTX_LEFT(a) "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3])
-#define PTX_FIRST_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-                     "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define PTX_NEXT_32 "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
-                    "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-// The element type is part of the instruction's name, which must be a string literal.
-#define PTX_WGMMA(shape, ...)                                                        \
-  if constexpr (kSame<Element, Half>) {                                              \
-    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " __VA_ARGS__);   \
-  } else {                                                                           \
-    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " __VA_ARGS__); \
+#define PTX_16(c, d) c(d.value[0]), c(d.value[1]), c(d.value[2]), c(d.value[3]), \
+                     c(d.value[4]), c(d.value[5]), c(d.value[6]), c(d.value[7])
+#define PTX_64(c, j) PTX_16(c, sum[j]), PTX_16(c, sum[j + 1]), PTX_16(c, sum[j + 2]), PTX_16(c, sum[j + 3])
+#define PTX_128(c, j) PTX_64(c, j), PTX_64(c, j + 4)
+#define PTX_256(c, j) PTX_128(c, j), PTX_128(c, j + 8)
+#define PTX_NAMES_64 \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
+  ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define PTX_NAMES_128 PTX_NAMES_64 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define PTX_NAMES_256 PTX_NAMES_128 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define PTX_LEFT "r"(left.pair[0]), "r"(left.pair[1]), "r"(left.pair[2]), "r"(left.pair[3])
+
+#define PTX_ISSUE(columns, types, constraint, operands, ...)                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns types " {" PTX_NAMES_##columns "}, " \
+               operands ";" : PTX_##columns(constraint, 0) : __VA_ARGS__)
+// `flags` scale and transpose the operands, which only the floating-point forms can.
+#define PTX_WGMMA(columns, operands, flags, ...)                                \
+  if constexpr (16 * kBlocks != columns) {                                      \
+  } else if constexpr (kSame<Element, Half>) {                                  \
+    PTX_ISSUE(columns, "k16.f32.f16.f16", "+f", operands flags, __VA_ARGS__);   \
+  } else if constexpr (kSame<Element, BFloat16>) {                              \
+    PTX_ISSUE(columns, "k16.f32.bf16.bf16", "+f", operands flags, __VA_ARGS__); \
+  } else {                                                                      \
+    PTX_ISSUE(columns, "k32.s32.s8.s8", "+r", operands, __VA_ARGS__);           \
   }
 
-// sum (+)= left * right^T, 64 columns, both operands in shared memory.
-template <class Element, bool kAdd>
-DEVICE void wgmma_nt(Accumulator (&sum)[4], u64 left, u64 right) {
-  PTX_WGMMA("m64n64k16", "{" PTX_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;"
-            : PTX_FOUR_BLOCKS(sum, 0) : "l"(left), "l"(right), "n"(int(kAdd)))
+// sum (+)= left * right^T, both operands in shared memory.
+template <class Element, bool kAdd, int kBlocks>
+DEVICE void wgmma_nt(Sums<SumOf<Element>> (&sum)[kBlocks], u64 left, u64 right) {
+  static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 16);
+  PTX_WGMMA(64, "%32, %33, %34", ", 1, 1, 0, 0", "l"(left), "l"(right), "n"(int(kAdd)))
+  PTX_WGMMA(128, "%64, %65, %66", ", 1, 1, 0, 0", "l"(left), "l"(right), "n"(int(kAdd)))
+  PTX_WGMMA(256, "%128, %129, %130", ", 1, 1, 0, 0", "l"(left), "l"(right), "n"(int(kAdd)))
 }
 
-// sum (+)= left * right^T, 64 columns, left in registers.
-template <class Element, bool kAdd>
-DEVICE void wgmma_nt(Accumulator (&sum)[4], const Operand& left, u64 right) {
-  PTX_WGMMA("m64n64k16", "{" PTX_FIRST_32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1, 0;"
-            : PTX_FOUR_BLOCKS(sum, 0) : PTX_LEFT(left), "l"(right), "n"(int(kAdd)))
-}
-
-// sum += left * right, 128 columns, left in registers.
-template <class Element>
-DEVICE void wgmma_nn(Accumulator (&sum)[8], const Operand& left, u64 right) {
-  PTX_WGMMA("m64n128k16", "{" PTX_FIRST_32 "," PTX_NEXT_32 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
-            : PTX_FOUR_BLOCKS(sum, 0), PTX_FOUR_BLOCKS(sum, 4) : PTX_LEFT(left), "l"(right))
+// sum (+)= left * right^T, or left * right with kPlain; left in registers.
+template <class Element, bool kAdd, bool kPlain, int kBlocks>
+DEVICE void wgmma(Accumulator (&sum)[kBlocks], const Operand& left, u64 right) {
+  static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 16);
+  PTX_WGMMA(64, "{%32,%33,%34,%35}, %36, %37", ", 1, 1, %38", PTX_LEFT, "l"(right), "n"(int(kAdd)), "n"(int(kPlain)))
+  PTX_WGMMA(128, "{%64,%65,%66,%67}, %68, %69", ", 1, 1, %70", PTX_LEFT, "l"(right), "n"(int(kAdd)), "n"(int(kPlain)))
+  PTX_WGMMA(256, "{%128,%129,%130,%131}, %132, %133", ", 1, 1, %134", PTX_LEFT, "l"(right), "n"(int(kAdd)), "n"(int(kPlain)))
 }
 // clang-format on
-
-#undef PTX_BLOCK
-#undef PTX_FOUR_BLOCKS
-#undef PTX_LEFT
-#undef PTX_FIRST_32
-#undef PTX_NEXT_32
-#undef PTX_WGMMA
 
 }  // namespace ptx

@@ -4,15 +4,15 @@ import inspect
 
 import pytest
 
-from bench.compare import judge, load_targets
-from bench.measurements import MEASURES, Measurement
+from bench.compare import find_measure, judge, load_targets
+from bench.measurement import Measurement
 
 
 def test_every_target_fits_its_measurement():
     for target in load_targets():
         assert ("ratio" in target) != ("at_most" in target)
         for case in target["cases"]:
-            inspect.signature(MEASURES[target["measure"]]).bind(None, **case)
+            inspect.signature(find_measure(target["measure"])).bind(None, **case)
 
 
 @pytest.mark.parametrize(

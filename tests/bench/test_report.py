@@ -73,3 +73,13 @@ def test_on_the_gpu():
     report = dragonrt.bench.run("gdn", lengths=[100], device="cuda", samples=2, iters=2)
     assert (report.device["kind"], len(report.rows), report.failures) == ("cuda", 7, [])
     assert report.rows[1]["max_abs_from_baseline"] == 0
+
+
+@pytest.mark.gpu
+def test_the_graph_suite():
+    report = dragonrt.bench.run("graph", samples=1, iters=2)
+    assert ([row["variant"] for row in report.rows], report.failures) == (
+        ["direct", "graph"] * 2,
+        [],
+    )
+    assert "host ns/product" in report.format()

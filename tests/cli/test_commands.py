@@ -8,7 +8,7 @@ import pytest
 import dragonrt
 from dragonrt import cli
 from dragonrt.bench import check as checking
-from dragonrt.bench import gdn
+from dragonrt.bench import gdn, workload
 from dragonrt.ops import catalog
 from dragonrt.runtime.arch import Arch
 from tests.executor import Executor
@@ -48,7 +48,9 @@ def test_bench_falls_back_to_the_cpu_and_says_why(run, no_driver, tmp_path):
     assert json.loads((tmp_path / "report.json").read_text()) == json.loads(out)
 
 
-@pytest.mark.parametrize("command", [("bench", "gdn", "--device", "cuda"), ("check",)])
+@pytest.mark.parametrize(
+    "command", [("bench", "gdn", "--device", "cuda"), ("bench", "graph"), ("check",)]
+)
 def test_commands_that_need_a_gpu_name_the_fix(run, no_driver, command):
     code, out, err = run(*command)
     assert (code, out) == (1, "")
@@ -72,6 +74,13 @@ def test_wrong_usage_exits_2(run, arguments, message):
     code, out, err = run(*arguments)
     assert (code, out) == (2, "")
     assert message in err
+
+
+def test_bench_all_says_what_it_left_out(run, no_driver, monkeypatch):
+    monkeypatch.setattr(workload, "_CPU_SECONDS", 0)
+    code, out, err = run("bench", "all", "--format", "json")
+    assert (code, [report["suite"] for report in json.loads(out)]) == (0, ["gdn"])
+    assert "Leaving out the graph suite" in err
 
 
 def test_a_result_outside_its_limit_exits_1(run, monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import math
 import struct
@@ -30,6 +31,7 @@ class _Launch(ctypes.Structure):
         ("block", ctypes.c_uint * 3),
         ("cluster_blocks", ctypes.c_uint),
         ("shared_bytes", ctypes.c_uint),
+        ("overlaps", ctypes.c_bool),
         ("arrays", ctypes.c_void_p),
         ("array_count", ctypes.c_size_t),
     )
@@ -46,11 +48,14 @@ class _Function(Function):
         self._entry = ctypes.cast(library[f"{name}_entry"], ctypes.c_void_p)
         self._cluster_blocks = library[f"{name}_cluster_blocks"]()
 
-    def submit(self, grid, block, shared_bytes, stream, packed):
+    def submitter(self, grid, block, shared_bytes, overlaps):
+        return functools.partial(self._run, grid, block, shared_bytes, overlaps)
+
+    def _run(self, grid, block, shared_bytes, overlaps, stream, packed):
         if grid[0] % self._cluster_blocks:
             raise KernelFaultError(f"{self.name}: the grid {grid} holds no whole clusters")
         arrays = np.array(sorted(self._executor.allocations.copy().items()), np.uintp)
-        shape = grid, block, self._cluster_blocks, shared_bytes
+        shape = grid, block, self._cluster_blocks, shared_bytes, overlaps
         launch = _Launch(self._entry, packed, *shape, arrays.ctypes.data, len(arrays))
         with _ONE_LAUNCH:
             fault = self._executor.compiler.core.executor_run(ctypes.byref(launch))

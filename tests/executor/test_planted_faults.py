@@ -7,6 +7,7 @@ from tests.backends import on_executor
 from tests.executor import Executor, KernelFaultError
 from tests.ops.gdn import test_delta_rule, test_hard_inputs
 from tests.ops.gdn.cases import MAIN
+from tests.ops.matmul import test_plan
 
 PIPE, WARP, FAST, FMA, MMA = MAIN
 
@@ -22,6 +23,13 @@ def ragged(variant):
 
 # name: (header, right text, wrong text, test, how it fails)
 FAULTS = {
+    "load before the previous kernel has ended": (
+        "matmul/skinny.cuh",
+        "ptx::wait_for_previous_kernel();",
+        "",
+        lambda backend: test_plan.check(backend, 8, 64, 8),
+        "before the wait for the previous kernel",
+    ),
     "wrong index": (
         "gdn/token_warp.cuh",
         "held[r / kWarpColumns]",

@@ -4,20 +4,13 @@ import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar
 
+from dragonrt.ops.sizes import round_up
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.device import KernelConfig
 from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, DType
 
 ALGORITHMS = ("token_pipe", "token_warp", "token_fast", "chunk_fma", "chunk_mma")
 MAX_HEAD_SIZE = 256
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,7 @@ class TokenPipe(Problem):
 
     @property
     def shared_bytes(self) -> int:
-        return 4 * (2 * _round_up(self.key_size, 4) + 4 * self.threads)
+        return 4 * (2 * round_up(self.key_size, 4) + 4 * self.threads)
 
 
 @dataclass(frozen=True)
@@ -57,7 +50,6 @@ class TokenWarp(Problem):
 @dataclass(frozen=True)
 class TokenFast(Problem):
     template = "gdn/token_fast"
-    threads = 256
     lane_columns: int
     run_tokens: int
 
@@ -67,7 +59,7 @@ class TokenFast(Problem):
 
     @property
     def shared_bytes(self) -> int:
-        key_row = _round_up(self.key_size, 32) + 4
+        key_row = round_up(self.key_size, 32) + 4
         return 2 * 4 * self.run_tokens * (2 * key_row + self.block_columns + 3)
 
 
@@ -102,7 +94,6 @@ class ChunkMma(Problem):
 @dataclass(frozen=True)
 class Gather(KernelConfig):
     template = "gdn/gather"
-    threads = 256
     block_tokens: ClassVar[int] = 32
     source: DType
     target: DType
@@ -115,7 +106,6 @@ class Gather(KernelConfig):
 @dataclass(frozen=True)
 class NormGate(KernelConfig):
     template = "gdn/norm_gate"
-    threads = 256
     block_rows: ClassVar[int] = 8
     raw: DType
     element: DType
@@ -127,7 +117,6 @@ class NormGate(KernelConfig):
 @dataclass(frozen=True)
 class ZeroTail(KernelConfig):
     template = "gdn/zero_tail"
-    threads = 256
     output: DType
 
 

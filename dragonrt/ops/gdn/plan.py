@@ -4,7 +4,8 @@ import struct
 from typing import NamedTuple
 
 from dragonrt.ops.gdn import configs
-from dragonrt.ops.gdn.configs import ChunkMma, Gather, Problem, ZeroTail, ceil_div
+from dragonrt.ops.gdn.configs import ChunkMma, Gather, Problem, ZeroTail
+from dragonrt.ops.sizes import ceil_div
 from dragonrt.runtime.arrays import ALIGNMENT, Layout, Tensor, dense_layout
 from dragonrt.runtime.device import Device, TensorMapShape
 from dragonrt.runtime.dtypes import DType
@@ -13,7 +14,6 @@ from dragonrt.runtime.dtypes import DType
 _CALL = struct.Struct("=" + 3 * "Q4q" + 2 * "Q3q" + 3 * "Q4q" + "Q2q" + "4if4x")
 _GATHER_CALL = struct.Struct("=Q4qQ4q2i")
 _ZERO_TAIL_CALL = struct.Struct("=Q3qQ2q4i")
-_MAX_TMA_STRIDE = 2**40
 
 
 class Layouts(NamedTuple):
@@ -41,7 +41,7 @@ class Plan:
         heads, value_size = v.shape[2:]
         sequences = batch if offsets is None else offsets.shape[0] - 1
         problem = Problem(q.dtype, g.dtype, beta.dtype, out.dtype, key_size, value_size, normalize)
-        config = configs.configure(algorithm, device.arch, problem, tileable_output=_tileable(out))
+        config = configs.configure(algorithm, device.arch, problem, tileable_output=out.tileable)
 
         self._device = device
         blocks = sequences * heads * ceil_div(value_size, config.block_columns)
@@ -130,7 +130,7 @@ class _TiledInput:
     def __init__(self, device: Device, layout: Layout, element: DType) -> None:
         self._device = device
         self._gather = None
-        if layout.dtype != element or not _tileable(layout):
+        if layout.dtype != element or not layout.tileable:
             batch, tokens, heads, _ = layout.shape
             blocks = batch * ceil_div(tokens, Gather.block_tokens) * heads
             self._gather = device.prepare(Gather(layout.dtype, element), blocks)
@@ -145,16 +145,3 @@ class _TiledInput:
             self._gather(stream, _GATHER_CALL.pack(*views, *copy.layout.shape[1:3]))
             tensor = copy
         return tensor, self._window.encode(self._device, tensor)
-
-
-def _tileable(layout: Layout) -> bool:
-    if layout.size == 0:
-        return True
-    outer = layout.steps[:-1]
-    return (
-        layout.strides[-1] == layout.dtype.itemsize
-        and layout.misalignment == 0
-        and all(
-            0 < step < _MAX_TMA_STRIDE // ChunkMma.tile and step % ALIGNMENT == 0 for step in outer
-        )
-    )

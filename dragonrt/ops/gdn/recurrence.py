@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from dragonrt.ops import checks
 from dragonrt.ops.gdn import configs, validate
-from dragonrt.ops.gdn.configs import NormGate, ceil_div
+from dragonrt.ops.gdn.configs import NormGate
 from dragonrt.ops.gdn.plan import Layouts, Plan
 from dragonrt.ops.host import deliver
+from dragonrt.ops.sizes import ceil_div
 from dragonrt.reference import gdn as reference
 from dragonrt.runtime.arrays import Array, Layout, Tensor, as_tensor, dense_layout
 from dragonrt.runtime.device import Device, Stream, cached_plan

@@ -49,8 +49,8 @@ DEVICE Accumulator invert_diagonal_block(const Accumulator& n) {
     const Operand coupling = ptx::transpose_matrices(
         round_block<Half>(make_block([&](int e) { return couples(e, level) ? n.value[e] : 0.f; })));
     const Operand x = round_block<Half>(inverse);
-    inverse =
-        ptx::mma(round_block<Half>(ptx::mma(x, coupling)), ptx::transpose_matrices(x), inverse);
+    inverse = ptx::mma<Half>(round_block<Half>(ptx::mma<Half>(x, coupling)),
+                             ptx::transpose_matrices(x), inverse);
   }
   return inverse;
 }
@@ -66,8 +66,9 @@ DEVICE void solve_block_row(Accumulator (&row)[4], const Accumulator& diagonal,
     Accumulator block = {};
     if (j < 3) {
 #pragma unroll
-      for (int m = 3; m > j; --m) block = ptx::mma(rounded[m], triangle.load_as_right(m, j), block);
-      block = ptx::mma(round_block<Half>(block), triangle.load_as_right(j, j));
+      for (int m = 3; m > j; --m)
+        block = ptx::mma<Half>(rounded[m], triangle.load_as_right(m, j), block);
+      block = ptx::mma<Half>(round_block<Half>(block), triangle.load_as_right(j, j));
     }
     row[j] = make_block([&](int e) { return j == warp ? diagonal.value[e] : block.value[e]; });
     rounded[j] = round_block<Half>(row[j]);

@@ -24,6 +24,8 @@ void sync_warp();
 // memory.cpp
 void* dynamic_shared();
 uint32_t shared_address(const void* pointer);
+void wait_for_previous_kernel();
+void prefetch(const void* source, int bytes);
 
 // warp.cpp
 uint32_t shuffle(uint32_t mask, uint32_t value, int source_lane);
@@ -33,14 +35,18 @@ uint16_t round_to_bfloat16(float x);
 void load_matrices(uint32_t* pairs, const void* row, bool transposed);
 void store_matrices(void* row, const uint32_t* pairs, bool transposed);
 void transpose_matrices(uint32_t* turned, const uint32_t* pairs);
-void mma(float* sum, const uint32_t* left, const uint32_t* right, bool bfloat16);
+
+// Sums are int for kInt8, else float.
+enum Type { kHalf, kBFloat16, kInt8 };
+void mma(void* sum, const uint32_t* left, const uint32_t* right, Type type);
 
 struct Wgmma {
-  float* sum;
+  void* sum;
   int columns;
   const uint32_t* left_registers;  // null where left_descriptor names the operand
   uint64_t left_descriptor, right_descriptor;
-  bool right_transposed, add, bfloat16;
+  bool right_transposed, add;
+  Type type;
 };
 void wgmma(const Wgmma& product);
 

@@ -30,12 +30,19 @@ bool in_kernel_image(uintptr_t address) {
          dladdr(reinterpret_cast<void*>(launch->kernel), &code) && data.dli_fbase == code.dli_fbase;
 }
 
+void check_order(const char* access) {
+  if (launch->overlaps && !current->waited_for_previous_kernel) {
+    fail("%s before the wait for the previous kernel", access);
+  }
+}
+
 inline void check(const void* pointer, size_t bytes, const char* access) {
   const uintptr_t address = uintptr_t(pointer);
   const char* shared = current->block->shared;
   if (inside(address, bytes, current->stack, kStackBytes)) return;
   if (inside(address, bytes, shared, launch->shared_bytes)) return;
-  if (in_array(address, bytes) || in_kernel_image(address)) return;
+  if (in_array(address, bytes)) return check_order(access);
+  if (in_kernel_image(address)) return;
   if (inside(address, 0, shared - 1024, launch->shared_bytes + (128 << 10))) {
     fail("%s of %zu bytes outside shared memory, at %td of %u", access, bytes,
          static_cast<const char*>(pointer) - shared, launch->shared_bytes);
@@ -48,6 +55,15 @@ inline void check(const void* pointer, size_t bytes, const char* access) {
 void check_global(uintptr_t address, size_t bytes, const char* access) {
   if (!in_array(address, bytes)) {
     fail("%s of %zu bytes outside every array, at %#zx", access, bytes, size_t(address));
+  }
+  check_order(access);
+}
+
+void wait_for_previous_kernel() { current->waited_for_previous_kernel = true; }
+
+void prefetch(const void* source, int bytes) {
+  if ((uintptr_t(source) | bytes) % 16 || !in_array(uintptr_t(source), bytes)) {
+    fail("prefetch of %d bytes at %p, misaligned or outside every array", bytes, source);
   }
 }
 

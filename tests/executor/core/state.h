@@ -18,7 +18,7 @@ struct Thread {
   Warp* warp;
   Block* block;
   char* stack;
-  bool started = false, returned = false;
+  bool started = false, returned = false, waited_for_previous_kernel = false;
   const char* waits_for = nullptr;
   long waits_at = 0;
   jmp_buf context;
@@ -64,6 +64,7 @@ struct Launch {
   const char* arguments;
   Dim3 grid, block;
   unsigned cluster_blocks, shared_bytes;
+  bool overlaps;
   const Range* arrays;  // sorted
   size_t array_count;
 };

@@ -19,8 +19,14 @@ float from_bits(uint32_t bits) {
   return x;
 }
 
-float widen(uint16_t bits, bool bfloat16) {
-  return bfloat16 ? from_bits(uint32_t(bits) << 16) : widen_half(bits);
+// The terms in 16 bits of an operand: one number, or two int8.
+struct Terms {
+  float first, second;
+};
+
+Terms decode(uint16_t bits, Type type) {
+  if (type == kInt8) return {float(int8_t(bits)), float(int8_t(bits >> 8))};
+  return {type == kBFloat16 ? from_bits(uint32_t(bits) << 16) : widen_half(bits), 0};
 }
 
 // Four 8 x 8 matrices. In registers, lane l holds columns 2 (l % 4) and the next of row l / 4.
@@ -43,10 +49,9 @@ struct Matrices {
   }
 
   // As a 16 x 16 operand: matrices 1 and 3 are the lower rows, 2 and 3 the right columns.
-  void widen_into(float (&block)[16][16], bool bfloat16) const {
+  void decode_into(Terms (&block)[16][16], Type type) const {
     for (int r = 0; r < 16; ++r) {
-      for (int c = 0; c < 16; ++c)
-        block[r][c] = widen(at[r / 8 + c / 8 * 2][r % 8][c % 8], bfloat16);
+      for (int c = 0; c < 16; ++c) block[r][c] = decode(at[r / 8 + c / 8 * 2][r % 8][c % 8], type);
     }
   }
 };
@@ -63,18 +68,26 @@ char* row_of(const Move& move) {
 }
 
 // Adds left * right to a lane's accumulators: four for each eight columns.
-void accumulate(float* sum, int lane, int columns, const float (&left)[16][16],
-                const float (*right_column)[16], bool add) {
+void accumulate(void* sum, int lane, int columns, const Terms (&left)[16][16],
+                const Terms (*right_column)[16], bool add, Type type) {
   for (int i = 0; i < columns / 2; ++i) {
-    const int row = lane / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + lane % 4 * 2 + i % 2;
-    double total = add ? sum[i] : 0;
-    for (int k = 0; k < 16; ++k) total += double(left[row][k]) * right_column[column][k];
-    sum[i] = float(total);
+    const Terms* a = left[lane / 4 + i / 2 % 2 * 8];
+    const Terms* b = right_column[i / 4 * 8 + lane % 4 * 2 + i % 2];
+    double total = 0;
+    for (int k = 0; k < 16; ++k)
+      total += double(a[k].first) * b[k].first + a[k].second * b[k].second;
+    if (type == kInt8) {
+      uint32_t& wrapping = static_cast<uint32_t*>(sum)[i];
+      wrapping = (add ? wrapping : 0) + int32_t(total);
+    } else {
+      float& rounded = static_cast<float*>(sum)[i];
+      rounded = float((add ? rounded : 0) + total);
+    }
   }
 }
 
 // Term k of row (or column) n of an operand in shared memory with the 128-byte swizzle.
-float described_element(uint64_t descriptor, int n, int k, bool transposed, bool bfloat16) {
+Terms described_element(uint64_t descriptor, int n, int k, bool transposed, Type type) {
   if (descriptor >> 62 != 1)
     fail("wgmma descriptor %#llx lacks the 128-byte swizzle", (unsigned long long)descriptor);
   const uint32_t start = (descriptor & 0x3fff) * 16;
@@ -84,33 +97,33 @@ float described_element(uint64_t descriptor, int n, int k, bool transposed, bool
                                      : n / 8 * stride + n % 8 * 128 + k * 2;
   uint16_t bits;
   std::memcpy(&bits, shared_pointer(*current->block, swizzle(start + offset), 2, 2), 2);
-  return widen(bits, bfloat16);
+  return decode(bits, type);
 }
 
 void run_wgmma(void* const* arguments) {
   const Wgmma& first = of_lane<Wgmma>(arguments, 0);
-  float left[16][16], right[256][16];
+  Terms left[16][16], right[256][16];
   if (first.left_registers) {
     Matrices held;
     for (int lane = 0; lane < 32; ++lane) {
       held.take(lane, of_lane<Wgmma>(arguments, lane).left_registers, false);
     }
-    held.widen_into(left, first.bfloat16);
+    held.decode_into(left, first.type);
   } else {
     const int first_row = current->index.x / 32 % 4 * 16;
     for (int i = 0; i < 16 * 16; ++i) {
-      left[i / 16][i % 16] = described_element(first.left_descriptor, first_row + i / 16, i % 16,
-                                               false, first.bfloat16);
+      left[i / 16][i % 16] =
+          described_element(first.left_descriptor, first_row + i / 16, i % 16, false, first.type);
     }
   }
   for (int i = 0; i < first.columns * 16; ++i) {
     right[i / 16][i % 16] = described_element(first.right_descriptor, i / 16, i % 16,
-                                              first.right_transposed, first.bfloat16);
+                                              first.right_transposed, first.type);
   }
   for (int lane = 0; lane < 32; ++lane) {
     const Wgmma& own = of_lane<Wgmma>(arguments, lane);
     if (own.right_descriptor != first.right_descriptor) fail("lanes disagree on a descriptor");
-    accumulate(own.sum, lane, first.columns, left, right, first.add);
+    accumulate(own.sum, lane, first.columns, left, right, first.add, first.type);
   }
 }
 
@@ -200,29 +213,29 @@ void transpose_matrices(uint32_t* turned, const uint32_t* pairs) {
       &own);
 }
 
-// Two m16n8k16 instructions, the second on right[2], right[3] and sum[4] to sum[7].
-void mma(float* sum, const uint32_t* left, const uint32_t* right, bool bfloat16) {
+// Two m16n8 instructions, the second on right[2], right[3] and sum[4] to sum[7].
+void mma(void* sum, const uint32_t* left, const uint32_t* right, Type type) {
   struct Mma {
-    float* sum;
+    void* sum;
     const uint32_t *left, *right;
-    bool bfloat16;
-  } own{sum, left, right, bfloat16};
+    Type type;
+  } own{sum, left, right, type};
   run_together(
       [](void* const* arguments) {
-        const bool bfloat16 = of_lane<Mma>(arguments, 0).bfloat16;
+        const Type type = of_lane<Mma>(arguments, 0).type;
         Matrices held;
-        float left[16][16], right[16][16];
+        Terms left[16][16], right[16][16];
         for (int lane = 0; lane < 32; ++lane) {
           const Mma& each = of_lane<Mma>(arguments, lane);
           held.take(lane, each.left, false);
           for (int i = 0; i < 8; ++i) {
             const int column = i / 4 * 8 + lane / 4, k = i / 2 % 2 * 8 + lane % 4 * 2 + i % 2;
-            right[column][k] = widen(each.right[i / 2] >> 16 * (i % 2), bfloat16);
+            right[column][k] = decode(each.right[i / 2] >> 16 * (i % 2), type);
           }
         }
-        held.widen_into(left, bfloat16);
+        held.decode_into(left, type);
         for (int lane = 0; lane < 32; ++lane) {
-          accumulate(of_lane<Mma>(arguments, lane).sum, lane, 16, left, right, true);
+          accumulate(of_lane<Mma>(arguments, lane).sum, lane, 16, left, right, true, type);
         }
       },
       &own);

@@ -5,6 +5,12 @@
 
 namespace ptx {
 
+inline Operand load_matrices(const void* row) {
+  Operand x;
+  executor::load_matrices(x.pair, row, false);
+  return x;
+}
+
 inline Operand load_matrices_transposed(const void* row) {
   Operand x;
   executor::load_matrices(x.pair, row, true);

@@ -5,8 +5,14 @@
 
 namespace ptx {
 
-inline Accumulator mma(const Operand& left, const Operand& right, Accumulator sum = {}) {
-  executor::mma(sum.value, left.pair, right.pair, false);
+template <class Element>
+constexpr executor::Type kOperandType = kSame<Element, Half>       ? executor::kHalf
+                                        : kSame<Element, BFloat16> ? executor::kBFloat16
+                                                                   : executor::kInt8;
+
+template <class Element>
+Sums<SumOf<Element>> mma(const Operand& left, const Operand& right, Sums<SumOf<Element>> sum = {}) {
+  executor::mma(sum.value, left.pair, right.pair, kOperandType<Element>);
   return sum;
 }
 

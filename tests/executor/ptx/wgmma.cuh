@@ -1,7 +1,7 @@
 // The host version of kernels/ptx/wgmma.cuh.
 #pragma once
 
-#include "ptx/types.cuh"
+#include "ptx/mma.cuh"
 
 namespace ptx {
 
@@ -14,19 +14,14 @@ void wgmma_wait() {}
 template <class Block, int kBlocks>
 void pin(Block (&)[kBlocks]) {}
 
-template <class Element, bool kAdd>
-void wgmma_nt(Accumulator (&sum)[4], u64 left, u64 right) {
-  executor::wgmma({sum->value, 64, nullptr, left, right, false, kAdd, kSame<Element, BFloat16>});
+template <class Element, bool kAdd, int kBlocks>
+void wgmma_nt(Sums<SumOf<Element>> (&sum)[kBlocks], u64 left, u64 right) {
+  executor::wgmma({sum, 16 * kBlocks, nullptr, left, right, false, kAdd, kOperandType<Element>});
 }
 
-template <class Element, bool kAdd>
-void wgmma_nt(Accumulator (&sum)[4], const Operand& left, u64 right) {
-  executor::wgmma({sum->value, 64, left.pair, 0, right, false, kAdd, kSame<Element, BFloat16>});
-}
-
-template <class Element>
-void wgmma_nn(Accumulator (&sum)[8], const Operand& left, u64 right) {
-  executor::wgmma({sum->value, 128, left.pair, 0, right, true, true, kSame<Element, BFloat16>});
+template <class Element, bool kAdd, bool kPlain, int kBlocks>
+void wgmma(Accumulator (&sum)[kBlocks], const Operand& left, u64 right) {
+  executor::wgmma({sum, 16 * kBlocks, left.pair, 0, right, kPlain, kAdd, kOperandType<Element>});
 }
 
 }  // namespace ptx

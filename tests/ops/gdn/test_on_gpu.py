@@ -10,7 +10,7 @@ import pytest
 
 import dragonrt
 from dragonrt.bench.gdn_inputs import DeltaRuleInputs, Generator
-from dragonrt.bench.timing import CapturedCalls
+from dragonrt.bench.timing import captured
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
 from tests.ops.gdn.cases import (
     MAIN,
@@ -87,10 +87,10 @@ def test_a_graph_replay_reads_new_offsets_and_values(gpu, cupy, variant):
     with cupy.cuda.Stream() as warm_up:
         call(gpu, variant, x, **options)
         warm_up.synchronize()
-    graph = CapturedCalls(lambda _: call(gpu, variant, x, **options), 1)
+    graph = captured(lambda _: call(gpu, variant, x, **options), 1)
     for array, contents in zip((*x, offsets), (*host, np.array([0, 7, 150])), strict=True):
         array.set(contents)
-    graph.replay()
+    graph.launch()
     assert_close(
         map(gpu.numpy, (out, state)), expected(host, cu_seqlens=[0, 7, 150]), variant.limit
     )

@@ -7,6 +7,13 @@ import pytest
 
 import dragonrt
 from tests.ops.gdn.cases import assert_close, assert_same_bits, expected, inputs, variants
+from tests.views import (
+    every_second,
+    from_element_one,
+    middle_axes_swapped,
+    reversed_second_axis,
+    transposed,
+)
 
 SEEDS = pytest.mark.parametrize("seed", range(2))
 
@@ -49,33 +56,11 @@ def test_a_batch_has_the_bits_of_its_rows(backend, variant):
         assert_same_bits(alone, [result[row] for result in batch])
 
 
-def transposed(backend, array):
-    return backend.array(array.T).T
-
-
-def every_second(backend, array):
-    return backend.array(np.repeat(array, 2, axis=-1))[..., ::2]
-
-
-def from_element_one(backend, array):
-    return backend.array(np.concatenate([array.ravel()[:1], array.ravel()]))[1:].reshape(
-        array.shape
-    )
-
-
-def reversed_tokens(backend, array):
-    return backend.array(array[:, ::-1])[:, ::-1]
-
-
-def heads_first(backend, array):
-    return backend.array(array.swapaxes(1, 2)).swapaxes(1, 2)
-
-
 # A 16-bit output that TMA cannot store is a further configuration of chunk_mma.
 @variants()
 @pytest.mark.parametrize("outputs_too", [False, pytest.param(True, marks=pytest.mark.more)])
 @pytest.mark.parametrize(
-    "view", [transposed, every_second, from_element_one, reversed_tokens, heads_first]
+    "view", [transposed, every_second, from_element_one, reversed_second_axis, middle_axes_swapped]
 )
 def test_views_have_the_bits_of_copies(backend, variant, view, outputs_too):
     x = inputs(variant.dtype, 70, batch=2, heads=(2, 2))

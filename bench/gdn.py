@@ -1,35 +1,18 @@
-"""One function for each kind of row in targets.toml."""
+"""The gated delta rule beside FlashQLA and FLA."""
 
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import dragonrt
 from bench import peers
+from bench.measurement import Measurement, microseconds, worst_error
 from dragonrt.bench.gdn import delta_rule_bytes, recurrence_bytes
 from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.bench.machine import Gpu
-from dragonrt.bench.timing import CapturedCalls, device_time, host_time
-from dragonrt.reference.accuracy import error_limit, errors
+from dragonrt.reference.accuracy import error_limit
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
-
-
-@dataclass(frozen=True)
-class Measurement:
-    case: str
-    unit: str
-    ours: float
-    reference_name: str
-    reference: float
-    error: float | None = None  # the largest relative L2 error of dragonrt's results
-    error_limit: float | None = None
-
-
-def _microseconds(gpu: Gpu, call: peers.Call) -> float:
-    return 1e3 * device_time(CapturedCalls(call, gpu.settings.iters).replay, gpu.settings).ms
 
 
 def delta_rule(gpu: Gpu, batch: int, tokens: int, decay: bool) -> Measurement:
@@ -41,12 +24,11 @@ def delta_rule(gpu: Gpu, batch: int, tokens: int, decay: bool) -> Measurement:
         x, (out, state) = sets[i % count], outputs[i % count]
         return dragonrt.gated_delta_rule(*x[:5], initial_state=x.state, out=out, state_out=state)
 
-    pairs = zip(call(0), sets[0].expected().values(), strict=True)
-    error = _worst([errors(*pair).relative_l2 for pair in pairs])
+    error = worst_error(call(0), sets[0].expected().values())
     return Measurement(
         f"`gated_delta_rule` bfloat16, {batch} x {tokens}{'' if decay else ', no decay'}",
         "us",
-        _microseconds(gpu, call),
+        microseconds(gpu, call),
         "FlashQLA",
         1e3 * peers.replayed(peers.flash_qla(sets), gpu.settings).ms,
         error,
@@ -66,9 +48,8 @@ def _recurrence(
         dragonrt.gdn_recurrence(*x, precision=precision, algorithm=algorithm, out=y, out16=y16)
 
     call(0)
-    pairs = zip((y, x.state), expected.values(), strict=True)
-    error = _worst([errors(*pair).relative_l2 for pair in pairs])
-    return _microseconds(gpu, call), error, error_limit(FLOAT32, precision)
+    error = worst_error((y, x.state), expected.values())
+    return microseconds(gpu, call), error, error_limit(FLOAT32, precision)
 
 
 def recurrence_against_floor(gpu: Gpu, tokens: int, precision: str) -> Measurement:
@@ -90,9 +71,10 @@ def delta_rule_host_time(gpu: Gpu, tokens: int) -> Measurement:
     """Both allocate their outputs."""
     x = Generator(gpu.xp, 0).delta_rule(1, tokens, BFLOAT16)
     peer = peers.flash_qla([x])
-    ours = host_time(lambda: dragonrt.gated_delta_rule(*x[:5], initial_state=x.state))
-    theirs = host_time(lambda: peer(0))
-    return Measurement("Host time of a warm call", "us", 1e3 * ours.ms, "FlashQLA", 1e3 * theirs.ms)
+    ours, theirs = peers.host_microseconds(
+        lambda: dragonrt.gated_delta_rule(*x[:5], initial_state=x.state), lambda: peer(0)
+    )
+    return Measurement("Host time of `gated_delta_rule`", "us", ours, "FlashQLA", theirs)
 
 
 _FIRST_CALL = """
@@ -133,21 +115,3 @@ def scratch_memory(gpu: Gpu, operation: str, tokens: int) -> Measurement:
     total = sum(x.nbytes for x in (*inputs, *results))
     case = f"Scratch memory of `{operation}`, T = {tokens}"
     return Measurement(case, "MB", scratch / 1e6, "inputs and outputs", total / 1e6)
-
-
-def _worst(values: list[float]) -> float:
-    """NaN if any is."""
-    return max(values, key=lambda x: (x != x, x))
-
-
-MEASURES: dict[str, Callable[..., Measurement]] = {
-    measure.__name__: measure
-    for measure in (
-        delta_rule,
-        recurrence_against_floor,
-        recurrence_against_token_kernel,
-        delta_rule_host_time,
-        first_call,
-        scratch_memory,
-    )
-}

@@ -1,0 +1,1 @@
+"""Matrix products: `MatmulPlan`, and the tiled kernels that other families share."""

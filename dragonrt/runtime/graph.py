@@ -1,0 +1,107 @@
+"""CUDA graphs that own their memory."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from dragonrt.runtime.arrays import RECORDINGS
+from dragonrt.runtime.device import Stream
+from dragonrt.runtime.install import current_gpu, require_cupy
+
+if TYPE_CHECKING:
+    from dragonrt.runtime.cupy_device import CupyDevice
+
+_DEFAULT_STREAMS = (0, 1)  # both handles of the legacy one, which CUDA cannot capture
+
+# The memory of graphs that ended during a capture, which waiting for the card would break.
+_postponed: list[tuple["CupyDevice", list[object]]] = []
+
+
+class Graph:
+    """Recorded work. It keeps its arrays and allocations alive until it is closed or collected."""
+
+    def __init__(self, device: "CupyDevice") -> None:
+        self._device = device
+        self._stream_type = require_cupy().cuda.Stream
+        self._replay: Any = None
+        self._owned: list[object] = []
+        self._release = weakref.finalize(self, _release, device, self._owned)
+        self._release.atexit = False
+
+    @property
+    def closed(self) -> bool:
+        return not self._release.alive
+
+    def launch(self, stream: Stream = None) -> None:
+        """Enqueues a replay, on CuPy's current stream by default. It reads today's contents."""
+        replay = self._replay
+        if replay is None:
+            state = "is closed" if self.closed else "is still being captured"
+            raise ValueError(f"launch: the graph {state}")
+        if (stream is None or type(stream) is self._stream_type) and self._device.is_current():
+            replay(stream)
+        else:
+            with self._device.on(stream):
+                replay()
+
+    def close(self) -> None:
+        """Waits for the card, then lets go of the graph's memory. Closing twice is harmless."""
+        if self._replay is None and any(owned is self._owned for owned in RECORDINGS):
+            raise ValueError("close: the graph is still being captured")
+        self._replay = None
+        self._release()
+
+
+@contextmanager
+def capture(stream: Stream = None) -> Iterator[Graph]:
+    """Records the block's GPU work into a graph, without running it.
+
+    Inside the block `stream` is current; by default it is a new non-blocking one. An exception
+    ends the capture, closes the graph and leaves the stream usable.
+    """
+    cupy, device = require_cupy(), current_gpu()
+    stream = cupy.cuda.Stream(non_blocking=True) if stream is None else device.cupy_stream(stream)
+    if stream.ptr in _DEFAULT_STREAMS:
+        raise ValueError("stream: expected one that can be captured, got the default stream")
+    if stream.is_capturing():
+        raise ValueError("stream: expected an idle one, got one that is already being captured")
+
+    # CuPy's own pool would hand a freed temporary to another array, for replays to overwrite.
+    graph, pool = Graph(device), cupy.cuda.MemoryPool()
+    graph._owned.append(pool)
+    try:
+        with stream, cupy.cuda.using_allocator(pool.malloc), _recording(graph._owned):
+            stream.begin_capture()
+            try:
+                yield graph
+            except BaseException:
+                with suppress(cupy.cuda.runtime.CUDARuntimeError):  # the error may have ended it
+                    stream.end_capture()
+                raise
+            recorded = stream.end_capture()
+    except BaseException:
+        graph.close()
+        raise
+    graph._owned.append(recorded)
+    graph._replay = recorded.launch
+
+
+@contextmanager
+def _recording(owned: list[object]) -> Iterator[None]:
+    RECORDINGS.append(owned)
+    try:
+        yield
+    finally:
+        RECORDINGS[:] = [other for other in RECORDINGS if other is not owned]
+        while _postponed and not RECORDINGS:
+            _release(*_postponed.pop())
+
+
+def _release(device: "CupyDevice", owned: list[object]) -> None:
+    if RECORDINGS:
+        _postponed.append((device, owned))
+        return
+    # A replay may still be running, on any stream, and using these arrays.
+    require_cupy().cuda.Device(device.index).synchronize()
+    owned.clear()

@@ -1,0 +1,52 @@
+// A few neighbouring elements as they lie in memory, held in whole registers.
+#pragma once
+
+#include "common/view.cuh"
+
+namespace common {
+
+template <class Element, int kCount>
+struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Packed {
+  static constexpr int kPerWord = 4 / sizeof(Element), kBits = 8 * sizeof(Element);
+  u32 word[kCount / kPerWord];
+
+  DEVICE float operator[](int i) const {
+    if constexpr (kSame<Element, float>) {
+      return __uint_as_float(word[i]);
+    } else if constexpr (kSame<Element, i8>) {
+      return i8(word[i / 4] >> i % 4 * 8);
+    } else {
+      return widen_from_pair<Element>(word[i / 2], i % 2);
+    }
+  }
+
+  // Elements `first` onwards of a row, zero from `size` on. With kWhole, the row is dense and
+  // aligned and `size` is a multiple of kCount, so that one load does it.
+  template <bool kWhole>
+  DEVICE static Packed load(View<const Element, 1> row, int first, int size) {
+    Packed packed = {};
+    if constexpr (kWhole) {
+      if (first < size) packed = *reinterpret_cast<const Packed*>(row.data + first);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const u32 bits = bits_of(row[min(first + i, size - 1)]);
+        packed.word[i / kPerWord] |= (first + i < size ? bits : 0) << i % kPerWord * kBits;
+      }
+    }
+    return packed;
+  }
+
+ private:
+  DEVICE static u32 bits_of(Element x) {
+    if constexpr (kSame<Element, float>) {
+      return __float_as_uint(x);
+    } else if constexpr (kSame<Element, i8>) {
+      return x & 0xff;
+    } else {
+      return x.bits;
+    }
+  }
+};
+
+}  // namespace common

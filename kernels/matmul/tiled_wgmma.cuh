@@ -1,0 +1,117 @@
+// The product of product.cuh on wgmma and TMA (9.0), for operands of one 16-bit type or int8.
+//
+// Blocks stay resident and take tiles in turn. A step is 128 bytes of each row.
+//
+//     one warpgroup for each 64 rows   multiplies, then stores its sums
+//     one more warp                    loads, up to kStages steps ahead and on into the next tile
+//
+//     barrier   arrivals                   waited on by
+//     loaded    the loader + the bytes     the multiplying warps
+//     free      each multiplying warp      the loader
+//
+// TMA fills what lies outside an operand with zeros, which is all that ragged sizes need. Sums are
+// float32 or int32.
+#pragma once
+
+#include "common/ring.cuh"
+#include "common/tile.cuh"
+#include "matmul/product.cuh"
+#include "matmul/unload.cuh"
+#include "ptx/overlap.cuh"
+#include "ptx/tma.cuh"
+
+namespace matmul::tiled_wgmma {
+
+template <class Config>
+constexpr int kMultiplyingWarps = Config::kRows / 16;
+template <class Config>
+constexpr int kThreads = 32 * (kMultiplyingWarps<Config> + 1);
+
+template <class Config>
+using StepTile = Tile<Config, 128 / sizeof(typename Config::Left)>;
+
+template <class Config>
+struct Shared {
+  struct Stage {
+    common::Tile a[Config::kRows / 64], b[Config::kColumns / 64];
+  } stages[Config::kStages];
+  Unloader<ptx::SumOf<typename Config::Left>> unloaders[kMultiplyingWarps<Config>];
+  common::BarrierRing<Config::kStages> loaded, free;
+};
+
+// A tensor map has one entry along an axis whose stride is zero.
+template <class Operand, class Tile>
+DEVICE ptx::Corner corner_of(const Operand& operand, const Tile& tile, int row, int step) {
+  return {{tile.term(step), row, operand.stride[2] ? tile.segment(step) : 0,
+           operand.stride[1] ? tile.inner : 0, operand.stride[0] ? tile.outer : 0}};
+}
+
+template <class Config>
+DEVICE void load(const Call<Config>& call, Shared<Config>& shared, const ptx::TensorMap& a,
+                 const ptx::TensorMap& b) {
+  u32 count = 0;
+  for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
+    const StepTile<Config> tile(call, index);
+    for (int step = 0; step < tile.steps; ++step, ++count) {
+      auto& stage = shared.stages[count % Config::kStages];
+      const ptx::Corner left = corner_of(call.a, tile, tile.row, step);
+      const ptx::Corner right = corner_of(call.b, tile, tile.column, step);
+      shared.free.wait_for_predecessor(count);
+      ptx::arrive_expecting(shared.loaded[count], sizeof(stage));
+      ptx::load_box(stage.a, a, left, shared.loaded[count]);
+      ptx::load_box(stage.b, b, right, shared.loaded[count]);
+    }
+  }
+}
+
+template <class Config>
+DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp) {
+  using Element = typename Config::Left;
+  u32 count = 0;
+  for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
+    const StepTile<Config> tile(call, index);
+    const auto write = tile.writer();
+    ptx::Sums<ptx::SumOf<Element>> sums[Config::kColumns / 16] = {};
+    ptx::pin(sums);
+    for (int step = 0; step < tile.steps; ++step, ++count) {
+      const auto& stage = shared.stages[count % Config::kStages];
+      const u64 a = stage.a[warp / 4].descriptor(), b = stage.b->descriptor();
+      shared.loaded.wait(count);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int along = common::Tile::column_step(j);
+        ptx::wgmma_nt<Element, true>(sums, a + along, b + along);
+      }
+      ptx::wgmma_commit();
+      // One step stays in flight, so the tensor cores never wait for a barrier.
+      ptx::wgmma_wait<1>();
+      ptx::arrive(shared.free[count - 1], step > 0 && lane() == 0);
+    }
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums);
+    ptx::arrive(shared.free[count - 1], tile.steps > 0 && lane() == 0);
+    shared.unloaders[warp].unload(sums, 16 * warp, 0, write);
+  }
+}
+
+template <class Config>
+DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::TensorMap& b) {
+  auto& shared = ptx::shared_memory<Shared<Config>>();
+  const int warp = common::warp();
+  if (threadIdx.x < Config::kStages) {
+    ptx::mbarrier_init(shared.loaded[threadIdx.x], 1);
+    ptx::mbarrier_init(shared.free[threadIdx.x], kMultiplyingWarps<Config>);
+    ptx::fence_async_proxy();
+  }
+  __syncthreads();
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  if (warp < kMultiplyingWarps<Config>) {
+    multiply(call, shared, warp);
+  } else if (lane() == 0) {
+    load(call, shared, a, b);
+  }
+}
+
+}  // namespace matmul::tiled_wgmma

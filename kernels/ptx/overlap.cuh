@@ -1,0 +1,34 @@
+// Programmatic dependent launch (9.0): a kernel may start while the one before it still runs.
+// On older architectures kernels never overlap, and these do nothing.
+#pragma once
+
+#include "ptx/types.cuh"
+
+namespace ptx {
+
+// Returns once the previous kernel has ended and its writes are visible. Before this, a kernel
+// launched to overlap must not load or store device memory; it may only prefetch.
+DEVICE void wait_for_previous_kernel() {
+#if DRAGONRT_ARCH >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel may start once every block has called this or ended.
+DEVICE void allow_next_kernel() {
+#if DRAGONRT_ARCH >= 90
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Safe before the wait: L2 is where the previous kernel's writes go, so it holds nothing stale.
+// The address and the size are multiples of 16.
+DEVICE void prefetch_to_l2(const void* source, int bytes) {
+#if DRAGONRT_ARCH >= 90
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(source)),
+               "r"(bytes)
+               : "memory");
+#endif
+}
+
+}  // namespace ptx

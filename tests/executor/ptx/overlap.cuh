@@ -1,0 +1,12 @@
+// The host version of kernels/ptx/overlap.cuh.
+#pragma once
+
+#include "ptx/types.cuh"
+
+namespace ptx {
+
+inline void wait_for_previous_kernel() { executor::wait_for_previous_kernel(); }
+inline void allow_next_kernel() {}
+inline void prefetch_to_l2(const void* source, int bytes) { executor::prefetch(source, bytes); }
+
+}  // namespace ptx
