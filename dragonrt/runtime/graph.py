@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _DEFAULT_STREAMS = (0, 1)  # both handles of the legacy one, which CUDA cannot capture
 
 # The memory of graphs that ended during a capture, which waiting for the card would break.
-_postponed: list[tuple["CupyDevice", list[object]]] = []
+_postponed: list[tuple["CupyDevice", Any, list[object]]] = []
 
 
 class Graph:
@@ -25,8 +25,10 @@ class Graph:
         self._device = device
         self._stream_type = require_cupy().cuda.Stream
         self._replay: Any = None
+        # CuPy's own pool would hand a freed temporary to another array, for replays to overwrite.
+        self._pool = require_cupy().cuda.MemoryPool()
         self._owned: list[object] = []
-        self._release = weakref.finalize(self, _release, device, self._owned)
+        self._release = weakref.finalize(self, _release, device, self._pool, self._owned)
         self._release.atexit = False
 
     @property
@@ -67,11 +69,9 @@ def capture(stream: Stream = None) -> Iterator[Graph]:
     if stream.is_capturing():
         raise ValueError("stream: expected an idle one, got one that is already being captured")
 
-    # CuPy's own pool would hand a freed temporary to another array, for replays to overwrite.
-    graph, pool = Graph(device), cupy.cuda.MemoryPool()
-    graph._owned.append(pool)
+    graph = Graph(device)
     try:
-        with stream, cupy.cuda.using_allocator(pool.malloc), _recording(graph._owned):
+        with stream, cupy.cuda.using_allocator(graph._pool.malloc), _recording(graph._owned):
             stream.begin_capture()
             try:
                 yield graph
@@ -98,10 +98,12 @@ def _recording(owned: list[object]) -> Iterator[None]:
             _release(*_postponed.pop())
 
 
-def _release(device: "CupyDevice", owned: list[object]) -> None:
+def _release(device: "CupyDevice", pool: Any, owned: list[object]) -> None:
     if RECORDINGS:
-        _postponed.append((device, owned))
+        _postponed.append((device, pool, owned))
         return
     # A replay may still be running, on any stream, and using these arrays.
-    require_cupy().cuda.Device(device.index).synchronize()
-    owned.clear()
+    with require_cupy().cuda.Device(device.index) as card:
+        card.synchronize()
+        owned.clear()
+        pool.free_all_blocks()

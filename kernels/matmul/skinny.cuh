@@ -5,8 +5,9 @@
 // which order its terms come, as long as a's come in the same. One block barrier at the end adds
 // up the warps' parts, in a fixed order. Sums are float32.
 //
-// It starts while the previous kernel still runs, and spends that time prefetching b into L2, so
-// that device memory does not idle between two products.
+// A block starts while the previous kernel still runs, and prefetches b into L2 until that ends.
+// The blocks are sized to fill a multiprocessor's registers, so the next product's start just as
+// this one's leave, and their prefetch covers the gap. Any sooner, it only competes for bandwidth.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -18,17 +19,19 @@
 
 namespace matmul::skinny {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 16;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kPrefetchBytes = 2048;  // of each row
-constexpr int kTrigger = 0;
 
 template <class Config>
 using Piece = common::Packed<typename Config::Left, 8>;
 
-// Pieces of each row that a lane has in flight. Loads of single elements need too many registers.
+// Pieces of each row that a lane has in flight. Loads of single elements, and the multiply-add
+// version, have no registers for more than one.
 template <class Config>
-constexpr int kDepth = Config::kLeftAccess == kVectors && Config::kRightAccess == kVectors ? 4 : 1;
+constexpr int kDepth =
+    DRAGONRT_ARCH >= 80 && Config::kLeftAccess == kVectors && Config::kRightAccess == kVectors ? 4
+                                                                                               : 1;
 
 template <class Config>
 struct Shared {
@@ -112,13 +115,11 @@ DEVICE void run(const Call<Config>& call) {
     ptx::prefetch_to_l2(b[threadIdx.x].data, 2 * min(call.terms, kPrefetchBytes / 2));
   }
   ptx::wait_for_previous_kernel();
-  if (kTrigger == 0) ptx::allow_next_kernel();
+  ptx::allow_next_kernel();
 
   Sums sums;
   for (int start = warp * kWarpTerms; start < call.terms; start += kWarps * kWarpTerms) {
     const auto term = [&](int d) { return start + 8 * (4 * d + lane() % 4); };
-    if (kTrigger > 0 && start + kTrigger * kWarps * kWarpTerms >= call.terms)
-      ptx::allow_next_kernel();
     Piece<Config> weights[kDepth<Config>][kLaneColumns];
 #pragma unroll
     for (int j = 0; j < kLaneColumns; ++j) {
@@ -140,7 +141,6 @@ DEVICE void run(const Call<Config>& call) {
       sums.add(inputs, weights[d]);
     }
   }
-  if (kTrigger < 0) ptx::allow_next_kernel();
 
   auto& parts = ptx::shared_memory<Shared<Config>>().parts;
   sums.store(parts[warp]);

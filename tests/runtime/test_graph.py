@@ -121,10 +121,11 @@ class TestOnTheGpu:
             for _ in range(20):
                 with dragonrt.capture() as graph:
                     add(x, cupy.ones(4, np.float32))
-                    pools.append(weakref.ref(cupy.cuda.get_allocator().__self__))
+                    pools.append(cupy.cuda.get_allocator().__self__)
+                assert pools[-1].total_bytes() > 0
                 graph.launch()
             del graph
-            assert [pool() for pool in pools] == [None] * 20
+            assert [pool.total_bytes() for pool in pools] == [0] * 20
         finally:
             gc.enable()
         assert x.tolist() == [20] * 4

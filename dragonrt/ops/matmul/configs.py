@@ -67,6 +67,7 @@ class Loaded(Tiled):
 @dataclass(frozen=True)
 class Skinny(Loaded):
     template = "matmul/skinny"
+    threads = 512
 
     @property
     def shared_bytes(self) -> int:
@@ -167,11 +168,12 @@ def matmul_kernel(arch: Arch, multiprocessors: int, types: Types, a: Layout, b: 
     """For one product of 16-bit operands."""
     shape = Shape(1, a.shape[-2], b.shape[-2])
     if shape.rows <= SKINNY_ROWS:
-        rows = round_up(shape.rows, 8)
-        _, columns = largest_tile([(1, 32), (1, 16)], shape._replace(rows=1), multiprocessors)
-        accesses = access(a), access(b)
-        resident = _resident_blocks(*accesses) if arch.features["mma"] else 1
-        return Skinny(*types, rows, columns, *accesses, resident)
+        rows, accesses = round_up(shape.rows, 8), (access(a), access(b))
+        tuned = arch.features["mma"] and _resident_blocks(*accesses) == 2
+        # Every block reads all of a, so with more rows it pays to have half as many blocks.
+        tiles = [(1, 32), (1, 16)] if tuned and rows == 16 else [(1, 16)]
+        _, columns = largest_tile(tiles, shape._replace(rows=1), multiprocessors)
+        return Skinny(*types, rows, columns, *accesses, 2 if tuned and rows == 8 else 1)
     if arch.features["mma"]:
         return tensor_core_kernel(arch, multiprocessors, types, shape, a, b)
     return loaded_kernel(TiledFma, multiprocessors, types, shape, a, b)

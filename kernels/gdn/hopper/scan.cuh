@@ -94,7 +94,9 @@ class Scan {
     round_state();
     ptx::wgmma_wait<0>();
     ptx::pin(output);
-    ptx::arrive_at(lane() % kBlocks, shared.stage_free[chunk], lane() < kBlocks);
+    __syncwarp();
+    ptx::arrive(shared.stage_free[chunk], lane() == 0);
+    ptx::arrive_at(rank() ^ 1, shared.stage_free[chunk], lane() == 0);
   }
 
   // Hands a chunk's O to the values warp or, if TMA cannot store it, writes it out.
