@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dragonrt import bench as bench
+    from dragonrt import lowbit as lowbit
     from dragonrt.ops.gdn.delta_rule import gated_delta_rule as gated_delta_rule
     from dragonrt.ops.gdn.recurrence import gdn_recurrence as gdn_recurrence
     from dragonrt.ops.matmul.plan import MatmulPlan as MatmulPlan
@@ -31,7 +32,7 @@ _EXPORTS = {
     "gated_delta_rule": "ops.gdn.delta_rule",
     "gdn_recurrence": "ops.gdn.recurrence",
 }
-_SUBPACKAGES = ("bench",)
+_SUBPACKAGES = ("bench", "lowbit")
 
 __all__ = [*_EXPORTS, *_SUBPACKAGES]
 

@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dragonrt import lowbit
 from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.ops.gdn import configs
 from dragonrt.ops.gdn.delta_rule import gated_delta_rule
 from dragonrt.ops.gdn.recurrence import gdn_recurrence
+from dragonrt.ops.lowbit import catalog as lowbit_catalog
 from dragonrt.ops.matmul import catalog as matmul_catalog
 from dragonrt.ops.matmul.plan import MatmulPlan
 from dragonrt.reference import gdn as reference
-from dragonrt.reference.accuracy import error_limit, errors
+from dragonrt.reference.accuracy import error_limit, errors, gradient_error_limit
 from dragonrt.reference.matmul import matmul
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.arrays import Array
@@ -43,7 +45,7 @@ class Check:
 
 
 def checks(arch: Arch) -> list[Check]:
-    return [*_gdn_checks(arch), *_matmul_checks(arch)]
+    return [*_gdn_checks(arch), *_matmul_checks(arch), *_lowbit_checks(arch)]
 
 
 def _gdn_checks(arch: Arch) -> Iterator[Check]:
@@ -113,3 +115,56 @@ def _product(
     c = to_device(old)
     MatmulPlan(m, n, k, BFLOAT16, FLOAT32).execute(to_device(a), to_device(b), c, 0.5, 2.0)
     return [(c, matmul(a, b, old, 0.5, 2.0))]
+
+
+def _lowbit_checks(arch: Arch) -> Iterator[Check]:
+    random = np.random.default_rng(0)
+    shapes = (2, 1, 70, 144), (2, 144, 1104), (2, 2, 70, 1104), (2208, 144)
+    x, w, y, u = (lowbit.Quantized(random.integers(-128, 128, s, np.int8), 0.01) for s in shapes)
+    down, up = (random.standard_normal(q.codes.shape, np.float32) for q in (x, y))
+    words = lowbit.pack_i8x4(x.codes), lowbit.pack_i8x4(w.codes, 1)
+
+    def check(
+        kernels: str, limit: float, function: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> Check:
+        case = ", ".join([function.__name__, *options.values()])
+        return Check(
+            kernels, case, limit, partial(_against_numpy, partial(function, **options), arguments)
+        )
+
+    yield check("measure, settle, encode", 0, lowbit.quantize, up)
+    yield check("pack_state", 0, lowbit.pack_state, up)
+    yield check("decode", 0, lowbit.unpack_state, lowbit.pack_state(up))
+    yield check("words", 0, lowbit.pack_i8x4, x.codes)
+    yield check("raw_dp4a", 0, lowbit.lowrank_dp4a, *words, 0.1, 0.2)
+    few_tokens = y._replace(codes=y.codes[:1, :, :2])
+    integer, mixed = lowbit_catalog.choices(arch).values()
+    for kernel, algorithm in ((integer, "auto"), ("tiled_fma", "dp4a")):
+        yield check(f"relayout, {kernel}", 0, lowbit.lowrank_projection, x, w, algorithm=algorithm)
+        narrow = u._replace(codes=u.codes[:, :16])
+        yield check(
+            f"{kernel}, add_splits", 0, lowbit.decoder_tail, few_tokens, narrow, algorithm=algorithm
+        )
+    limit = gradient_error_limit("highest")
+    yield check(mixed, limit, lowbit.lowrank_grad_input, up, w, 1)
+    yield check(mixed, limit, lowbit.lowrank_grad_weight, x, up)
+    yield check(mixed, limit, lowbit.decoder_tail_grad_input, down, u, 2)
+    yield check(mixed, limit, lowbit.decoder_tail_grad_weight, y, down)
+
+
+def _against_numpy(
+    function: Callable[..., Any], arguments: tuple[Any, ...], to_device: Callable[[Array], Array]
+) -> list[tuple[Array, Array]]:
+    """For the operations whose NumPy implementation sums exactly or in float64."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, lowbit.Quantized | lowbit.PackedState):
+            return type(value)(*map(moved, value))
+        return to_device(value) if isinstance(value, np.ndarray) else value
+
+    result, exact = function(*map(moved, arguments)), function(*arguments)
+    return (
+        list(zip(result[:2], exact[:2], strict=True))
+        if isinstance(exact, tuple)
+        else [(result, exact)]
+    )

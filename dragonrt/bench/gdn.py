@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from dragonrt.bench.gdn_inputs import HEAD_SIZE, KEY_HEADS, VALUE_HEADS, Generator
-from dragonrt.bench.machine import Gpu, Machine
+from dragonrt.bench.machine import Gpu, Machine, Unit
 from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload, measure_cases
 from dragonrt.ops.gdn import configs
 from dragonrt.ops.gdn.delta_rule import gated_delta_rule
@@ -102,7 +102,13 @@ def _recurrence_on_gpu(gpu: Gpu, tokens: int) -> Workload:
         arch = gpu.device.arch
         obstacle = configs.obstacle(algorithm, arch, FLOAT32, HEAD_SIZE, HEAD_SIZE, precision)
         limit = error_limit(FLOAT32, precision)
-        return Variant(algorithm, call, limit, algorithm == "chunk_mma", obstacle)
+        return Variant(
+            algorithm,
+            call,
+            limit,
+            Unit.TENSOR_16 if algorithm == "chunk_mma" else Unit.FLOAT32,
+            obstacle,
+        )
 
     return Workload([variant(name) for name in configs.ALGORITHMS], sets[0].expected, reset, count)
 
@@ -130,5 +136,7 @@ def _delta_rule(machine: Machine, batch: int, tokens: int, decay: bool, count: i
         return {"output": out, "state": state}
 
     tensor_cores = isinstance(machine, Gpu) and machine.device.arch.features["wgmma"]
-    forward = Variant("forward", call, error_limit(BFLOAT16), tensor_cores)
+    forward = Variant(
+        "forward", call, error_limit(BFLOAT16), Unit.TENSOR_16 if tensor_cores else Unit.FLOAT32
+    )
     return Workload([forward], sets[0].expected, input_sets=count)

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from dragonrt.bench.machine import Gpu, Machine
+from dragonrt.bench.machine import Gpu, Machine, Unit
 from dragonrt.bench.timing import device_time, host_time
 from dragonrt.bench.workload import Progress, Row, Suite, accuracy
 from dragonrt.ops.matmul.plan import MatmulPlan
@@ -81,5 +81,7 @@ def _time(gpu: Gpu, replay: Callable[[], None], weights: int) -> Row:
         "input_sets": weights,
     }
     if not cached:
-        row["share_of_limit"] = gpu.floor_ms(PRODUCTS * _WEIGHT_BYTES, 0, True) / timing.ms
+        row["share_of_limit"] = (
+            gpu.floor_ms(PRODUCTS * _WEIGHT_BYTES, 0, Unit.TENSOR_16) / timing.ms
+        )
     return row

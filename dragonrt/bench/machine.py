@@ -1,9 +1,11 @@
 """Where a suite runs: the current GPU, or the CPU."""
 
 import functools
+import math
 import os
 import platform
 from abc import ABC, abstractmethod
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,20 @@ from dragonrt.runtime.errors import GpuUnavailableError
 from dragonrt.runtime.install import current_gpu, require_cupy
 
 _COPY_BYTES = 1 << 29
-# Floating-point operations a multiprocessor does in a cycle, by compute capability.
-_FMA_RATE = {70: 128, 72: 128, 75: 128, 80: 128}  # 256 on the others
-_TENSOR_RATE = {80: 2048, 90: 4096, 100: 8192}  # 16-bit operands; 1024 at most on the others
+_BUSY_BYTES = 1 << 27
+
+
+class Unit(Enum):
+    """Operations that a multiprocessor does in a cycle: by compute capability, and on the rest."""
+
+    FLOAT32 = ((70, 128), (72, 128), (75, 128), (80, 128)), 256
+    DP4A = ((61, 256),), 512
+    TENSOR_16 = ((80, 2048), (90, 4096), (100, 8192)), 1024
+    TENSOR_INT8 = ((80, 4096), (90, 8192), (100, 16384)), 2048
+
+    def rate(self, capability: int) -> int:
+        known, otherwise = self.value
+        return int(dict(known).get(capability, otherwise))
 
 
 class Machine(ABC):
@@ -101,14 +114,16 @@ class Gpu(Machine):
 
         return 2 * size / (device_time(copy, settings).ms / 1e3)
 
-    def floor_ms(self, moved_bytes: int, operations: int, tensor_cores: bool) -> float:
-        """The least time that memory and the arithmetic units allow."""
-        capability = self.card.capability
-        rate = (
-            _TENSOR_RATE.get(capability, 1024) if tensor_cores else _FMA_RATE.get(capability, 256)
-        )
-        peak = rate * self.card.multiprocessors * self.card.clock_hz
+    def floor_ms(self, moved_bytes: int, operations: int, unit: Unit) -> float:
+        """The least time that memory and the arithmetic unit allow."""
+        peak = unit.rate(self.card.capability) * self.card.multiprocessors * self.card.clock_hz
         return 1e3 * max(moved_bytes / self.copy_bytes_per_s, operations / peak)
+
+    def keep_busy(self, ms: float) -> None:
+        """Enqueues copies for about that long, so that the host can get ahead of the card."""
+        source, target = self.xp.empty((2, _BUSY_BYTES), np.uint8)
+        for _ in range(math.ceil(ms / 1e3 * self.copy_bytes_per_s / (2 * _BUSY_BYTES))):
+            target.data.copy_from_device_async(source.data, _BUSY_BYTES)
 
     def input_sets(self, moved_bytes: int) -> int:
         """How many copies of a case to rotate through, so that none is still in L2."""

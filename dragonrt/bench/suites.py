@@ -2,10 +2,11 @@
 
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
-from dragonrt.bench import gdn, graph
+from dragonrt.bench import gdn, graph, lowbit
 from dragonrt.bench.machine import choose_machine
 from dragonrt.bench.report import Report
 from dragonrt.bench.timing import Settings
@@ -13,8 +14,16 @@ from dragonrt.bench.workload import Progress, Suite
 from dragonrt.ops import checks
 from dragonrt.runtime import arch as architectures
 
-_SUITES: dict[str, Callable[..., Suite]] = {"gdn": gdn.suite, "graph": graph.suite}
-_GPU_DEFAULTS = {"graph": {"warmup": 1, "samples": 5, "iters": 200}}
+_SUITES: dict[str, Callable[..., Suite]] = {
+    "gdn": gdn.suite,
+    "graph": graph.suite,
+    "lowbit": lowbit.suite,
+}
+_GPU_DEFAULTS = {
+    "graph": {"warmup": 1, "samples": 5, "iters": 200},
+    "lowbit": {"warmup": 5, "samples": 5, "iters": 20},
+}
+_VARIABLES = {"lowbit": {"warmup": "LOW_BIT_BENCH_WARMUP", "samples": "LOW_BIT_BENCH_SAMPLES"}}
 SUITES = tuple(_SUITES)
 NEED_A_GPU = ("graph",)
 
@@ -37,7 +46,7 @@ def run(
         device: "auto", "cuda" or "cpu". Without a usable GPU, "auto" times the NumPy code.
         warmup, samples, iters: samples thrown away, samples kept, and calls a sample.
         progress: called with (what is next, steps done, steps in all).
-        options: the suite's own; "gdn" takes `lengths`.
+        options: the suite's own; "gdn" takes `lengths`, and "lowbit" `profile`.
     """
     checks.one_of("suite", suite, SUITES)
     for name in options:
@@ -46,7 +55,7 @@ def run(
         checks.one_of(f"device for the {suite} suite", device, ("auto", "cuda"))
         device = "cuda"
     with architectures.forced(arch):
-        chosen = Settings.given(warmup, samples, iters, seed)
+        chosen = _from_environment(suite) | Settings.given(warmup, samples, iters, seed)
         machine = choose_machine(device, chosen, _GPU_DEFAULTS.get(suite, {}))
         planned = _SUITES[suite](machine, **options)
         machine.require_memory(planned.needed_bytes)
@@ -59,3 +68,13 @@ def run(
             memory={"before": before, "after": machine.pool_bytes()},
             rows=rows,
         )
+
+
+def _from_environment(suite: str) -> dict[str, int]:
+    settings = {}
+    for setting, variable in _VARIABLES.get(suite, {}).items():
+        if text := os.environ.get(variable, "").strip():
+            if not text.isdecimal():
+                raise ValueError(f"{variable}: expected a whole number, got {text!r}")
+            settings[setting] = int(text)
+    return settings

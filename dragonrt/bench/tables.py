@@ -19,6 +19,7 @@ _COLUMNS = {
     "gb_per_s": ("GB/s", "{:,.1f}"),
     "share_of_limit": ("of limit", "{:.0%}"),
     "host_us": ("host us", "{:.0f}"),
+    "wall_us": ("wall us", "{:,.0f}"),
     "host_ns_per_product": ("host ns/product", "{:,.0f}"),
     "relative_l2": ("rel. L2", "{:.1e}"),
     "max_abs": ("max abs", "{:.1e}"),

@@ -89,3 +89,9 @@ def host_time(call: Callable[[], object], calls: int = 50, samples: int = 7) -> 
         times.append((time.perf_counter() - start) * 1e3 / calls)
     device.synchronize()
     return Timing.of(times[1:])
+
+
+def wall_time(call: Callable[[], object]) -> Timing:
+    """Of one call and the wait for its result."""
+    device = require_cupy().cuda.Device()
+    return host_time(lambda: (call(), device.synchronize()), calls=1, samples=5)

@@ -4,10 +4,11 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
-from dragonrt.bench.machine import Gpu, Machine
-from dragonrt.bench.timing import Timing, captured, device_time, host_time
+from dragonrt.bench.machine import Gpu, Machine, Unit
+from dragonrt.bench.timing import Timing, captured, device_time, host_time, wall_time
 from dragonrt.reference.accuracy import errors
 from dragonrt.runtime.arrays import Array
 
@@ -26,8 +27,9 @@ class Variant:
     name: str
     call: Callable[[int], Results]
     error_limit: float
-    tensor_cores: bool = False
+    unit: Unit = Unit.FLOAT32
     obstacle: str | None = None  # why it cannot run here
+    capturable: bool = True  # CuPy refuses cuBLAS during a capture
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,8 @@ def _measure_case(
             budget.learn(case, name, timing)
         row |= {"ms": timing.ms, "spread": timing.spread, "samples": timing.samples}
         row["speedup"] = rows[0]["ms"] and rows[0]["ms"] / timing.ms
-        row["tokens_per_s"] = case.tokens / timing.ms * 1e3
+        if case.tokens:
+            row["tokens_per_s"] = case.tokens / timing.ms * 1e3
         row["gb_per_s"] = case.moved_bytes / timing.ms / 1e6
     return rows
 
@@ -151,11 +154,20 @@ def accuracy(results: Results, expected: Results, limit: float) -> Row:
 
 
 def _time_on_gpu(gpu: Gpu, case: Case, workload: Workload, variant: Variant, row: Row) -> Timing:
-    graph = captured(variant.call, gpu.settings.iters)
-    timing = device_time(graph.launch, gpu.settings, workload.reset)
-    floor = gpu.floor_ms(case.moved_bytes, case.operations, variant.tensor_cores)
+    call, calls = partial(variant.call, 0), gpu.settings.iters
+    host = host_time(call, calls=5, samples=3)
+    if variant.capturable:
+        timing = device_time(captured(variant.call, calls).launch, gpu.settings, workload.reset)
+    else:
+        timing = device_time(
+            lambda: all(variant.call(i) for i in range(calls)),
+            gpu.settings,
+            lambda: gpu.keep_busy(1.5 * calls * host.ms),
+        )
+    floor = gpu.floor_ms(case.moved_bytes, case.operations, variant.unit)
     row["share_of_limit"] = floor / timing.ms
-    row["host_us"] = 1e3 * host_time(lambda: variant.call(0), calls=5, samples=3).ms
+    row["host_us"] = 1e3 * host.ms
+    row["wall_us"] = 1e3 * wall_time(call).ms
     row["fits_in_l2"] = case.moved_bytes <= gpu.card.l2_bytes
     row["input_sets"] = workload.input_sets
     return timing

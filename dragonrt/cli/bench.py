@@ -33,6 +33,11 @@ class Format(StrEnum):
     MARKDOWN = "markdown"
 
 
+class Profile(StrEnum):
+    COMPACT = "compact"
+    FULL = "full"
+
+
 @dataclass(frozen=True)
 class Common:
     """The options of every suite."""
@@ -82,6 +87,12 @@ def _gdn(
 def _graph(common: Common) -> None:
     """32 one-row matrix products, launched directly and as a graph."""
     _show(common, _run("graph", common))
+
+
+@_command("lowbit")
+def _lowbit(common: Common, profile: Profile = Profile.COMPACT) -> None:
+    """The int8 products, their gradients, and the packed state."""
+    _show(common, _run("lowbit", common, profile=profile.value))
 
 
 @_command("all")

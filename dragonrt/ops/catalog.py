@@ -1,15 +1,16 @@
 """Every family's kernels in one list. A new family adds its own catalog module here."""
 
 from dragonrt.ops.gdn import catalog as gdn
+from dragonrt.ops.lowbit import catalog as lowbit
 from dragonrt.ops.matmul import catalog as matmul
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.device import KernelConfig
 
-_FAMILIES = (gdn, matmul)
+_FAMILIES = (gdn, matmul, lowbit)
 
 
 def kernels(arch: Arch) -> list[KernelConfig]:
-    return [config for family in _FAMILIES for config in family.kernels(arch)]
+    return list(dict.fromkeys(x for family in _FAMILIES for x in family.kernels(arch)))
 
 
 def choices(arch: Arch) -> dict[str, str]:

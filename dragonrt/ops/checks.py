@@ -1,6 +1,7 @@
 """Checks for every operation. A message names the argument, what was expected and what came."""
 
 import numbers
+import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -28,6 +29,16 @@ def finite_number(name: str, value: object) -> float:
     if not abs(float(value)) <= _LARGEST_FLOAT32:
         raise ValueError(f"{name}: expected a finite number within float32's range, got {value}")
     return float(value)
+
+
+def integer(name: str, value: Any, lowest: int, highest: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}: expected an integer, got {type(value).__name__}") from None
+    if not lowest <= number <= highest:
+        raise ValueError(f"{name}: expected an integer from {lowest} to {highest}, got {number}")
+    return number
 
 
 def dtype_argument(name: str, value: Any, *allowed: DType) -> DType:

@@ -41,3 +41,8 @@ def error_limit(dtype: Any, precision: str = "highest") -> float:
     if name == "bfloat16":
         return 6e-3
     return 2e-3 if name == "float16" or precision == "fast" else 2e-5
+
+
+def gradient_error_limit(precision: str) -> float:
+    """The same for the gradients of float32 inputs."""
+    return 5e-3 if precision == "fast" else 1e-4

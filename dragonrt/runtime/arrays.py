@@ -66,9 +66,9 @@ class Layout:
     def transposed(self, *axes: int) -> "Layout":
         return self.view(tuple(self.shape[i] for i in axes), tuple(self.strides[i] for i in axes))
 
-    def batched(self) -> "Layout":
-        """With a leading axis of size one."""
-        return self.view((1, *self.shape), (0, *self.strides))
+    def batched(self, axes: int = 1) -> "Layout":
+        """With leading axes of size one."""
+        return self.view((1,) * axes + self.shape, (0,) * axes + self.strides)
 
 
 layout_of = functools.lru_cache(maxsize=4096)(Layout)

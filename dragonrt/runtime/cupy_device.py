@@ -225,7 +225,8 @@ def _entry(module: Any, name: str) -> Any:
 
 
 def _encode_tensor_map(address: int, shape: TensorMapShape) -> bytes:
-    types = cuda.CUtensorMapDataType
+    types, swizzles = cuda.CUtensorMapDataType, cuda.CUtensorMapSwizzle
+    swizzled = shape.box[0] * shape.item_bytes == 128
     by_size = {
         1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8,
         2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -240,7 +241,7 @@ def _encode_tensor_map(address: int, shape: TensorMapShape) -> bytes:
         [cuda.cuuint32_t(size) for size in shape.box],
         [cuda.cuuint32_t(1)] * len(shape.box),
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        swizzles.CU_TENSOR_MAP_SWIZZLE_128B if swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

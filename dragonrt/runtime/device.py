@@ -78,7 +78,7 @@ class KernelConfig:
 
 
 class TensorMapShape(NamedTuple):
-    """A tiled TMA descriptor with the 128-byte swizzle, less its address. Innermost axis first."""
+    """A tiled TMA descriptor less its address, innermost axis first. Lines of 128 bytes swizzle."""
 
     item_bytes: int
     sizes: Shape

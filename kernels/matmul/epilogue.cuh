@@ -1,10 +1,20 @@
-// The epilogue of MatmulPlan: c = alpha * sum + beta * c.
+// The epilogues of MatmulPlan and of split products.
 #pragma once
 
 #include "common/view.cuh"
 
 namespace matmul {
 
+// The parts of a split product are stored as they are; add_splits.cuh finishes them.
+struct Keep {
+  DEVICE auto start() const {
+    return [](auto row, int first, int size, const auto& sums) {
+      common::store_quad(row, first, size, sums);
+    };
+  }
+};
+
+// c = alpha * sum + beta * c
 struct Blend {
   float alpha, beta;
 

@@ -6,6 +6,7 @@
 // can be cut into `splits` parts, each with a c of its own.
 //
 // A Config names the types Left, Right, Output and Epilogue, and the tile, kRows by kColumns.
+// Floats that meet int8 on tensor cores are split into kPlanes bfloat16 numbers; else that is 1.
 // `epilogue.start()` gives a function that stores a quad of sums: (row of c, first, size, sums).
 #pragma once
 

@@ -1,10 +1,12 @@
-// The product of product.cuh on mma.sync (8.0), for operands of one 16-bit type or int8. Hopper
-// comes here for operands that TMA cannot load.
+// The product of product.cuh on mma.sync (8.0), for operands of one 16-bit type or int8, or for
+// floats times int8, which become bfloat16 on the way in (common/exact.cuh). Hopper comes here for
+// operands that TMA cannot load.
 //
 // A block owns a tile of c, and its eight warps 4 x 2 parts of that. A step is 64 bytes of each
 // row; loader.cuh has the loop. Sums are float32 or int32.
 #pragma once
 
+#include "common/exact.cuh"
 #include "matmul/loader.cuh"
 #include "matmul/product.cuh"
 #include "matmul/unload.cuh"
@@ -19,46 +21,80 @@ constexpr int kThreads = 32 * kWarps;
 constexpr int kPieces = 4;
 
 template <class Config>
+constexpr bool kMixed = !kSame<typename Config::Left, typename Config::Right>;
+
+template <class Config>
 union Shared {
-  using Piece = common::Packed<typename Config::Left, 16 / sizeof(typename Config::Left)>;
+  using Element = Choose<kMixed<Config>, BFloat16, typename Config::Left>;
+  using Piece = common::Packed<Element, 16 / sizeof(Element)>;
   // The spare piece puts the eight rows of a matrix in different banks.
-  struct {
-    Piece a[Config::kRows][kPieces + 1], b[Config::kColumns][kPieces + 1];
+  struct Buffer {
+    Piece a[Config::kPlanes][Config::kRows][kPieces + 1], b[Config::kColumns][kPieces + 1];
   } buffers[2];
-  Unloader<ptx::SumOf<typename Config::Left>> unloaders[kWarps];
+  Unloader<ptx::SumOf<Element>> unloaders[kWarps];
 };
+
+template <class Config, class Left, class Right>
+DEVICE void stage_step(typename Shared<Config>::Buffer& buffer, const Left& left,
+                       const Right& right) {
+  using Piece = typename Shared<Config>::Piece;
+  if constexpr (kMixed<Config>) {
+    left.deliver([&](int r, int p, const auto& floats) {
+      Piece planes[Config::kPlanes];
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        float low = floats[2 * w], high = floats[2 * w + 1];
+#pragma unroll
+        for (Piece& plane : planes) plane.word[w] = common::peel_pair(low, high);
+      }
+#pragma unroll
+      for (int plane = 0; plane < Config::kPlanes; ++plane) buffer.a[plane][r][p] = planes[plane];
+    });
+    right.deliver([&](int r, int p, const auto& codes) {
+      Piece pairs;
+#pragma unroll
+      for (int w = 0; w < 4; ++w) pairs.word[w] = common::codes_to_pair(codes.word[w / 2], w % 2);
+      buffer.b[r][p] = pairs;
+    });
+  } else {
+    left.deliver([&](int r, int p, const Piece& piece) { buffer.a[0][r][p] = piece; });
+    right.deliver([&](int r, int p, const Piece& piece) { buffer.b[r][p] = piece; });
+  }
+}
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
-  using Element = typename Config::Left;
+  using Element = typename Shared<Config>::Element;
   constexpr int kPieceTerms = 16 / sizeof(Element);
   constexpr int kDown = Config::kRows / 4 / 16, kAcross = Config::kColumns / 2 / 16;
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const Tile<Config, kPieces * kPieceTerms> tile(call, blockIdx.x);
   const int warp = common::warp(), row = warp / 2 * 16 * kDown, column = warp % 2 * 16 * kAcross;
-  Loader<Element, Config::kLeftAccess, Config::kRows, kPieces, kPieceTerms, kThreads> left;
-  Loader<Element, Config::kRightAccess, Config::kColumns, kPieces, kPieceTerms, kThreads> right;
+  Loader<typename Config::Left, Config::kLeftAccess, Config::kRows, kPieces, kPieceTerms, kThreads>
+      left;
+  Loader<typename Config::Right, Config::kRightAccess, Config::kColumns, kPieces, kPieceTerms,
+         kThreads>
+      right;
   ptx::Sums<ptx::SumOf<Element>> sums[kDown][kAcross] = {};
 
-  const auto stage = [&](int buffer) {
-    left.deliver([&](int r, int p, const auto& piece) { shared.buffers[buffer].a[r][p] = piece; });
-    right.deliver([&](int r, int p, const auto& piece) { shared.buffers[buffer].b[r][p] = piece; });
-  };
+  const auto stage = [&](int buffer) { stage_step<Config>(shared.buffers[buffer], left, right); };
   const auto multiply = [&](int buffer) {
     const auto& staged = shared.buffers[buffer];
 #pragma unroll
     for (int p = 0; p < kPieces; p += 2) {
-      ptx::Operand a[kDown];
-#pragma unroll
-      for (int i = 0; i < kDown; ++i) {
-        a[i] = ptx::load_matrices(&staged.a[row + 16 * i + lane() % 16][p + lane() / 16]);
-      }
+      ptx::Operand b[kAcross];
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
-        const ptx::Operand b = ptx::load_matrices(
+        b[j] = ptx::load_matrices(
             &staged.b[column + 16 * j + lane() / 16 * 8 + lane() % 8][p + lane() / 8 % 2]);
+      }
 #pragma unroll
-        for (int i = 0; i < kDown; ++i) sums[i][j] = ptx::mma<Element>(a[i], b, sums[i][j]);
+      for (int n = 0; n < Config::kPlanes * kDown; ++n) {
+        const int plane = n / kDown, i = n % kDown;
+        const ptx::Operand a =
+            ptx::load_matrices(&staged.a[plane][row + 16 * i + lane() % 16][p + lane() / 16]);
+#pragma unroll
+        for (int j = 0; j < kAcross; ++j) sums[i][j] = ptx::mma<Element>(a, b[j], sums[i][j]);
       }
     }
   };

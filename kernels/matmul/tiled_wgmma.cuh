@@ -16,9 +16,9 @@
 #include "common/ring.cuh"
 #include "common/tile.cuh"
 #include "matmul/product.cuh"
+#include "matmul/tensor_map.cuh"
 #include "matmul/unload.cuh"
 #include "ptx/overlap.cuh"
-#include "ptx/tma.cuh"
 
 namespace matmul::tiled_wgmma {
 
@@ -39,13 +39,6 @@ struct Shared {
   common::BarrierRing<Config::kStages> loaded, free;
 };
 
-// A tensor map has one entry along an axis whose stride is zero.
-template <class Operand, class Tile>
-DEVICE ptx::Corner corner_of(const Operand& operand, const Tile& tile, int row, int step) {
-  return {{tile.term(step), row, operand.stride[2] ? tile.segment(step) : 0,
-           operand.stride[1] ? tile.inner : 0, operand.stride[0] ? tile.outer : 0}};
-}
-
 template <class Config>
 DEVICE void load(const Call<Config>& call, Shared<Config>& shared, const ptx::TensorMap& a,
                  const ptx::TensorMap& b) {
@@ -54,8 +47,8 @@ DEVICE void load(const Call<Config>& call, Shared<Config>& shared, const ptx::Te
     const StepTile<Config> tile(call, index);
     for (int step = 0; step < tile.steps; ++step, ++count) {
       auto& stage = shared.stages[count % Config::kStages];
-      const ptx::Corner left = corner_of(call.a, tile, tile.row, step);
-      const ptx::Corner right = corner_of(call.b, tile, tile.column, step);
+      const ptx::Corner left = corner_of<false>(call.a, tile, tile.row, step);
+      const ptx::Corner right = corner_of<false>(call.b, tile, tile.column, step);
       shared.free.wait_for_predecessor(count);
       ptx::arrive_expecting(shared.loaded[count], sizeof(stage));
       ptx::load_box(stage.a, a, left, shared.loaded[count]);

@@ -10,7 +10,10 @@ namespace matmul {
 
 template <class Sum>
 struct alignas(16) Unloader {
-  Sum slab[16][32 + 8];  // the spare eight keep the stores of four rows in different banks
+  Sum slab[16][32];
+
+  // Swizzled, to keep the stores of four rows in different banks.
+  DEVICE Sum& at(int row, int column) { return slab[row][column ^ row % 4 * 8]; }
 
   // `blocks` lie side by side from (row, column) of the tile.
   template <int kBlocks, class Write>
@@ -20,7 +23,7 @@ struct alignas(16) Unloader {
 #pragma unroll
       for (int i = 0; i < 16; i += 2) {
         const Sum* pair = &blocks[j + i / 8].value[i % 8];
-        Sum& place = slab[common::fragment_row(i % 8)][i / 8 * 16 + common::fragment_column(i % 8)];
+        Sum& place = at(common::fragment_row(i % 8), i / 8 * 16 + common::fragment_column(i % 8));
         reinterpret_cast<common::Vector<Sum, 2>&>(place) = {pair[0], pair[1]};
       }
       __syncwarp();
@@ -28,7 +31,7 @@ struct alignas(16) Unloader {
 #pragma unroll 1
       for (int r = common::lane() / 8; r < 16; r += 4) {
         write(row + r, column + 16 * j + first,
-              reinterpret_cast<const common::Vector<Sum, 4>&>(slab[r][first]));
+              reinterpret_cast<const common::Vector<Sum, 4>&>(at(r, first)));
       }
       __syncwarp();
     }

@@ -28,6 +28,13 @@ DEVICE u32 round_pair(float low, float high) {
   }
   return pair;
 }
+
+DEVICE u32 subtract_bfloat16_pairs(u32 a, u32 b) {
+  constexpr u32 kMinusOnes = 0xbf80bf80;
+  u32 difference;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(difference) : "r"(b), "r"(kMinusOnes), "r"(a));
+  return difference;
+}
 #endif
 
 }  // namespace ptx

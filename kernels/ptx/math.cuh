@@ -12,6 +12,19 @@ DEVICE float exp2(float x) {
   return power;
 }
 
+// These two keep subnormal numbers, which CuPy's -ftz would flush, and are never fused.
+DEVICE float multiply(float a, float b) {
+  float product;
+  asm("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
+  return product;
+}
+
+DEVICE float divide(float a, float b) {
+  float quotient;
+  asm("div.rn.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
+  return quotient;
+}
+
 // sum plus the products of the four signed bytes of a and b.
 DEVICE int dp4a(int a, int b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));

@@ -83,3 +83,9 @@ def test_the_graph_suite():
         [],
     )
     assert "host ns/product" in report.format()
+
+
+@pytest.mark.gpu
+def test_the_lowbit_suite():
+    report = dragonrt.bench.run("lowbit", device="cuda", warmup=0, samples=1, iters=1)
+    assert (len(report.rows), report.failures) == (2 * 6 + 4 * 5 + 1 + 1, [])

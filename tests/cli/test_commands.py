@@ -79,8 +79,19 @@ def test_wrong_usage_exits_2(run, arguments, message):
 def test_bench_all_says_what_it_left_out(run, no_driver, monkeypatch):
     monkeypatch.setattr(workload, "_CPU_SECONDS", 0)
     code, out, err = run("bench", "all", "--format", "json")
-    assert (code, [report["suite"] for report in json.loads(out)]) == (0, ["gdn"])
+    assert (code, [report["suite"] for report in json.loads(out)]) == (0, ["gdn", "lowbit"])
     assert "Leaving out the graph suite" in err
+
+
+def test_bench_lowbit_reads_its_variables(run, monkeypatch):
+    monkeypatch.setenv("LOW_BIT_BENCH_WARMUP", "3")
+    monkeypatch.setenv("LOW_BIT_BENCH_SAMPLES", "9")
+    code, out, _ = run("bench", "lowbit", "--device", "cpu", "--samples", 1, "--format", "json")
+    report = json.loads(out)
+    assert (code, report["settings"]["warmup"], report["settings"]["samples"]) == (0, 3, 1)
+    assert [row["passed"] for row in report["rows"]] == [True] * 13
+    monkeypatch.setenv("LOW_BIT_BENCH_WARMUP", "many")
+    assert "LOW_BIT_BENCH_WARMUP: expected a whole number" in run("bench", "lowbit")[2]
 
 
 def test_a_result_outside_its_limit_exits_1(run, monkeypatch):

@@ -102,7 +102,7 @@ class Executor(Device):
         assert all(0 < size <= 2**32 for size in shape.sizes)
         assert all(0 <= stride < 2**40 and stride % 16 == 0 for stride in shape.strides)
         assert all(0 < size <= 256 for size in shape.box)
-        assert shape.box[0] * shape.item_bytes == 128
+        assert shape.box[0] * shape.item_bytes % 16 == 0
         padding = (0,) * (5 - len(shape.sizes))
         axes = shape.sizes, (shape.item_bytes, *shape.strides), shape.box
         fields = [n for axis in axes for n in (*axis, *padding)]

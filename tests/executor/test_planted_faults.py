@@ -7,6 +7,7 @@ from tests.backends import on_executor
 from tests.executor import Executor, KernelFaultError
 from tests.ops.gdn import test_delta_rule, test_hard_inputs
 from tests.ops.gdn.cases import MAIN
+from tests.ops.lowbit import test_products
 from tests.ops.matmul import test_plan
 
 PIPE, WARP, FAST, FMA, MMA = MAIN
@@ -21,8 +22,20 @@ def ragged(variant):
     return lambda backend: test(backend, variant, 301)
 
 
+def exact_forwards(backend):
+    test = test_products.test_forwards_are_exact_with_the_weight_prepared_or_not
+    test(backend, test_products.ALIGNED, "dp4a")
+
+
 # name: (header, right text, wrong text, test, how it fails)
 FAULTS = {
+    "swapped scales": (
+        "lowbit/epilogue.cuh",
+        "float(sum), a), b)",
+        "float(sum), b), a)",
+        exact_forwards,
+        "assert",
+    ),
     "load before the previous kernel has ended": (
         "matmul/skinny.cuh",
         "ptx::wait_for_previous_kernel();",

@@ -2,22 +2,23 @@
 
 from collections.abc import Iterator
 
-from dragonrt.ops.matmul import configs
-from dragonrt.ops.matmul.plan import EPILOGUE
+from dragonrt.ops.matmul import choose
+from dragonrt.ops.matmul.configs import Types
+from dragonrt.ops.matmul.plan import EPILOGUE, as_operands
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.arrays import dense_layout
 from dragonrt.runtime.device import KernelConfig
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
-_MULTIPROCESSORS = 132
+MULTIPROCESSORS = 132  # of the card that the listed tiles would be chosen for
 
 
 def kernel_for(
     arch: Arch, m: int, n: int, k: int, dtype: DType = BFLOAT16, output: DType = BFLOAT16
 ) -> KernelConfig:
     a, b = (dense_layout(None, (rows, k), dtype) for rows in (m, n))
-    types = configs.Types(dtype, dtype, output, EPILOGUE)
-    return configs.matmul_kernel(arch, _MULTIPROCESSORS, types, a, b)
+    types = Types(dtype, dtype, output, EPILOGUE)
+    return choose.matmul_kernel(choose.Target(arch, MULTIPROCESSORS), types, as_operands(a, b))
 
 
 def kernels(arch: Arch) -> Iterator[KernelConfig]:

@@ -1,17 +1,14 @@
-"""The matrix-product kernels' configurations, and the pure functions that pick one."""
+"""The matrix-product kernels' configurations."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from dragonrt.ops.sizes import ceil_div, round_up
-from dragonrt.runtime.arch import Arch
-from dragonrt.runtime.arrays import Layout
+from dragonrt.ops.sizes import round_up
 from dragonrt.runtime.device import KernelConfig
 from dragonrt.runtime.dtypes import INT8, DType
 
-SKINNY_ROWS = 16
-_UNLOADER_BYTES = 4 * 16 * 40
+_UNLOADER_BYTES = 4 * 16 * 32
 
 
 class Access(StrEnum):
@@ -27,15 +24,15 @@ class Types(NamedTuple):
     right: DType
     output: DType
     epilogue: str  # "family::Name", declared in kernels/family/epilogue.cuh
+    planes: int = 1  # the bfloat16 numbers that a float becomes where it meets int8
 
 
-class Shape(NamedTuple):
-    matrices: int
-    rows: int
-    columns: int
+class Box(NamedTuple):
+    """What one TMA load takes of an operand: `lines` of `items` along its dense axis."""
 
-    def tiles(self, rows: int, columns: int) -> int:
-        return self.matrices * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
+    items: int
+    lines: int
+    by_rows: bool = False  # the dense axis is the rows, not the terms
 
 
 @dataclass(frozen=True)
@@ -47,12 +44,18 @@ class Tiled(KernelConfig):
     right: DType
     output: DType
     epilogue: str
+    planes: int
     rows: int
     columns: int
 
     @property
     def step_terms(self) -> int:
-        return 64 // self.left.itemsize
+        return 64 if self.left == INT8 else 32
+
+    @property
+    def boxes(self) -> tuple[Box, ...]:
+        """Of a and b, for the kernels that use TMA. Their blocks stay resident."""
+        return ()
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class TiledFma(Loaded):
 
     @property
     def step_terms(self) -> int:
-        return 64 if self.left == self.right == INT8 else 16
+        return 64 if self.left == INT8 else 16
 
     @property
     def shared_bytes(self) -> int:
@@ -93,7 +96,7 @@ class TiledMma(Loaded):
 
     @property
     def shared_bytes(self) -> int:
-        return max(2 * 80 * (self.rows + self.columns), 8 * _UNLOADER_BYTES)
+        return max(2 * 80 * (self.planes * self.rows + self.columns), 8 * _UNLOADER_BYTES)
 
 
 @dataclass(frozen=True)
@@ -110,75 +113,44 @@ class TiledWgmma(Tiled):
         return 128 // self.left.itemsize
 
     @property
+    def boxes(self) -> tuple[Box, ...]:
+        return Box(self.step_terms, self.rows), Box(self.step_terms, self.columns)
+
+    @property
     def shared_bytes(self) -> int:
         stages = self.stages * (128 * (self.rows + self.columns) + 16)
         return round_up(stages + self.rows // 16 * _UNLOADER_BYTES, 1024)
 
 
-def access(operand: Layout) -> Access:
-    """`operand` ends in [row, term]."""
-    if (
-        without_broadcasts(operand).tileable
-        and operand.shape[-1] * operand.dtype.itemsize % 16 == 0
-    ):
-        return Access.VECTORS
-    by_row, by_term = map(abs, operand.strides[-2:])
-    return Access.ALONG_ROWS if operand.shape[-2] > 1 and by_row < by_term else Access.ALONG_TERMS
+@dataclass(frozen=True)
+class MixedWgmma(Tiled):
+    template = "matmul/mixed_wgmma"
+    stages: int
+    left_by_rows: bool
+    right_by_rows: bool
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.rows + 256
+
+    @property
+    def step_terms(self) -> int:
+        return 64
+
+    @property
+    def boxes(self) -> tuple[Box, ...]:
+        return Box(32, 64, self.left_by_rows), Box(64, 64, self.right_by_rows)
+
+    @property
+    def shared_bytes(self) -> int:
+        raw, converted = self.stages * (256 * self.rows + 64 * self.columns), 256 * self.columns
+        return raw + converted + self.rows // 16 * _UNLOADER_BYTES + 1024
 
 
-def without_broadcasts(operand: Layout) -> Layout:
-    """One entry of each leading axis whose stride is zero."""
-    leading = (
-        n if step else 1 for n, step in zip(operand.shape[:-2], operand.strides, strict=False)
-    )
-    return operand.view((*leading, *operand.shape[-2:]), operand.strides)
-
-
-def tensor_core_kernel(
-    arch: Arch, multiprocessors: int, types: Types, shape: Shape, a: Layout, b: Layout
-) -> Tiled:
-    """For operands of one type, 16-bit or int8."""
-    if arch.features["wgmma"] and all(without_broadcasts(x).tileable for x in (a, b)):
-        stages = {(128, 256): 4, (128, 128): 6, (64, 64): 6}
-        tile = largest_tile(list(stages), shape, multiprocessors)
-        return TiledWgmma(*types, *tile, stages[tile])
-    return loaded_kernel(TiledMma, multiprocessors, types, shape, a, b)
-
-
-def loaded_kernel(
-    kind: type[Loaded], multiprocessors: int, types: Types, shape: Shape, a: Layout, b: Layout
-) -> Loaded:
-    accesses = access(a), access(b)
-    tile = largest_tile([(128, 128), (64, 64)], shape, multiprocessors)
-    return kind(*types, *tile, *accesses, _resident_blocks(*accesses))
-
-
-def largest_tile(
-    tiles: list[tuple[int, int]], shape: Shape, multiprocessors: int
-) -> tuple[int, int]:
-    """The first that is more than half used and still gives most multiprocessors work."""
-    for rows, columns in tiles:
-        used = 2 * shape.rows > rows and 2 * shape.columns > columns
-        if used and 4 * shape.tiles(rows, columns) >= 3 * multiprocessors:
-            return rows, columns
-    return tiles[-1]
-
-
-def matmul_kernel(arch: Arch, multiprocessors: int, types: Types, a: Layout, b: Layout) -> Tiled:
-    """For one product of 16-bit operands."""
-    shape = Shape(1, a.shape[-2], b.shape[-2])
-    if shape.rows <= SKINNY_ROWS:
-        rows, accesses = round_up(shape.rows, 8), (access(a), access(b))
-        tuned = arch.features["mma"] and _resident_blocks(*accesses) == 2
-        # Every block reads all of a, so with more rows it pays to have half as many blocks.
-        tiles = [(1, 32), (1, 16)] if tuned and rows == 16 else [(1, 16)]
-        _, columns = largest_tile(tiles, shape._replace(rows=1), multiprocessors)
-        return Skinny(*types, rows, columns, *accesses, 2 if tuned and rows == 8 else 1)
-    if arch.features["mma"]:
-        return tensor_core_kernel(arch, multiprocessors, types, shape, a, b)
-    return loaded_kernel(TiledFma, multiprocessors, types, shape, a, b)
-
-
-def _resident_blocks(*accesses: Access) -> int:
-    """Loads of single elements need the registers of two blocks."""
-    return 2 if all(access == Access.VECTORS for access in accesses) else 1
+@dataclass(frozen=True)
+class AddSplits(KernelConfig):
+    template = "matmul/add_splits"
+    overlaps = True
+    sum: DType
+    output: DType
+    epilogue: str

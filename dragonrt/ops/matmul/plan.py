@@ -1,6 +1,5 @@
 """`dragonrt.MatmulPlan`."""
 
-import operator
 import struct
 import weakref
 from contextlib import suppress
@@ -10,7 +9,8 @@ import numpy as np
 
 from dragonrt.ops import checks
 from dragonrt.ops.host import deliver
-from dragonrt.ops.matmul import configs
+from dragonrt.ops.matmul import choose
+from dragonrt.ops.matmul.configs import Types
 from dragonrt.ops.matmul.product import MAX_SIZE, Product
 from dragonrt.reference import matmul as reference
 from dragonrt.runtime.arrays import RECORDINGS, Array, Layout, as_tensor, dense_layout
@@ -34,7 +34,9 @@ class MatmulPlan:
     def __init__(
         self, m: int, n: int, k: int, dtype: Any = "bfloat16", out_dtype: Any = None
     ) -> None:
-        self.m, self.n, self.k = _size("m", m), _size("n", n), _size("k", k)
+        self.m, self.n, self.k = (
+            checks.integer(name, size, 1, MAX_SIZE) for name, size in (("m", m), ("n", n), ("k", k))
+        )
         self.dtype = checks.dtype_argument("dtype", dtype, BFLOAT16, FLOAT16)
         out_dtype = self.dtype if out_dtype is None else out_dtype
         self.out_dtype = checks.dtype_argument("out_dtype", out_dtype, self.dtype, FLOAT32)
@@ -94,16 +96,6 @@ class MatmulPlan:
             calls[key] = device.enqueue, product.launch.submit, packed, watchers
 
 
-def _size(name: str, value: int) -> int:
-    try:
-        size = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name}: expected an integer, got {type(value).__name__}") from None
-    if not 0 < size <= MAX_SIZE:
-        raise ValueError(f"{name}: expected a size from 1 to {MAX_SIZE}, got {size}")
-    return size
-
-
 @cached_plan
 def _check(
     m: int, n: int, k: int, dtype: DType, out_dtype: DType, a: Layout, b: Layout, c: Layout
@@ -120,6 +112,11 @@ def _check(
     checks.not_broadcast("c", c)
     if device is None:
         return None
-    types = configs.Types(dtype, dtype, out_dtype, EPILOGUE)
-    config = configs.matmul_kernel(device.arch, device.multiprocessors, types, a, b)
-    return Product(device, config, *(x.batched().batched().batched() for x in (a, b, c)))
+    x = as_operands(a, b)
+    target = choose.Target(device.arch, device.multiprocessors)
+    config = choose.matmul_kernel(target, Types(dtype, dtype, out_dtype, EPILOGUE), x)
+    return Product(device, config, x, c.batched(3))
+
+
+def as_operands(a: Layout, b: Layout) -> choose.Operands:
+    return choose.Operands(a.batched(3), b.batched(3))

@@ -1,48 +1,89 @@
-"""One launch of a matrix-product kernel; kernels/matmul/product.cuh defines the product."""
+"""The launches of a matrix product; kernels/matmul/product.cuh defines it."""
 
+import dataclasses
 import struct
 
-from dragonrt.ops.matmul.configs import Shape, Tiled, TiledWgmma, without_broadcasts
-from dragonrt.ops.sizes import round_up
-from dragonrt.runtime.arrays import ALIGNMENT, Layout
+from dragonrt.ops.matmul.choose import Operands, rows_last, without_broadcasts
+from dragonrt.ops.matmul.configs import AddSplits, Box, Tiled
+from dragonrt.ops.sizes import ceil_div, round_up
+from dragonrt.runtime.arrays import ALIGNMENT, Layout, dense_layout
 from dragonrt.runtime.device import Device, TensorMapShape
+from dragonrt.runtime.dtypes import FLOAT32, INT8, INT32
 
-MAX_SIZE = 2**31 - 1024  # kernels count rows, columns and terms in 32 bits
+MAX_SIZE = 2**31 - 1024  # kernels count rows, columns, terms and tiles in 32 bits
 
 _CALL = struct.Struct("=Q5qQ5qQ5q8i")
-
-
-def shape_of(a: Layout, b: Layout) -> Shape:
-    return Shape(a.shape[0] * a.shape[1], a.shape[3], b.shape[3])
+_ADD_CALL = struct.Struct("=Q5qQ4q5i4x")
 
 
 class Product:
-    """a and b are [outer, inner, segment, row, term]; c is [split, outer, inner, row, column]."""
+    """One launch. c is [split, outer, inner, row, column]."""
 
-    def __init__(self, device: Device, config: Tiled, a: Layout, b: Layout, c: Layout) -> None:
-        splits = c.shape[0]
-        tiles = splits * shape_of(a, b).tiles(config.rows, config.columns)
-        resident = isinstance(config, TiledWgmma)
-        self._device = device
-        self.launch = device.prepare(
-            config, min(tiles, device.multiprocessors) if resident else tiles
-        )
-        self._strides = a.strides, b.strides, c.strides
+    def __init__(self, device: Device, config: Tiled, x: Operands, c: Layout) -> None:
+        a, b, splits = x.a, x.b, c.shape[0]
+        tiles = splits * x.tiles(config.rows, config.columns)
         self._sizes = *a.shape[:4], b.shape[3], a.shape[4], splits, tiles
-        self._maps = [_map_shape(a, config.rows), _map_shape(b, config.columns)] if resident else []
+        if max(self._sizes) > MAX_SIZE:
+            raise ValueError(f"expected sizes up to {MAX_SIZE}, got a product of {self._sizes[:6]}")
+        self._device = device
+        blocks = min(tiles, device.multiprocessors) if config.boxes else tiles
+        self.launch = device.prepare(config, blocks)
+        self._strides = a.strides, b.strides, c.strides
+        self._maps = list(map(_map_shape, (a, b), config.boxes))
 
     def arguments(self, a: int, b: int, c: int, epilogue: bytes) -> list[bytes]:
         """For `launch`, from the arrays' addresses and the epilogue's structure."""
         a_strides, b_strides, c_strides = self._strides
         call = _CALL.pack(a, *a_strides, b, *b_strides, c, *c_strides, *self._sizes)
-        maps = map(self._device.tensor_map, (a, b), self._maps)
-        return [call + epilogue.ljust(round_up(max(len(epilogue), 1), 8), b"\0"), *maps]
+        return [call + epilogue, *map(self._device.tensor_map, (a, b), self._maps)]
 
 
-def _map_shape(operand: Layout, box_rows: int) -> TensorMapShape:
-    operand = without_broadcasts(operand)
+def split_count(config: Tiled, x: Operands, multiprocessors: int, longest_sum: int) -> int:
+    """To fill the card, and so that no accumulator takes more than `longest_sum` terms."""
+    steps = x.a.shape[2] * ceil_div(x.a.shape[4], config.step_terms)
+    needed = ceil_div(steps, longest_sum // config.step_terms)
+    return max(needed, x.splits(config.rows, config.columns, multiprocessors))
+
+
+def split_kernels(config: Tiled) -> tuple[Tiled, AddSplits]:
+    """The kernel that stores a split product's parts, and the one that adds them up."""
+    sums = INT32 if config.left == INT8 else FLOAT32
+    parts = dataclasses.replace(config, output=sums, epilogue="matmul::Keep")
+    return parts, AddSplits(sums, config.output, config.epilogue)
+
+
+class SplitProduct:
+    """A product whose sum may be cut into parts, kept in scratch memory. c has no split axis."""
+
+    def __init__(self, device: Device, config: Tiled, x: Operands, c: Layout, splits: int) -> None:
+        self._device = device
+        self._parts = None
+        if splits == 1:
+            self._product = Product(device, config, x, c.batched())
+            return
+        # The parts lie the way c does, so that adding them reads and writes whole lines.
+        turned = c.strides[2] < c.strides[3]
+        self._c = c = c.transposed(0, 1, 3, 2) if turned else c
+        first, second = split_kernels(config)
+        self._parts = dense_layout(
+            device, (splits, *c.shape[:3], round_up(c.shape[3], 4)), first.output
+        )
+        self._product = Product(device, first, x, rows_last(self._parts) if turned else self._parts)
+        self._add = device.prepare(second, ceil_div(self._parts.size // splits, 4 * second.threads))
+
+    def enqueue(self, stream: int, a: int, b: int, c: int, epilogue: bytes) -> None:
+        if self._parts is None:
+            self._product.launch(stream, *self._product.arguments(a, b, c, epilogue))
+            return
+        parts = self._device.empty(self._parts)
+        self._product.launch(stream, *self._product.arguments(a, b, parts.address, bytes(8)))
+        views = parts.address, *self._parts.strides, c, *self._c.strides
+        self._add(stream, _ADD_CALL.pack(*views, self._parts.shape[0], *self._c.shape) + epilogue)
+
+
+def _map_shape(operand: Layout, box: Box) -> TensorMapShape:
+    operand = without_broadcasts(rows_last(operand) if box.by_rows else operand)
     pairs = zip(operand.strides[:-1], operand.shape, strict=False)
     strides = [stride if n > 1 else ALIGNMENT for stride, n in pairs]
-    item_bytes = operand.dtype.itemsize
-    box = (128 // item_bytes, box_rows, 1, 1, 1)
-    return TensorMapShape(item_bytes, operand.shape[::-1], tuple(strides[::-1]), box)
+    sizes, extent = operand.shape[::-1], (box.items, box.lines, 1, 1, 1)
+    return TensorMapShape(operand.dtype.itemsize, sizes, tuple(strides[::-1]), extent)

@@ -38,7 +38,8 @@ size_t each_element(Block& block, const void* tile, const void* encoded, const i
   size_t elements = 1;
   for (size_t axis = 0; axis < map.rank; ++axis) elements *= map.box[axis];
   const uint32_t start = shared_address(tile);
-  shared_pointer(block, start, elements * map.item_bytes, 1024);
+  const bool swizzled = map.box[0] * map.item_bytes == 128;
+  shared_pointer(block, start, elements * map.item_bytes, swizzled ? 1024 : 128);
   for (size_t i = 0; i < elements; ++i) {
     uint64_t address = map.address;
     bool in_tensor = true;
@@ -48,7 +49,8 @@ size_t each_element(Block& block, const void* tile, const void* encoded, const i
       address += index * map.strides[axis];
     }
     if (in_tensor) check_global(address, map.item_bytes, access);
-    copy(shared_pointer(block, swizzle(start + i * map.item_bytes), map.item_bytes, 1),
+    const uint32_t place = start + i * map.item_bytes;
+    copy(shared_pointer(block, swizzled ? swizzle(place) : place, map.item_bytes, 1),
          in_tensor ? reinterpret_cast<char*>(address) : nullptr, map.item_bytes);
   }
   return elements * map.item_bytes;

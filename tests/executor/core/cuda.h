@@ -23,8 +23,11 @@ inline void __syncwarp() { executor::sync_warp(); }
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
-  return __builtin_bit_cast(
-      T, executor::shuffle(mask, __builtin_bit_cast(uint32_t, value), lane & 31));
+  uint64_t bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof value);
+  bits = executor::shuffle(mask, bits, lane & 31);
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
 template <class T>
@@ -46,6 +49,13 @@ T min(T a, T b) {
 template <class T>
 T max(T a, T b) {
   return a < b ? b : a;
+}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return picked;
 }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

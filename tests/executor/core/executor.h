@@ -28,7 +28,7 @@ void wait_for_previous_kernel();
 void prefetch(const void* source, int bytes);
 
 // warp.cpp
-uint32_t shuffle(uint32_t mask, uint32_t value, int source_lane);
+uint64_t shuffle(uint32_t mask, uint64_t value, int source_lane);
 float widen_half(uint16_t bits);
 uint16_t round_to_half(float x);
 uint16_t round_to_bfloat16(float x);

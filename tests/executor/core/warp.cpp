@@ -152,10 +152,10 @@ uint16_t round_to_bfloat16(float x) {
   return kept + (dropped > 0x8000 || (dropped == 0x8000 && kept % 2));
 }
 
-uint32_t shuffle(uint32_t mask, uint32_t value, int source_lane) {
+uint64_t shuffle(uint32_t mask, uint64_t value, int source_lane) {
   if (mask != 0xffffffff) fail("only shuffles of a whole warp are modelled");
   struct Shuffle {
-    uint32_t value, result;
+    uint64_t value, result;
     int source;
   } own{value, 0, source_lane};
   run_together(

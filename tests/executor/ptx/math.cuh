@@ -7,6 +7,9 @@ namespace ptx {
 
 inline float exp2(float x) { return exp2f(x); }
 
+inline float multiply(float a, float b) { return a * b; }
+inline float divide(float a, float b) { return a / b; }
+
 inline int dp4a(int a, int b, int sum) {
   for (int shift = 0; shift < 32; shift += 8) sum = u32(sum) + i8(a >> shift) * i8(b >> shift);
   return sum;

@@ -11,6 +11,7 @@ from dragonrt.ops.gdn import configs
 from dragonrt.reference import gdn as reference
 from dragonrt.reference.accuracy import error_limit, errors
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tests import comparisons
 
 
 class Variant(NamedTuple):
@@ -54,7 +55,7 @@ MORE = [
 
 
 def variants(main=MAIN, more=MORE):
-    marked = [pytest.param(x, marks=pytest.mark.more) for x in more]
+    marked = [comparisons.more(x) for x in more]
     return pytest.mark.parametrize("variant", [*main, *marked], ids=str)
 
 
@@ -77,12 +78,6 @@ def expected(x, **options):
 def assert_close(results, references, limit):
     for result, exact in zip(results, references, strict=True):
         assert errors(result, exact).relative_l2 <= limit
-
-
-def assert_same_bits(results, others):
-    for result, other in zip(results, others, strict=True):
-        assert (result.shape, result.dtype) == (other.shape, other.dtype)
-        assert result.tobytes() == other.tobytes()
 
 
 def unit_rows(x, dtype):

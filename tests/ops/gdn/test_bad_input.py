@@ -6,7 +6,8 @@ import pytest
 import dragonrt
 from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.runtime.dtypes import FLOAT16, FLOAT32
-from tests.ops.gdn.cases import assert_same_bits, inputs
+from tests.comparisons import assert_same_bits
+from tests.ops.gdn.cases import inputs
 
 
 def zeros(*shape, dtype=FLOAT32):

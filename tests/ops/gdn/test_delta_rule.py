@@ -5,6 +5,7 @@ import pytest
 
 import dragonrt
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tests.comparisons import assert_same_bits
 from tests.ops.gdn.cases import (
     FMA_ALGORITHMS,
     MAIN,
@@ -12,7 +13,6 @@ from tests.ops.gdn.cases import (
     MORE,
     Variant,
     assert_close,
-    assert_same_bits,
     expected,
     inputs,
     variants,

@@ -6,11 +6,11 @@ import pytest
 import dragonrt
 from dragonrt.reference.accuracy import errors
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
+from tests.comparisons import assert_same_bits
 from tests.ops.gdn.cases import (
     MMA,
     Variant,
     assert_close,
-    assert_same_bits,
     expected,
     inputs,
     unit_rows,

@@ -12,13 +12,13 @@ import dragonrt
 from dragonrt.bench.gdn_inputs import DeltaRuleInputs, Generator
 from dragonrt.bench.timing import captured
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
+from tests.comparisons import assert_same_bits
 from tests.ops.gdn.cases import (
     MAIN,
     MMA,
     MORE,
     Variant,
     assert_close,
-    assert_same_bits,
     expected,
     inputs,
     variants,

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import dragonrt
-from tests.ops.gdn.cases import assert_close, assert_same_bits, expected, inputs, variants
+from tests.comparisons import assert_same_bits
+from tests.ops.gdn.cases import assert_close, expected, inputs, variants
 from tests.views import (
     every_second,
     from_element_one,

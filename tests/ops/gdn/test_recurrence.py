@@ -7,7 +7,8 @@ import dragonrt
 from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.reference import gdn as reference
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from tests.ops.gdn.cases import MAIN, MMA, Variant, assert_close, assert_same_bits, variants
+from tests.comparisons import assert_same_bits
+from tests.ops.gdn.cases import MAIN, MMA, Variant, assert_close, variants
 from tests.views import every_second, from_element_one, transposed
 
 FAST = Variant("chunk_mma", FLOAT32, "fast")

@@ -10,13 +10,10 @@ from dragonrt.reference.accuracy import errors
 from dragonrt.reference.matmul import matmul
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests import views
+from tests.comparisons import more
 
 # Rounding the result is all the error there is.
 LIMITS = {BFLOAT16: 2.5e-3, FLOAT16: 3e-4, FLOAT32: 2e-5}
-
-
-def more(*values):
-    return pytest.param(*values, marks=pytest.mark.more)
 
 
 def operands(m, n, k, dtype=BFLOAT16, out_dtype=BFLOAT16, seed=0):
@@ -103,7 +100,7 @@ def test_a_remembered_call_follows_its_arrays_and_numbers(backend):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ((0, 1, 1), ValueError, "m: expected a size from 1"),
+        ((0, 1, 1), ValueError, "m: expected an integer from 1"),
         ((1, 1.0, 1), TypeError, "n: expected an integer, got float"),
         ((1, 1, 1, "float32"), TypeError, "dtype: expected bfloat16 or float16, got 'float32'"),
         ((1, 1, 1, "bf16"), TypeError, "dtype: expected bfloat16 or float16, got 'bf16'"),

@@ -1,0 +1,87 @@
+"""Every low-bit product as one tiled matrix product, its axes named by letters."""
+
+import struct
+from typing import NamedTuple
+
+from dragonrt.ops.lowbit.configs import EPILOGUE, RAW_DP4A
+from dragonrt.ops.lowbit.operands import Scale
+from dragonrt.ops.matmul import choose
+from dragonrt.ops.matmul.configs import Tiled, Types
+from dragonrt.ops.matmul.product import SplitProduct, split_count
+from dragonrt.runtime.arrays import Layout
+from dragonrt.runtime.device import Device
+from dragonrt.runtime.dtypes import INT8
+
+LONGEST_INTEGER_SUM = 131_071  # one more product of -128 and -128 would wrap int32
+# Tensor cores truncate as they accumulate, which biases a sum by up to 3e-9 a term.
+_LONGEST_FLOAT_SUM = 8192
+
+
+class Contraction(NamedTuple):
+    """The axes of a, b and the result, and those that play each role of matmul/product.cuh.
+
+    `roles` lists outer, inner, segment, row, column and term. "_" is an axis of size one.
+    """
+
+    a: str
+    b: str
+    c: str
+    roles: str
+
+    def arrange(self, a: Layout, b: Layout, c: Layout) -> tuple[choose.Operands, Layout]:
+        """An array that lacks an axis, or has one entry of it, is shared along it."""
+        named = (self.a, a), (self.b, b), (self.c, c)
+        sizes = {"_": 1}
+        for letters, layout in named:
+            for letter, size in zip(letters, layout.shape, strict=True):
+                sizes[letter] = size if sizes.get(letter, 1) == 1 else sizes[letter]
+        # Batch rows and tokens are interchangeable; tiles are fuller along the longer of the two.
+        swap = str.maketrans("bt", "tb") if sizes["b"] > sizes["t"] else {}
+        outer, inner, segment, row, column, term = list(self.roles.translate(swap))
+        lead = outer + inner
+        orders = lead + segment + row + term, lead + segment + column + term, lead + row + column
+        views = []
+        for (letters, layout), order in zip(named, orders, strict=True):
+            axes = zip(letters, layout.shape, layout.strides, strict=True)
+            strides = {letter: stride for letter, size, stride in axes if size > 1}
+            shape = tuple(sizes[letter] for letter in order)
+            views.append(layout.view(shape, tuple(strides.get(letter, 0) for letter in order)))
+        return choose.Operands(views[0], views[1], may_split=True), views[2]
+
+
+def configure(
+    target: choose.Target, x: choose.Operands, c: Layout, algorithm: str, planes: int = 1
+) -> tuple[Tiled, int]:
+    """The kernel, and the parts that its sum is cut into."""
+    if algorithm == "raw":
+        return RAW_DP4A, 1
+    tensor_cores = target.arch.features["mma"]
+    if algorithm == "mma" and not tensor_cores:
+        raise ValueError(
+            f"algorithm: 'mma' cannot serve this call: it needs compute_80, and the architecture "
+            f"is {target.arch}"
+        )
+    on_tensor_cores = tensor_cores and algorithm in ("auto", "mma")
+    kernel = choose.tensor_core_kernel if on_tensor_cores else choose.multiply_add_kernel
+    config = kernel(target, Types(x.a.dtype, INT8, c.dtype, EPILOGUE, planes), x)
+    longest = LONGEST_INTEGER_SUM if x.a.dtype == INT8 else _LONGEST_FLOAT_SUM
+    return config, split_count(config, x, target.multiprocessors, longest)
+
+
+def plan(
+    device: Device,
+    axes: Contraction,
+    layouts: tuple[Layout, Layout, Layout],
+    algorithm: str,
+    planes: int = 1,
+) -> SplitProduct:
+    x, c = axes.arrange(*layouts)
+    target = choose.Target(device.arch, device.multiprocessors)
+    config, splits = configure(target, x, c, algorithm, planes)
+    return SplitProduct(device, config, x, c, splits)
+
+
+def epilogue(first: Scale, second: Scale, relu_threshold: float | None = None) -> bytes:
+    """As lowbit::Rescale."""
+    relu = struct.pack("=fi", relu_threshold or 0.0, relu_threshold is not None)
+    return first.pack() + second.pack() + relu

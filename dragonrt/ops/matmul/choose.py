@@ -1,0 +1,122 @@
+"""Pure functions from a product's layouts to the kernel for it.
+
+Operands are [outer, inner, segment, row, term], as in kernels/matmul/product.cuh.
+"""
+
+from typing import NamedTuple
+
+from dragonrt.ops.matmul.configs import (
+    Access,
+    Loaded,
+    MixedWgmma,
+    Skinny,
+    Tiled,
+    TiledFma,
+    TiledMma,
+    TiledWgmma,
+    Types,
+)
+from dragonrt.ops.sizes import ceil_div, round_up
+from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.arrays import Layout
+from dragonrt.runtime.dtypes import FLOAT32, INT8
+
+SKINNY_ROWS = 16
+# Tiles from the largest to the smallest, with their stages.
+_WGMMA_TILES = {(128, 256): 4, (128, 128): 6, (64, 64): 6}
+_MIXED_TILES = {(128, 256): 3, (64, 64): 4}
+_LOADED_TILES = [(128, 128), (64, 64)]
+# A split has to be worth the kernel that adds it up: this many bytes of terms for each tile row.
+_SPLIT_BYTES_PER_ROW = 16
+
+
+class Target(NamedTuple):
+    arch: Arch
+    multiprocessors: int
+
+
+class Operands(NamedTuple):
+    a: Layout
+    b: Layout
+    may_split: bool = False
+
+    def tiles(self, rows: int, columns: int) -> int:
+        outers, inners, _, all_rows, _ = self.a.shape
+        return outers * inners * ceil_div(all_rows, rows) * ceil_div(self.b.shape[3], columns)
+
+    def splits(self, rows: int, columns: int, multiprocessors: int) -> int:
+        """Enough to give every multiprocessor a tile, if the sum is long enough."""
+        term_bytes = self.a.shape[2] * self.a.shape[4] * self.a.dtype.itemsize
+        worthwhile = term_bytes // (_SPLIT_BYTES_PER_ROW * rows) if self.may_split else 1
+        return max(1, min(worthwhile, multiprocessors // max(self.tiles(rows, columns), 1)))
+
+    def largest_tile(self, tiles: list[tuple[int, int]], multiprocessors: int) -> tuple[int, int]:
+        """The first that is more than half used and still gives most multiprocessors work."""
+        for rows, columns in tiles:
+            used = 2 * self.a.shape[3] > rows and 2 * self.b.shape[3] > columns
+            blocks = self.tiles(rows, columns) * self.splits(rows, columns, multiprocessors)
+            if used and 4 * blocks >= 3 * multiprocessors:
+                return rows, columns
+        return tiles[-1]
+
+
+def without_broadcasts(operand: Layout) -> Layout:
+    """One entry of each leading axis whose stride is zero."""
+    pairs = zip(operand.shape[:3], operand.strides, strict=False)
+    return operand.view(
+        (*(n if step else 1 for n, step in pairs), *operand.shape[3:]), operand.strides
+    )
+
+
+def rows_last(operand: Layout) -> Layout:
+    return operand.transposed(0, 1, 2, 4, 3)
+
+
+def tileable(operand: Layout) -> bool:
+    return operand.size > 0 and without_broadcasts(operand).tileable
+
+
+def access(operand: Layout) -> Access:
+    if tileable(operand) and operand.shape[4] % (16 if operand.dtype == INT8 else 8) == 0:
+        return Access.VECTORS
+    by_row, by_term = map(abs, operand.strides[3:])
+    return Access.ALONG_ROWS if operand.shape[3] > 1 and by_row < by_term else Access.ALONG_TERMS
+
+
+def tensor_core_kernel(target: Target, types: Types, x: Operands) -> Tiled:
+    """For operands of one type, 16-bit or int8, or for floats times int8."""
+    if target.arch.features["wgmma"]:
+        by_terms = tileable(x.a), tileable(x.b)
+        if types.left == types.right and all(by_terms):
+            tile = x.largest_tile(list(_WGMMA_TILES), target.multiprocessors)
+            return TiledWgmma(*types, *tile, _WGMMA_TILES[tile])
+        if types.left == FLOAT32 and all(tileable(m) or tileable(rows_last(m)) for m in x[:2]):
+            tile = x.largest_tile(list(_MIXED_TILES), target.multiprocessors)
+            return MixedWgmma(*types, *tile, _MIXED_TILES[tile], not by_terms[0], not by_terms[1])
+    return _loaded_kernel(TiledMma, target, types, x)
+
+
+def multiply_add_kernel(target: Target, types: Types, x: Operands) -> Tiled:
+    """dp4a where both operands are int8."""
+    return _loaded_kernel(TiledFma, target, types._replace(planes=1), x)
+
+
+def matmul_kernel(target: Target, types: Types, x: Operands) -> Tiled:
+    """For one product of 16-bit operands."""
+    tensor_cores = target.arch.features["mma"]
+    if x.a.shape[3] > SKINNY_ROWS:
+        return (tensor_core_kernel if tensor_cores else multiply_add_kernel)(target, types, x)
+    rows, accesses = round_up(x.a.shape[3], 8), (access(x.a), access(x.b))
+    tuned = tensor_cores and set(accesses) == {Access.VECTORS}
+    # Every block reads all of a, so with more rows it pays to have half as many blocks.
+    tiles = [(16, 32), (16, 16)] if tuned and rows == 16 else [(8, 16)]
+    _, columns = x.largest_tile(tiles, target.multiprocessors)
+    return Skinny(*types, rows, columns, *accesses, 2 if tuned and rows == 8 else 1)
+
+
+def _loaded_kernel(kind: type[Loaded], target: Target, types: Types, x: Operands) -> Loaded:
+    accesses = access(x.a), access(x.b)
+    tile = x.largest_tile(_LOADED_TILES, target.multiprocessors)
+    # Loads of single elements, and planes, need the registers of two blocks.
+    resident = 2 if set(accesses) == {Access.VECTORS} and types.left == types.right else 1
+    return kind(*types, *tile, *accesses, resident)

@@ -1,0 +1,79 @@
+// An array of any rank and strides, addressed by the row-major number of its elements.
+#pragma once
+
+#include "common/element.cuh"
+
+namespace common {
+
+// Packed by dragonrt/ops/flat.py, which merges the axes that it can. kDense promises one dense
+// axis, aligned to 16 bytes.
+template <class Element, bool kDense>
+struct Flat {
+  static constexpr int kMaxRank = 8;
+  const Element* data;
+  i64 count;
+  i64 rank;
+  i64 size[kMaxRank], stride[kMaxRank];  // innermost first; strides in bytes
+
+  DEVICE Element operator[](i64 index) const {
+    if constexpr (kDense) return data[index];
+    i64 offset = 0;
+#pragma unroll
+    for (int axis = 0; axis < kMaxRank; ++axis) {
+      if (axis + 1 == rank)
+        return *(const Element*)((const char*)data + offset + index * stride[axis]);
+      offset += index % size[axis] * stride[axis];
+      index /= size[axis];
+    }
+    return {};
+  }
+
+  // Elements `first` to `first + 3`, zero past the end; `first` is a multiple of four.
+  DEVICE Vector<Element, 4> quad(i64 first) const {
+    if (kDense && first + 4 <= count) return *(const Vector<Element, 4>*)(data + first);
+    Vector<Element, 4> quad = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first + i < count) quad.at[i] = (*this)[first + i];
+    }
+    return quad;
+  }
+};
+
+// Into a dense, aligned array of `count` elements.
+template <class Element>
+DEVICE void store_flat(Element* data, i64 first, i64 count, const Vector<Element, 4>& quad) {
+  if (first + 4 <= count) {
+    *(Vector<Element, 4>*)(data + first) = quad;
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first + i < count) data[first + i] = quad.at[i];
+    }
+  }
+}
+
+// An element-wise kernel works in spans of 4,096 elements, four quads to each of 256 threads.
+constexpr int kSpanThreads = 256;
+constexpr int kSpanQuads = 4;
+constexpr int kSpan = 4 * kSpanQuads * kSpanThreads;
+
+// Calls visit(first, quad) for the thread's quads, those past the end too, after loading them all.
+template <class Element, bool kDense, class Visit>
+DEVICE void visit_span(const Flat<Element, kDense>& flat, i64 span, Visit visit) {
+  const i64 first = span * kSpan + 4 * threadIdx.x;
+  Vector<Element, 4> quads[kSpanQuads];
+  if (kDense && (span + 1) * kSpan <= flat.count) {
+#pragma unroll
+    for (int i = 0; i < kSpanQuads; ++i) {
+      quads[i] = ((const Vector<Element, 4>*)(flat.data + first))[i * kSpanThreads];
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kSpanQuads; ++i) quads[i] = flat.quad(first + 4 * i * kSpanThreads);
+  }
+#pragma unroll
+  for (int i = 0; i < kSpanQuads; ++i) visit(first + 4 * i * kSpanThreads, quads[i]);
+}
+
+}  // namespace common

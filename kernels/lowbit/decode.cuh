@@ -1,0 +1,45 @@
+// Codes times their scales: `dequantize` with one scale, `unpack_state` with one for each run of
+// `run` codes. A block owns a span of common/flat.cuh.
+#pragma once
+
+#include "common/flat.cuh"
+#include "lowbit/codes.cuh"
+#include "ptx/overlap.cuh"
+
+namespace lowbit::decode {
+
+enum Runs { kOneScale, kPowerOfTwo, kAnyLength };  // a power of two from 4 on
+
+template <class Config>
+struct Call {
+  common::Flat<i8, Config::kDense> codes;
+  float* out;
+  Scale scale;  // of the first run
+  i64 scale_stride;
+  i64 run, log2_run;
+};
+
+template <class Config>
+DEVICE float scale_of(const Call<Config>& call, i64 index) {
+  if constexpr (Config::kRuns == kOneScale) return call.scale.load();
+  index = min(index, call.codes.count - 1);
+  const i64 number = Config::kRuns == kPowerOfTwo ? index >> call.log2_run : index / call.run;
+  return *(const float*)((const char*)call.scale.place + number * call.scale_stride);
+}
+
+template <class Config>
+DEVICE void run(const Call<Config>& call) {
+  ptx::wait_for_previous_kernel();
+  common::visit_span(call.codes, blockIdx.x, [&](i64 first, const auto& codes) {
+    const float shared_scale = scale_of(call, first);
+    common::Vector<float, 4> x;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float scale = Config::kRuns == kAnyLength ? scale_of(call, first + i) : shared_scale;
+      x.at[i] = ptx::multiply(codes.at[i], scale);
+    }
+    common::store_flat(call.out, first, call.codes.count, x);
+  });
+}
+
+}  // namespace lowbit::decode

@@ -1,0 +1,27 @@
+// The baseline for the forward products: a thread for each output, dp4a over packed words straight
+// from device memory. The terms of matmul/product.cuh are words here, and a tile is 128 columns of
+// a row.
+#pragma once
+
+#include "matmul/product.cuh"
+#include "ptx/math.cuh"
+#include "ptx/overlap.cuh"
+
+namespace lowbit::raw_dp4a {
+
+template <class Config>
+DEVICE void run(const matmul::Call<Config>& call) {
+  const matmul::Tile<Config, 1> tile(call, blockIdx.x);
+  const int column = tile.column + threadIdx.x;
+  ptx::wait_for_previous_kernel();
+  if (column >= call.columns) return;
+  int sum = 0;
+  for (int segment = 0; segment < call.segments; ++segment) {
+    const auto a = call.a[tile.outer][tile.inner][segment][tile.row];
+    const auto b = call.b[tile.outer][tile.inner][segment][column];
+    for (int word = 0; word < call.terms; ++word) sum = ptx::dp4a(a[word], b[word], sum);
+  }
+  call.c[0][tile.outer][tile.inner][tile.row][column] = call.epilogue.start_single()(sum);
+}
+
+}  // namespace lowbit::raw_dp4a

@@ -1,0 +1,43 @@
+// Adds up the parts of a split product, in order, and applies its epilogue. Integer parts are added
+// in 64 bits, so a sum of any length is exact. A thread owns one quad of the result.
+#pragma once
+
+#include "common/view.cuh"
+#include "common/warp.cuh"
+#include "ptx/overlap.cuh"
+
+namespace matmul::add_splits {
+
+constexpr int kThreads = 256;
+
+template <class Config>
+struct Call {
+  common::View<const typename Config::Sum, 5> parts;  // [split, outer, inner, row, column]
+  common::View<typename Config::Output, 4> c;         // the rows of `parts` are whole quads
+  int splits, outers, inners, rows, columns, unused;
+  typename Config::Epilogue epilogue;
+};
+
+template <class Config>
+DEVICE void run(const Call<Config>& call) {
+  using Sum = typename Config::Sum;
+  const u32 quads = common::ceil_div(call.columns, 4);
+  const u64 index = u64(blockIdx.x) * kThreads + threadIdx.x;
+  const u32 line = index / quads, matrix = line / call.rows;
+  const int first = 4 * (index - u64(line) * quads), row = line % call.rows;
+  const int inner = matrix % call.inners, outer = matrix / call.inners;
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  if (outer >= call.outers) return;
+  const auto store = call.epilogue.start();
+  common::Vector<Choose<kSame<Sum, int>, i64, float>, 4> total = {};
+#pragma unroll 4
+  for (int split = 0; split < call.splits; ++split) {
+    const auto part = (const common::Vector<Sum, 4>&)call.parts[split][outer][inner][row][first];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) total.at[i] += part.at[i];
+  }
+  store(call.c[outer][inner][row], first, call.columns, total);
+}
+
+}  // namespace matmul::add_splits

@@ -1,0 +1,232 @@
+// The product of product.cuh for float32 times int8 on wgmma and TMA (9.0). Either operand may be
+// dense along its rows or along its terms.
+//
+// Codes are exact in bfloat16, and a float is the sum of kPlanes of them (common/exact.cuh), so a
+// step of 64 terms is kPlanes bfloat16 products. Blocks stay resident and take tiles in turn.
+//
+//     one warpgroup for each 64 rows   splits its floats in registers, multiplies, stores its sums
+//     one warpgroup                    converts the codes
+//     one thread of a last warpgroup   loads both operands as they are
+//
+//     barrier          arrivals                               waited on by
+//     loaded           the loader + the bytes                 converting and multiplying warps
+//     raw_free         each converting and multiplying warp   the loader
+//     converted        each converting thread                 multiplying warps
+//     converted_free   each multiplying warp                  converting warps
+//
+// Two multiplying warpgroups fall out of step, so that one splits while the other's products run.
+#pragma once
+
+#include "common/exact.cuh"
+#include "common/ring.cuh"
+#include "common/tile.cuh"
+#include "matmul/product.cuh"
+#include "matmul/tensor_map.cuh"
+#include "matmul/unload.cuh"
+#include "ptx/overlap.cuh"
+#include "ptx/registers.cuh"
+
+namespace matmul::mixed_wgmma {
+
+constexpr int kTerms = 64;
+constexpr int kConvertedSlots = 2;
+
+template <class Config>
+constexpr int kMultiplyingWarps = Config::kRows / 16;
+template <class Config>
+constexpr int kThreads = 32 * kMultiplyingWarps<Config> + 2 * 128;
+
+// 64 lines of 32 floats, swizzled like a common::Tile. A line runs along the operand's dense axis.
+struct alignas(1024) FloatTile {
+  float stored[64][32];
+
+  DEVICE const float& at(int line, int i) const { return stored[line][i ^ line % 8 * 4]; }
+};
+
+template <class Config>
+struct Shared {
+  static constexpr int kCodeTiles = Config::kColumns / 64;
+  struct Raw {
+    FloatTile floats[Config::kRows / 64][2];
+    common::Tile::Piece codes[kCodeTiles][64 * 4];  // 64 lines of 64 codes
+  } raw[Config::kStages];
+  common::Tile codes[kConvertedSlots][kCodeTiles];
+  Unloader<float> unloaders[kMultiplyingWarps<Config>];
+  common::BarrierRing<Config::kStages> loaded, raw_free;
+  common::BarrierRing<kConvertedSlots> converted, converted_free;
+};
+
+// Calls step(tile, its step, the count of steps so far) for all of the block's tiles.
+template <class Config, class Step>
+DEVICE void each_step(const Call<Config>& call, Step step) {
+  u32 count = 0;
+  for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
+    const Tile<Config, kTerms> tile(call, index);
+    for (int s = 0; s < tile.steps; ++s) step(tile, s, count++);
+  }
+}
+
+template <class Config>
+DEVICE void load(const Call<Config>& call, Shared<Config>& shared, const ptx::TensorMap& a,
+                 const ptx::TensorMap& b) {
+  each_step(call, [&](const auto& tile, int step, u32 count) {
+    auto& raw = shared.raw[count % Config::kStages];
+    const ptx::Corner left = corner_of<Config::kLeftByRows>(call.a, tile, tile.row, step);
+    const ptx::Corner right = corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
+    shared.raw_free.wait_for_predecessor(count);
+    ptx::arrive_expecting(shared.loaded[count], sizeof(raw));
+#pragma unroll
+    for (int i = 0; i < Config::kRows / 32; ++i) {
+      ptx::Corner corner = left;
+      corner.at[Config::kLeftByRows ? 0 : 1] += i / 2 * 64;
+      corner.at[0] += i % 2 * 32;
+      ptx::load_box(&raw.floats[i / 2][i % 2], a, corner, shared.loaded[count]);
+    }
+#pragma unroll
+    for (int j = 0; j < Shared<Config>::kCodeTiles; ++j) {
+      ptx::Corner corner = right;
+      corner.at[Config::kRightByRows ? 0 : 1] += 64 * j;
+      ptx::load_box(raw.codes[j], b, corner, shared.loaded[count]);
+    }
+  });
+}
+
+// Lines stay lines: wgmma takes a 16-bit operand either way round.
+template <class Config>
+DEVICE void convert(const Call<Config>& call, Shared<Config>& shared) {
+  constexpr int kPieces = 2 * Shared<Config>::kCodeTiles;
+  const int thread = threadIdx.x % 128;
+  each_step(call, [&](const auto&, int, u32 count) {
+    shared.loaded.wait(count);
+    common::Tile::Piece codes[kPieces];
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      codes[i] = shared.raw[count % Config::kStages].codes[i / 2][i % 2 * 128 + thread];
+    }
+    shared.converted_free.wait_for_predecessor(count);
+#pragma unroll
+    for (int i = 0; i < 2 * kPieces; ++i) {
+      const int source = i / 2, half = i % 2;
+      common::Tile::Piece pairs;
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        pairs.at[p] = common::codes_to_pair(codes[source].at[2 * half + p / 2], p % 2);
+      }
+      common::Tile& tile = shared.codes[count % kConvertedSlots][source / 2];
+      tile.piece(source % 2 * 32 + thread / 4, thread % 4 * 2 + half) = pairs;
+    }
+    ptx::fence_async_proxy();
+    ptx::arrive(shared.converted[count]);
+    __syncwarp();
+    ptx::arrive(shared.raw_free[count], lane() == 0);
+  });
+}
+
+// Which of a warp's 16 rows stands in row r of its fragments. Taking them as 0, 2, 4, 6, 1, 3, ...
+// keeps the 8-byte loads of half a warp in different banks.
+DEVICE int shuffled_row(int r) { return r / 8 * 8 + r % 4 * 2 + r / 4 % 2; }
+
+template <class Config>
+DEVICE void load_planes(ptx::Operand (&planes)[4 * Config::kPlanes], const FloatTile (&floats)[2],
+                        int warp) {
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const int j = i / 4, pair = i % 4;
+    const int row = warp % 4 * 16 + shuffled_row(common::fragment_row(2 * pair));
+    const int column = common::fragment_column(2 * pair);
+    common::Vector<float, 2> x;
+    if constexpr (Config::kLeftByRows) {
+      const FloatTile& tile = floats[warp % 4 / 2];
+      x = {tile.at(16 * j + column, row % 32), tile.at(16 * j + column + 1, row % 32)};
+    } else {
+      x = (const common::Vector<float, 2>&)floats[j / 2].at(row, j % 2 * 16 + column);
+    }
+#pragma unroll
+    for (int p = 0; p < Config::kPlanes; ++p) {
+      planes[j * Config::kPlanes + p].pair[pair] = common::peel_pair(x.at[0], x.at[1]);
+    }
+  }
+}
+
+template <class Config>
+DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp) {
+  // One instruction must fit the 128 registers that a thread of the large block starts with.
+  constexpr int kPartColumns = Config::kColumns < 128 ? Config::kColumns : 128;
+  constexpr int kParts = Config::kColumns / kPartColumns;
+  u32 count = 0;
+  for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
+    const Tile<Config, kTerms> tile(call, index);
+    const auto write = tile.writer();
+    ptx::Accumulator sums[kParts][kPartColumns / 16] = {};
+    for (int step = 0; step < tile.steps; ++step, ++count) {
+      ptx::Operand planes[4 * Config::kPlanes];
+      shared.loaded.wait(count);
+      load_planes<Config>(planes, shared.raw[count % Config::kStages].floats[warp / 4], warp);
+      ptx::pin(planes);
+      __syncwarp();
+      ptx::arrive(shared.raw_free[count], lane() == 0);
+
+      const u64 codes = shared.codes[count % kConvertedSlots]->descriptor();
+      shared.converted.wait(count);
+#pragma unroll
+      for (auto& part : sums) ptx::pin(part);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < 4 * Config::kPlanes; ++i) {
+        const int j = i / Config::kPlanes;
+        const int along =
+            Config::kRightByRows ? common::Tile::row_step(j) : common::Tile::column_step(j);
+#pragma unroll
+        for (int n = 0; n < kParts; ++n) {
+          const int across = common::Tile::column_step(n * kPartColumns / 16);
+          ptx::wgmma<BFloat16, true, Config::kRightByRows>(sums[n], planes[i],
+                                                           codes + along + across);
+        }
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+#pragma unroll
+      for (auto& part : sums) ptx::pin(part);
+      ptx::arrive(shared.converted_free[count], lane() == 0);
+    }
+#pragma unroll
+    for (int n = 0; n < kParts; ++n) {
+      shared.unloaders[warp].unload(sums[n], 0, n * kPartColumns,
+                                    [&](int r, int column, const auto& quad) {
+                                      write(16 * warp + shuffled_row(r), column, quad);
+                                    });
+    }
+  }
+}
+
+template <class Config>
+DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::TensorMap& b) {
+  constexpr int kMultiplying = kMultiplyingWarps<Config>;
+  constexpr bool kLarge = kThreads<Config> == 512;  // else every thread has enough registers
+  auto& shared = ptx::shared_memory<Shared<Config>>();
+  const int warp = common::warp();
+  if (threadIdx.x < Config::kStages) {
+    ptx::mbarrier_init(shared.loaded[threadIdx.x], 1);
+    ptx::mbarrier_init(shared.raw_free[threadIdx.x], kMultiplying + 4);
+    if (threadIdx.x < kConvertedSlots) {
+      ptx::mbarrier_init(shared.converted[threadIdx.x], 128);
+      ptx::mbarrier_init(shared.converted_free[threadIdx.x], kMultiplying);
+    }
+    ptx::fence_async_proxy();
+  }
+  __syncthreads();
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  if (warp < kMultiplying) {
+    if constexpr (kLarge) ptx::grow_registers<208>();
+    multiply(call, shared, warp);
+  } else if (warp < kMultiplying + 4) {
+    if constexpr (kLarge) ptx::shrink_registers<64>();
+    convert(call, shared);
+  } else {
+    if constexpr (kLarge) ptx::shrink_registers<32>();
+    if (threadIdx.x == kThreads<Config> - 128) load(call, shared, a, b);
+  }
+}
+
+}  // namespace matmul::mixed_wgmma

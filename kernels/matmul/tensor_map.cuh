@@ -1,0 +1,17 @@
+// Where a tile's step lies in an operand's tensor map (9.0). The map's axes are the operand's in
+// reverse, except that with kByRows the rows, being dense, come first. It has one entry along an
+// axis whose stride is zero.
+#pragma once
+
+#include "ptx/tma.cuh"
+
+namespace matmul {
+
+template <bool kByRows, class Operand, class Tile>
+DEVICE ptx::Corner corner_of(const Operand& operand, const Tile& tile, int row, int step) {
+  const int term = tile.term(step);
+  return {{kByRows ? row : term, kByRows ? term : row, operand.stride[2] ? tile.segment(step) : 0,
+           operand.stride[1] ? tile.inner : 0, operand.stride[0] ? tile.outer : 0}};
+}
+
+}  // namespace matmul

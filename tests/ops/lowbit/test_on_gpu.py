@@ -1,0 +1,82 @@
+"""Full sizes, and a layer in a graph."""
+
+import numpy as np
+import pytest
+
+import dragonrt
+from dragonrt import lowbit
+from dragonrt.reference import lowbit as reference
+from dragonrt.reference.accuracy import errors
+
+pytestmark = pytest.mark.gpu
+
+
+def codes(cupy, seed, *shape, low=-128):
+    return lowbit.Quantized(
+        cupy.random.default_rng(seed).integers(low, 128, shape).astype("i1"), 0.01
+    )
+
+
+def wide(q):
+    return q.codes.astype(float)
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "dp4a"])
+@pytest.mark.parametrize(
+    ("batch", "tokens", "latent"), [(4, 500, 4112), (1, 70_000, 48), (8, 128, 128)]
+)
+def test_forwards(cupy, algorithm, batch, tokens, latent):
+    x, w = codes(cupy, 0, batch, 1, tokens, 256), codes(cupy, 1, 4, 256, latent)
+    y, u = codes(cupy, 2, batch, 4, tokens, latent), codes(cupy, 3, 4 * latent, 256)
+    exact = reference.rescale(reference.lowrank(wide(x), wide(w)), 0.01, 0.01)
+    assert (lowbit.lowrank_projection(x, w, algorithm=algorithm) == exact).all()
+    sums = reference.decoder_tail(wide(y), wide(u).reshape(4, latent, 256))
+    assert (
+        lowbit.decoder_tail(y, u, algorithm=algorithm) == reference.rescale(sums, 0.01, 0.01)
+    ).all()
+
+
+# Positive terms are the worst case for accumulators that truncate.
+@pytest.mark.parametrize(("precision", "limit"), [("highest", 1e-4), ("fast", 5e-3)])
+@pytest.mark.parametrize(("batch", "tokens", "latent"), [(4, 1000, 8208), (1, 70_000, 48)])
+def test_gradients_of_long_positive_sums(cupy, precision, limit, batch, tokens, latent):
+    x, w = codes(cupy, 0, batch, 1, tokens, 256, low=0), codes(cupy, 1, 4, 256, latent, low=0)
+    grad = cupy.random.default_rng(2).random((batch, 4, tokens, latent), dtype=np.float32)
+    exact = 0.01 * reference.lowrank_grad_input(grad.astype(float), wide(w), 1)
+    first = lowbit.lowrank_grad_input(grad, w, 1, precision=precision)
+    assert errors(first, exact).relative_l2 <= limit
+    assert (first == lowbit.lowrank_grad_input(grad, w, 1, precision=precision)).all()
+    exact = 0.01 * reference.grad_weight(wide(x), grad.astype(float))
+    assert (
+        errors(lowbit.lowrank_grad_weight(x, grad, precision=precision), exact).relative_l2 <= limit
+    )
+
+
+def test_past_two_to_the_31_elements(cupy):
+    if cupy.cuda.runtime.memGetInfo()[0] < 24e9:
+        pytest.skip("needs 24 GB of GPU memory")
+    x, w = codes(cupy, 0, 1, 1, 70_000, 64), codes(cupy, 1, 4, 64, 8192)
+    result = lowbit.lowrank_projection(x, w, out_dtype="bfloat16")
+    exact = reference.rescale(wide(x)[0, 0, -8:] @ wide(w)[-1], 0.01, 0.01).astype(result.dtype)
+    assert result.size > 2**31
+    assert (result[0, -1, -8:] == exact).all()
+    q, packed = lowbit.quantize(result, calibration="max"), lowbit.pack_state(result)
+    assert (q.codes[0, -1, -8:] == lowbit.quantize(exact, scale=q.scale).codes).all()
+    assert (packed.codes[-exact.size :] == lowbit.pack_state(exact).codes).all()
+
+
+def test_a_layer_in_a_graph_keeps_its_scales_on_the_device(cupy):
+    w, u = codes(cupy, 0, 2, 64, 2048), lowbit.prepare_decoder_weight(codes(cupy, 1, 4096, 64), 2)
+    x = cupy.zeros((2, 1, 30, 64), np.float32)
+
+    def layer():
+        hidden = lowbit.lowrank_projection(lowbit.quantize(x), w, relu_threshold=0)
+        out = lowbit.decoder_tail(lowbit.quantize(hidden, calibration="max"), u)
+        return lowbit.unpack_state(lowbit.pack_state(out))
+
+    with dragonrt.capture() as graph:
+        result = layer()
+    x += cupy.random.default_rng(2).standard_normal(x.shape, dtype=np.float32)
+    graph.launch()
+    assert result.any()
+    assert (result == layer()).all()
