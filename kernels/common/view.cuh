@@ -68,14 +68,17 @@ struct View<Element, 1> {
 
 using Quad = Vector<float, 4>;
 
+template <class Element>
+DEVICE Quad widen_quad(Vector<Element, 4> x) {
+  return {widen(x.at[0]), widen(x.at[1]), widen(x.at[2]), widen(x.at[3])};
+}
+
 // Elements `first` to `first + 3` of a row, zero from `size` on; `first` is a multiple of four.
 template <class Element>
 DEVICE Quad load_quad(View<Element, 1> row, int first, int size) {
   Quad wide;
   if (first + 4 <= size && row.allows_quads()) {
-    const auto stored = *reinterpret_cast<const Vector<Element, 4>*>(row.data + first);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) wide.at[i] = widen(stored.at[i]);
+    wide = widen_quad(*reinterpret_cast<const Vector<Element, 4>*>(row.data + first));
   } else {
 #pragma unroll
     for (int i = 0; i < 4; ++i) wide.at[i] = row.load_padded(first + i, size);
@@ -95,8 +98,32 @@ DEVICE void store_quad(View<Element, 1> row, int first, int size, const Vector<E
   }
 }
 
+// A row known to be dense, aligned and long enough, so that its quads need no checks.
 template <class Element>
-DEVICE void store_rounded(View<Element, 1> row, int first, int size, const Quad& wide) {
+struct WholeRow {
+  Element* data;
+};
+
+template <class Element>
+DEVICE Quad load_quad(WholeRow<Element> row, int first, int) {
+  return widen_quad(*reinterpret_cast<const Vector<Element, 4>*>(row.data + first));
+}
+
+template <class Element>
+DEVICE void store_quad(WholeRow<Element> row, int first, int, const Vector<Element, 4>& quad) {
+  if constexpr (sizeof(quad) == 16) {
+    ptx::store_past_l1(row.data + first, reinterpret_cast<const u32*>(&quad));
+  } else {
+    *reinterpret_cast<Vector<Element, 4>*>(row.data + first) = quad;
+  }
+}
+
+template <class Element>
+Element element_of(Element*);
+
+template <class Row>
+DEVICE void store_rounded(Row row, int first, int size, const Quad& wide) {
+  using Element = decltype(element_of(row.data));
   Vector<Element, 4> rounded;
 #pragma unroll
   for (int i = 0; i < 4; ++i) rounded.at[i] = narrow<Element>(wide.at[i]);

@@ -1,5 +1,6 @@
-// The epilogue of the low-bit products: (float(sum) * first) * second, then max(that - threshold,
-// 0) if asked. Each step rounds on its own, so every main loop gives the same bits.
+// The epilogues of the low-bit products: float(sum) * first, then * second, then max(that -
+// threshold, 0), as far as the kind goes. Each step rounds on its own, so every main loop gives the
+// same bits. The steps are chosen at compile time, since a short sum spends much of its time here.
 #pragma once
 
 #include "common/view.cuh"
@@ -7,17 +8,20 @@
 
 namespace lowbit {
 
+enum Kind { kGradient, kForward, kForwardRelu };
+
+template <Kind kKind>
 struct Rescale {
   Scale first, second;
   float threshold;
-  int relu;
 
   // The function from one sum to its result.
   DEVICE auto start_single() const {
-    return [a = first.load(), b = second.load(), threshold = threshold, relu = relu](auto sum) {
-      const float x = ptx::multiply(ptx::multiply(float(sum), a), b);
-      const float above = x - threshold;
-      return !relu ? x : above < 0.f ? 0.f : above;
+    return [a = first.load(), b = second.load(), threshold = threshold](auto sum) {
+      float x = ptx::multiply(float(sum), a);
+      if constexpr (kKind != kGradient) x = ptx::multiply(x, b);
+      if constexpr (kKind == kForwardRelu) x = x - threshold < 0.f ? 0.f : x - threshold;
+      return x;
     };
   }
 
@@ -30,5 +34,9 @@ struct Rescale {
     };
   }
 };
+
+using Gradient = Rescale<kGradient>;
+using Forward = Rescale<kForward>;
+using ForwardRelu = Rescale<kForwardRelu>;
 
 }  // namespace lowbit

@@ -31,7 +31,7 @@ DEVICE void run(const Call<Config>& call) {
   if (outer >= call.outers) return;
   const auto store = call.epilogue.start();
   common::Vector<Choose<kSame<Sum, int>, i64, float>, 4> total = {};
-#pragma unroll 4
+#pragma unroll 8
   for (int split = 0; split < call.splits; ++split) {
     const auto part = (const common::Vector<Sum, 4>&)call.parts[split][outer][inner][row][first];
 #pragma unroll

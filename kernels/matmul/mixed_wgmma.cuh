@@ -73,6 +73,7 @@ DEVICE void load(const Call<Config>& call, Shared<Config>& shared, const ptx::Te
     auto& raw = shared.raw[count % Config::kStages];
     const ptx::Corner left = corner_of<Config::kLeftByRows>(call.a, tile, tile.row, step);
     const ptx::Corner right = corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
+    if (count == 0) start_loading(a, b);
     shared.raw_free.wait_for_predecessor(count);
     ptx::arrive_expecting(shared.loaded[count], sizeof(raw));
 #pragma unroll
@@ -156,7 +157,8 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
   u32 count = 0;
   for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
     const Tile<Config, kTerms> tile(call, index);
-    const auto write = tile.writer();
+    ptx::wait_for_previous_kernel();
+    const auto writer = tile.writer();
     ptx::Accumulator sums[kParts][kPartColumns / 16] = {};
     for (int step = 0; step < tile.steps; ++step, ++count) {
       ptx::Operand planes[4 * Config::kPlanes];
@@ -191,10 +193,8 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
     }
 #pragma unroll
     for (int n = 0; n < kParts; ++n) {
-      shared.unloaders[warp].unload(sums[n], 0, n * kPartColumns,
-                                    [&](int r, int column, const auto& quad) {
-                                      write(16 * warp + shuffled_row(r), column, quad);
-                                    });
+      shared.unloaders[warp].unload(sums[n], 16 * warp, n * kPartColumns, writer,
+                                    [](int r) { return shuffled_row(r); });
     }
   }
 }
@@ -202,7 +202,8 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
 template <class Config>
 DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::TensorMap& b) {
   constexpr int kMultiplying = kMultiplyingWarps<Config>;
-  constexpr bool kLarge = kThreads<Config> == 512;  // else every thread has enough registers
+  // A large block has all the registers; a small one half, to let the next kernel start beside it.
+  constexpr bool kLarge = Config::kRows == 128;
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const int warp = common::warp();
   if (threadIdx.x < Config::kStages) {
@@ -215,16 +216,14 @@ DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::Te
     ptx::fence_async_proxy();
   }
   __syncthreads();
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
   if (warp < kMultiplying) {
-    if constexpr (kLarge) ptx::grow_registers<208>();
+    ptx::grow_registers<kLarge ? 208 : 144>();
     multiply(call, shared, warp);
   } else if (warp < kMultiplying + 4) {
-    if constexpr (kLarge) ptx::shrink_registers<64>();
+    ptx::shrink_registers<64>();
     convert(call, shared);
   } else {
-    if constexpr (kLarge) ptx::shrink_registers<32>();
+    ptx::shrink_registers<32>();
     if (threadIdx.x == kThreads<Config> - 128) load(call, shared, a, b);
   }
 }

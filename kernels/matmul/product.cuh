@@ -30,6 +30,24 @@ struct Call {
   typename Config::Epilogue epilogue;
 };
 
+// Stores quads of sums at a row and column of a tile, and ignores those outside c.
+template <class Output, class Store>
+struct Writer {
+  View<Output, 2> c;
+  Store store;
+  int rows, first_column, columns;
+  bool whole;  // the tile lies inside c, in dense and aligned rows
+
+  template <bool kWhole = false, class Sums>
+  DEVICE void write(int r, int n, const Sums& sums) const {
+    if constexpr (kWhole) {
+      store(common::WholeRow<Output>{c[r].data + first_column}, n, 0, sums);
+    } else if (r < rows && first_column + n < columns) {
+      store(c[r], first_column + n, columns, sums);
+    }
+  }
+};
+
 // One tile of one split. Its sum is taken in steps of kTerms.
 template <class Config, int kTerms>
 struct Tile {
@@ -63,15 +81,15 @@ struct Tile {
   DEVICE auto a(int step) const { return call.a[outer][inner][segment(step)].from(row); }
   DEVICE auto b(int step) const { return call.b[outer][inner][segment(step)].from(column); }
 
-  // A function (row, column, quad of sums), counted within the tile, that ignores what is outside
-  // c.
+  // Reads the epilogue's scales, so it comes after the wait for the previous kernel.
   DEVICE auto writer() const {
     const auto c = call.c[split][outer][inner].from(row);
+    const int rows = call.rows - row, columns = call.columns - column;
+    const bool whole = rows >= Config::kRows && columns >= Config::kColumns &&
+                       c[0].allows_quads() && c[1].allows_quads();
     const auto store = call.epilogue.start();
-    const int rows = call.rows - row, first = column, columns = call.columns;
-    return [=](int r, int n, const auto& sums) {
-      if (r < rows && first + n < columns) store(c[r], first + n, columns, sums);
-    };
+    return Writer<typename Config::Output, decltype(store)>{c,      store,        rows,
+                                                            column, call.columns, whole};
   }
 
  private:

@@ -3,9 +3,18 @@
 // axis whose stride is zero.
 #pragma once
 
+#include "ptx/overlap.cuh"
 #include "ptx/tma.cuh"
 
 namespace matmul {
+
+// Just before the first load, so that all other setting up overlaps the previous kernel.
+DEVICE void start_loading(const ptx::TensorMap& a, const ptx::TensorMap& b) {
+  ptx::prefetch_map(a);
+  ptx::prefetch_map(b);
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+}
 
 template <bool kByRows, class Operand, class Tile>
 DEVICE ptx::Corner corner_of(const Operand& operand, const Tile& tile, int row, int step) {

@@ -86,11 +86,12 @@ DEVICE void run(const Call<Config>& call) {
   run_steps(tile, left, right, stage, multiply);
   ptx::allow_next_kernel();
 
-  const auto write = tile.writer();
+  const auto writer = tile.writer();
 #pragma unroll
   for (int i = 0; i < 4 * kDown; ++i) {
 #pragma unroll
-    for (int j = 0; j < kAcross; ++j) write(i / 4 * 64 + row + i % 4, 64 * j + column, sums[i][j]);
+    for (int j = 0; j < kAcross; ++j)
+      writer.write(i / 4 * 64 + row + i % 4, 64 * j + column, sums[i][j]);
   }
 }
 

@@ -49,6 +49,7 @@ DEVICE void load(const Call<Config>& call, Shared<Config>& shared, const ptx::Te
       auto& stage = shared.stages[count % Config::kStages];
       const ptx::Corner left = corner_of<false>(call.a, tile, tile.row, step);
       const ptx::Corner right = corner_of<false>(call.b, tile, tile.column, step);
+      if (count == 0) start_loading(a, b);
       shared.free.wait_for_predecessor(count);
       ptx::arrive_expecting(shared.loaded[count], sizeof(stage));
       ptx::load_box(stage.a, a, left, shared.loaded[count]);
@@ -63,7 +64,8 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
   u32 count = 0;
   for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
     const StepTile<Config> tile(call, index);
-    const auto write = tile.writer();
+    ptx::wait_for_previous_kernel();
+    const auto writer = tile.writer();
     ptx::Sums<ptx::SumOf<Element>> sums[Config::kColumns / 16] = {};
     ptx::pin(sums);
     for (int step = 0; step < tile.steps; ++step, ++count) {
@@ -84,7 +86,7 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
     ptx::arrive(shared.free[count - 1], tile.steps > 0 && lane() == 0);
-    shared.unloaders[warp].unload(sums, 16 * warp, 0, write);
+    shared.unloaders[warp].unload(sums, 16 * warp, 0, writer);
   }
 }
 
@@ -98,8 +100,6 @@ DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::Te
     ptx::fence_async_proxy();
   }
   __syncthreads();
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
   if (warp < kMultiplyingWarps<Config>) {
     multiply(call, shared, warp);
   } else if (lane() == 0) {

@@ -8,16 +8,20 @@
 
 namespace matmul {
 
+struct RowsInOrder {
+  DEVICE int operator()(int r) const { return r; }
+};
+
 template <class Sum>
 struct alignas(16) Unloader {
   Sum slab[16][32];
 
-  // Swizzled, to keep the stores of four rows in different banks.
-  DEVICE Sum& at(int row, int column) { return slab[row][column ^ row % 4 * 8]; }
-
-  // `blocks` lie side by side from (row, column) of the tile.
-  template <int kBlocks, class Write>
-  DEVICE void unload(const ptx::Sums<Sum> (&blocks)[kBlocks], int row, int column, Write write) {
+  // `blocks` lie side by side from (row, column) of the tile; their row r is its row + order(r).
+  template <int kBlocks, class Writer, class Order = RowsInOrder>
+  DEVICE void unload(const ptx::Sums<Sum> (&blocks)[kBlocks], int row, int column,
+                     const Writer& writer, Order order = {}) {
+    const int first = common::lane() % 8 * 4, top = common::lane() / 8;
+    const auto quad = [&](int r) { return (const common::Vector<Sum, 4>&)at(r, first); };
 #pragma unroll
     for (int j = 0; j < kBlocks; j += 2) {
 #pragma unroll
@@ -27,15 +31,24 @@ struct alignas(16) Unloader {
         reinterpret_cast<common::Vector<Sum, 2>&>(place) = {pair[0], pair[1]};
       }
       __syncwarp();
-      const int first = common::lane() % 8 * 4;
+      const int n = column + 16 * j + first;
+      if (writer.whole) {
+        const common::Vector<Sum, 4> quads[4] = {quad(top), quad(top + 4), quad(top + 8),
+                                                 quad(top + 12)};
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          writer.template write<true>(row + order(top + 4 * i), n, quads[i]);
+      } else {
 #pragma unroll 1
-      for (int r = common::lane() / 8; r < 16; r += 4) {
-        write(row + r, column + 16 * j + first,
-              reinterpret_cast<const common::Vector<Sum, 4>&>(at(r, first)));
+        for (int r = top; r < 16; r += 4) writer.write(row + order(r), n, quad(r));
       }
       __syncwarp();
     }
   }
+
+ private:
+  // Swizzled, to keep the stores of four rows in different banks.
+  DEVICE Sum& at(int row, int column) { return slab[row][column ^ row % 4 * 8]; }
 };
 
 }  // namespace matmul

@@ -19,4 +19,16 @@ DEVICE void store_if(bool condition, Element& target, Element value) {
   }
 }
 
+// Sixteen bytes that this multiprocessor will not read again.
+DEVICE void store_past_l1(void* target, const u32* words) {
+#if DRAGONRT_ARCH >= 70
+#define PTX_STORE "st.global.L1::no_allocate"
+#else
+#define PTX_STORE "st.global"
+#endif
+  asm volatile(PTX_STORE ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(target)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+#undef PTX_STORE
+}
+
 }  // namespace ptx

@@ -36,6 +36,10 @@ DEVICE void multicast_box(void* target, const TensorMap& map, Corner corner, Mba
       : "memory");
 }
 
+DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 DEVICE void prefetch_box(const TensorMap& map, Corner corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
                PTX_CORNER(corner)

@@ -31,8 +31,8 @@ def exact_forwards(backend):
 FAULTS = {
     "swapped scales": (
         "lowbit/epilogue.cuh",
-        "float(sum), a), b)",
-        "float(sum), b), a)",
+        "a = first.load(), b = second.load()",
+        "b = first.load(), a = second.load()",
         exact_forwards,
         "assert",
     ),
@@ -80,8 +80,8 @@ FAULTS = {
     ),
     "wrong arrival count": (
         "gdn/hopper/shared.cuh",
-        "4 * kBlocks)",
-        "5 * kBlocks)",
+        "kWarpgroup + 4)",
+        "kWarpgroup + 5)",
         ragged(MMA),
         "deadlock",
     ),

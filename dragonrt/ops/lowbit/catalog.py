@@ -30,9 +30,8 @@ def _product(
         b = dense_layout(None, b.transposed(0, 2, 1).shape, INT8).transposed(0, 2, 1)
     a = dense_layout(None, a_shape, FLOAT32 if planes else INT8)
     x, c = axes.arrange(a, b, dense_layout(None, c_shape, FLOAT32))
-    config, splits = contraction.configure(
-        Target(arch, MULTIPROCESSORS), x, c, algorithm, planes or 1
-    )
+    method = contraction.Method(algorithm, "Gradient" if planes else "Forward", planes or 1)
+    config, splits = contraction.configure(Target(arch, MULTIPROCESSORS), x, c, method)
     return split_kernels(config) if splits > 1 else (config,)
 
 

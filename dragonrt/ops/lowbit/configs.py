@@ -7,8 +7,6 @@ from dragonrt.ops.matmul.configs import Tiled
 from dragonrt.runtime.device import KernelConfig
 from dragonrt.runtime.dtypes import FLOAT32, INT32, DType
 
-EPILOGUE = "lowbit::Rescale"
-
 
 @dataclass(frozen=True)
 class Overlapping(KernelConfig):
@@ -72,4 +70,4 @@ class RawDp4a(Tiled):
     threads = 128
 
 
-RAW_DP4A = RawDp4a(INT32, INT32, FLOAT32, EPILOGUE, planes=1, rows=1, columns=128)
+RAW_DP4A = RawDp4a(INT32, INT32, FLOAT32, "lowbit::Forward", planes=1, rows=1, columns=128)

@@ -3,8 +3,8 @@
 import struct
 from typing import NamedTuple
 
-from dragonrt.ops.lowbit.configs import EPILOGUE, RAW_DP4A
-from dragonrt.ops.lowbit.operands import Scale
+from dragonrt.ops.lowbit.configs import RAW_DP4A
+from dragonrt.ops.lowbit.operands import ONE, Scale
 from dragonrt.ops.matmul import choose
 from dragonrt.ops.matmul.configs import Tiled, Types
 from dragonrt.ops.matmul.product import SplitProduct, split_count
@@ -15,6 +15,12 @@ from dragonrt.runtime.dtypes import INT8
 LONGEST_INTEGER_SUM = 131_071  # one more product of -128 and -128 would wrap int32
 # Tensor cores truncate as they accumulate, which biases a sum by up to 3e-9 a term.
 _LONGEST_FLOAT_SUM = 8192
+
+
+class Method(NamedTuple):
+    algorithm: str
+    epilogue: str = "Forward"  # of kernels/lowbit/epilogue.cuh
+    planes: int = 1
 
 
 class Contraction(NamedTuple):
@@ -50,9 +56,10 @@ class Contraction(NamedTuple):
 
 
 def configure(
-    target: choose.Target, x: choose.Operands, c: Layout, algorithm: str, planes: int = 1
+    target: choose.Target, x: choose.Operands, c: Layout, method: Method
 ) -> tuple[Tiled, int]:
     """The kernel, and the parts that its sum is cut into."""
+    algorithm, epilogue, planes = method
     if algorithm == "raw":
         return RAW_DP4A, 1
     tensor_cores = target.arch.features["mma"]
@@ -63,7 +70,7 @@ def configure(
         )
     on_tensor_cores = tensor_cores and algorithm in ("auto", "mma")
     kernel = choose.tensor_core_kernel if on_tensor_cores else choose.multiply_add_kernel
-    config = kernel(target, Types(x.a.dtype, INT8, c.dtype, EPILOGUE, planes), x)
+    config = kernel(target, Types(x.a.dtype, INT8, c.dtype, f"lowbit::{epilogue}", planes), x)
     longest = LONGEST_INTEGER_SUM if x.a.dtype == INT8 else _LONGEST_FLOAT_SUM
     return config, split_count(config, x, target.multiprocessors, longest)
 
@@ -72,16 +79,14 @@ def plan(
     device: Device,
     axes: Contraction,
     layouts: tuple[Layout, Layout, Layout],
-    algorithm: str,
-    planes: int = 1,
+    method: Method,
 ) -> SplitProduct:
     x, c = axes.arrange(*layouts)
     target = choose.Target(device.arch, device.multiprocessors)
-    config, splits = configure(target, x, c, algorithm, planes)
+    config, splits = configure(target, x, c, method)
     return SplitProduct(device, config, x, c, splits)
 
 
-def epilogue(first: Scale, second: Scale, relu_threshold: float | None = None) -> bytes:
+def epilogue(first: Scale, second: Scale = ONE, relu_threshold: float | None = None) -> bytes:
     """As lowbit::Rescale."""
-    relu = struct.pack("=fi", relu_threshold or 0.0, relu_threshold is not None)
-    return first.pack() + second.pack() + relu
+    return first.pack() + second.pack() + struct.pack("=f4x", relu_threshold or 0.0)

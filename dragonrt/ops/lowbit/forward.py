@@ -8,7 +8,7 @@ import numpy as np
 from dragonrt.ops import checks
 from dragonrt.ops.host import deliver
 from dragonrt.ops.lowbit import contraction
-from dragonrt.ops.lowbit.contraction import LONGEST_INTEGER_SUM, Contraction
+from dragonrt.ops.lowbit.contraction import LONGEST_INTEGER_SUM, Contraction, Method
 from dragonrt.ops.lowbit.operands import Quantized, Scale, take_quantized
 from dragonrt.ops.lowbit.weights import (
     PreparedWeight,
@@ -135,8 +135,9 @@ def _run(
     if out_dtype is not None:
         floats = (*GPU_FLOATS, *([] if a.layout.device else [FLOAT64]))
         out_dtype = checks.dtype_argument("out_dtype", out_dtype, *floats)
+    method = Method(algorithm, "Forward" if relu_threshold is None else "ForwardRelu")
     layout, copier, product = _plan(
-        kind, a.layout, b.layout, result and result.layout, out_dtype, algorithm
+        kind, a.layout, b.layout, result and result.layout, out_dtype, method
     )
     if result is not None:
         checks.apart("out", result, dict(zip(kind.names, (a, b), strict=True)))
@@ -162,7 +163,7 @@ def _run(
 
 @cached_plan
 def _plan(
-    kind: Forward, a: Layout, b: Layout, out: Layout | None, out_dtype: DType | None, algorithm: str
+    kind: Forward, a: Layout, b: Layout, out: Layout | None, out_dtype: DType | None, method: Method
 ) -> tuple[Layout, TermsDense | None, SplitProduct | None]:
     left, right = kind.names
     device = checks.common_device({left: a, right: b, "out": out})
@@ -176,7 +177,7 @@ def _plan(
             f"{terms} to match {right}, got shape {list(a.shape)}"
         )
     length = 4 * terms * (heads if sums_heads else 1)
-    if algorithm == "raw" and length > LONGEST_INTEGER_SUM:
+    if method.algorithm == "raw" and length > LONGEST_INTEGER_SUM:
         raise ValueError(
             f"{left}: expected a sum of at most {LONGEST_INTEGER_SUM} terms, which int32 can hold, "
             f"got {length}"
@@ -189,10 +190,10 @@ def _plan(
     checks.not_broadcast("out", out)
     if device is None:
         return out, None, None
-    laid_out = algorithm == "raw" or b.transposed(0, 2, 1).tileable
+    laid_out = method.algorithm == "raw" or b.transposed(0, 2, 1).tileable
     copier = None if laid_out else TermsDense(device, b)
     return (
         out,
         copier,
-        contraction.plan(device, kind.axes, (a, copier.layout if copier else b, out), algorithm),
+        contraction.plan(device, kind.axes, (a, copier.layout if copier else b, out), method),
     )

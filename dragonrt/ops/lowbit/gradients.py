@@ -9,8 +9,8 @@ import numpy as np
 from dragonrt.ops import checks
 from dragonrt.ops.host import deliver
 from dragonrt.ops.lowbit import contraction
-from dragonrt.ops.lowbit.contraction import Contraction
-from dragonrt.ops.lowbit.operands import ONE, Quantized, Scale, take_quantized
+from dragonrt.ops.lowbit.contraction import Contraction, Method
+from dragonrt.ops.lowbit.operands import Quantized, Scale, take_quantized
 from dragonrt.ops.lowbit.weights import PreparedWeight, take_decoder_weight, take_lowrank_weight
 from dragonrt.ops.matmul.product import MAX_SIZE, SplitProduct
 from dragonrt.reference import lowbit as reference
@@ -161,7 +161,7 @@ def _run(
     with device.on(options.stream) as handle:
         result = device.empty(layout)
         addresses = gradient.address, codes.address, result.address
-        product.enqueue(handle, *addresses, contraction.epilogue(scale, ONE))
+        product.enqueue(handle, *addresses, contraction.epilogue(scale))
     return result.array
 
 
@@ -170,4 +170,6 @@ def _plan(
     axes: Contraction, a: Layout, b: Layout, c: Layout, precision: str, algorithm: str
 ) -> SplitProduct:
     assert c.device is not None
-    return contraction.plan(c.device, axes, (a, b, c), algorithm, planes_for(a, precision))
+    return contraction.plan(
+        c.device, axes, (a, b, c), Method(algorithm, "Gradient", planes_for(a, precision))
+    )

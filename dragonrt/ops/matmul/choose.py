@@ -27,7 +27,7 @@ _WGMMA_TILES = {(128, 256): 4, (128, 128): 6, (64, 64): 6}
 _MIXED_TILES = {(128, 256): 3, (64, 64): 4}
 _LOADED_TILES = [(128, 128), (64, 64)]
 # A split has to be worth the kernel that adds it up: this many bytes of terms for each tile row.
-_SPLIT_BYTES_PER_ROW = 16
+_SPLIT_BYTES_PER_ROW = 32
 
 
 class Target(NamedTuple):
@@ -44,11 +44,11 @@ class Operands(NamedTuple):
         outers, inners, _, all_rows, _ = self.a.shape
         return outers * inners * ceil_div(all_rows, rows) * ceil_div(self.b.shape[3], columns)
 
-    def splits(self, rows: int, columns: int, multiprocessors: int) -> int:
-        """Enough to give every multiprocessor a tile, if the sum is long enough."""
+    def splits(self, rows: int, columns: int, places: int) -> int:
+        """Enough to give each of the card's places for a block a tile, if the sum is that long."""
         term_bytes = self.a.shape[2] * self.a.shape[4] * self.a.dtype.itemsize
         worthwhile = term_bytes // (_SPLIT_BYTES_PER_ROW * rows) if self.may_split else 1
-        return max(1, min(worthwhile, multiprocessors // max(self.tiles(rows, columns), 1)))
+        return max(1, min(worthwhile, places // max(self.tiles(rows, columns), 1)))
 
     def largest_tile(self, tiles: list[tuple[int, int]], multiprocessors: int) -> tuple[int, int]:
         """The first that is more than half used and still gives most multiprocessors work."""

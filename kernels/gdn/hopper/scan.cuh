@@ -95,7 +95,7 @@ class Scan {
     ptx::wgmma_wait<0>();
     ptx::pin(output);
     __syncwarp();
-    ptx::arrive(shared.stage_free[chunk], lane() == 0);
+    ptx::arrive(shared.stage_free[chunk]);
     ptx::arrive_at(rank() ^ 1, shared.stage_free[chunk], lane() == 0);
   }
 

@@ -3,7 +3,7 @@
 //     barrier        arrivals                                          waited on by
 //     keys_loaded    keys warp + bytes of K and Q; gates warp's lanes  prepare, scan
 //     prepared       each preparing thread, or the other block + bytes scan
-//     stage_free     each scan warp of both blocks                     keys and gates warps
+//     stage_free     each scan thread; each scan warp of the other     keys and gates warps
 //     values_loaded  values warp + bytes of V                          scan
 //     output_ready   each scan warp                                    values warp
 //
@@ -77,7 +77,7 @@ struct Shared {
     for (int i = 0; i < kStages; ++i) {
       ptx::mbarrier_init(keys_loaded[i], i % kBlocks == rank() ? 1 + 32 : 1);
       ptx::mbarrier_init(prepared[i], i % kBlocks == rank() ? kWarpgroup : 1);
-      ptx::mbarrier_init(stage_free[i], 4 * kBlocks);
+      ptx::mbarrier_init(stage_free[i], kWarpgroup + 4);
     }
     for (int i = 0; i < kValueSlots; ++i) {
       ptx::mbarrier_init(values_loaded[i], 1);

@@ -11,6 +11,7 @@ struct Corner {
 };
 
 inline void fence_async_proxy() {}
+inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, Corner) {}
 inline void wait_stores_read() {}
 
