@@ -119,7 +119,7 @@ def _product(
 
 def _lowbit_checks(arch: Arch) -> Iterator[Check]:
     random = np.random.default_rng(0)
-    shapes = (2, 1, 70, 144), (2, 144, 1104), (2, 2, 70, 1104), (2208, 144)
+    shapes = (2, 1, 70, 144), (2, 144, 2064), (2, 2, 70, 2064), (4128, 144)
     x, w, y, u = (lowbit.Quantized(random.integers(-128, 128, s, np.int8), 0.01) for s in shapes)
     down, up = (random.standard_normal(q.codes.shape, np.float32) for q in (x, y))
     words = lowbit.pack_i8x4(x.codes), lowbit.pack_i8x4(w.codes, 1)

@@ -17,7 +17,7 @@ from dragonrt.ops.matmul.configs import (
     Types,
 )
 from dragonrt.ops.sizes import ceil_div, round_up
-from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.arch import HOPPER, Arch
 from dragonrt.runtime.arrays import Layout
 from dragonrt.runtime.dtypes import FLOAT32, INT8
 
@@ -104,9 +104,10 @@ def multiply_add_kernel(target: Target, types: Types, x: Operands) -> Tiled:
 def matmul_kernel(target: Target, types: Types, x: Operands) -> Tiled:
     """For one product of 16-bit operands."""
     tensor_cores = target.arch.features["mma"]
-    if x.a.shape[3] > SKINNY_ROWS:
-        return (tensor_core_kernel if tensor_cores else multiply_add_kernel)(target, types, x)
     rows, accesses = round_up(x.a.shape[3], 8), (access(x.a), access(x.b))
+    # Without tensor cores a lane holds every row of a, and single elements take more registers.
+    if rows > (SKINNY_ROWS if tensor_cores or accesses[0] == Access.VECTORS else 8):
+        return (tensor_core_kernel if tensor_cores else multiply_add_kernel)(target, types, x)
     tuned = tensor_cores and set(accesses) == {Access.VECTORS}
     # Every block reads all of a, so with more rows it pays to have half as many blocks.
     tiles = [(16, 32), (16, 16)] if tuned and rows == 16 else [(8, 16)]
@@ -117,6 +118,7 @@ def matmul_kernel(target: Target, types: Types, x: Operands) -> Tiled:
 def _loaded_kernel(kind: type[Loaded], target: Target, types: Types, x: Operands) -> Loaded:
     accesses = access(x.a), access(x.b)
     tile = x.largest_tile(_LOADED_TILES, target.multiprocessors)
-    # Loads of single elements, and planes, need the registers of two blocks.
-    resident = 2 if set(accesses) == {Access.VECTORS} and types.left == types.right else 1
-    return kind(*types, *tile, *accesses, resident)
+    # Loads of single elements, floats and planes need the registers of two blocks; so does the
+    # compiler's schedule for cards after Hopper.
+    lean = set(accesses) == {Access.VECTORS} and types.left == types.right != FLOAT32
+    return kind(*types, *tile, *accesses, 2 if lean and target.arch.number <= HOPPER else 1)
