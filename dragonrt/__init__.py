@@ -9,6 +9,12 @@ if TYPE_CHECKING:
     from dragonrt.ops.gdn.delta_rule import gated_delta_rule as gated_delta_rule
     from dragonrt.ops.gdn.recurrence import gdn_recurrence as gdn_recurrence
     from dragonrt.ops.matmul.plan import MatmulPlan as MatmulPlan
+    from dragonrt.ops.recurrent.attention import recurrent_attention as recurrent_attention
+    from dragonrt.ops.recurrent.attention import (
+        recurrent_attention_backward as recurrent_attention_backward,
+    )
+    from dragonrt.ops.rwkv8.recurrence import rwkv8 as rwkv8
+    from dragonrt.ops.rwkv8.recurrence import rwkv8_backward as rwkv8_backward
     from dragonrt.runtime.arch import Arch as Arch
     from dragonrt.runtime.arch import arch as arch
     from dragonrt.runtime.errors import CompileError as CompileError
@@ -31,6 +37,10 @@ _EXPORTS = {
     "compile": "runtime.launch",
     "gated_delta_rule": "ops.gdn.delta_rule",
     "gdn_recurrence": "ops.gdn.recurrence",
+    "recurrent_attention": "ops.recurrent.attention",
+    "recurrent_attention_backward": "ops.recurrent.attention",
+    "rwkv8": "ops.rwkv8.recurrence",
+    "rwkv8_backward": "ops.rwkv8.recurrence",
 }
 _SUBPACKAGES = ("bench", "lowbit")
 

@@ -3,10 +3,12 @@
 from dragonrt.ops.gdn import catalog as gdn
 from dragonrt.ops.lowbit import catalog as lowbit
 from dragonrt.ops.matmul import catalog as matmul
+from dragonrt.ops.recurrent import catalog as recurrent
+from dragonrt.ops.rwkv8 import catalog as rwkv8
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.device import KernelConfig
 
-_FAMILIES = (gdn, matmul, lowbit)
+_FAMILIES = (gdn, matmul, lowbit, recurrent, rwkv8)
 
 
 def kernels(arch: Arch) -> list[KernelConfig]:

@@ -43,6 +43,7 @@ def error_limit(dtype: Any, precision: str = "highest") -> float:
     return 2e-3 if name == "float16" or precision == "fast" else 2e-5
 
 
-def gradient_error_limit(precision: str) -> float:
-    """The same for the gradients of float32 inputs."""
-    return 5e-3 if precision == "fast" else 1e-4
+def gradient_error_limit(precision: str, dtype: Any = np.float32, of: str = "input") -> float:
+    """The same for the gradient of an "input", of a "decay", or of RWKV-8's "channel decay"."""
+    limits = {2e-5: (1e-4, 5e-4, 5e-4), 2e-3: (5e-3, 1e-2, 1e-2), 6e-3: (1e-2, 2e-2, 5e-2)}
+    return limits[error_limit(dtype, precision)][("input", "decay", "channel decay").index(of)]

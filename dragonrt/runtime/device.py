@@ -77,6 +77,11 @@ class KernelConfig:
         return render_file(KERNELS / f"{self.template}.cu.j2", arch.number, values)
 
 
+@dataclass(frozen=True)
+class OverlappingConfig(KernelConfig):
+    overlaps = True
+
+
 class TensorMapShape(NamedTuple):
     """A tiled TMA descriptor less its address, innermost axis first. Lines of 128 bytes swizzle."""
 

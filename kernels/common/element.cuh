@@ -36,6 +36,15 @@ DEVICE Element narrow(float x) {
   }
 }
 
+template <class Element>
+DEVICE u32 narrow_pair(float low, float high) {
+#if DRAGONRT_ARCH >= 80
+  return ptx::round_pair<Element>(low, high);
+#else
+  return narrow<Element>(low).bits | u32(narrow<Element>(high).bits) << 16;
+#endif
+}
+
 // kCount neighbours that move in one instruction.
 template <class Element, int kCount>
 struct alignas(sizeof(Element) * kCount) Vector {

@@ -1,7 +1,7 @@
 // Floats and int8 codes as bfloat16 operands, without losing their bits (8.0).
 #pragma once
 
-#include "common/element.cuh"
+#include "common/fragment.cuh"
 
 namespace common {
 
@@ -12,6 +12,13 @@ DEVICE u32 peel_pair(float& low, float& high) {
   low -= widen_from_pair<BFloat16>(pair, 0);
   high -= widen_from_pair<BFloat16>(pair, 1);
   return pair;
+}
+
+DEVICE Operand peel_block(Accumulator& block) {
+  Operand plane;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) plane.pair[i] = peel_pair(block.value[2 * i], block.value[2 * i + 1]);
+  return plane;
 }
 
 // Codes 2 * which and the next of a word, as a bfloat16 pair. In bfloat16, 0x4300 + n is 128 + n

@@ -37,6 +37,21 @@ struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Pa
     return packed;
   }
 
+  // Element i is value(i), rounded.
+  template <class Function>
+  DEVICE static Packed of(Function value) {
+    Packed packed;
+#pragma unroll
+    for (int w = 0; w < kCount / kPerWord; ++w) {
+      if constexpr (kPerWord == 1) {
+        packed.word[w] = bits_of(value(w));
+      } else {
+        packed.word[w] = narrow_pair<Element>(value(2 * w), value(2 * w + 1));
+      }
+    }
+    return packed;
+  }
+
  private:
   DEVICE static u32 bits_of(Element x) {
     if constexpr (kSame<Element, float>) {

@@ -25,7 +25,7 @@ struct Rescale {
     };
   }
 
-  DEVICE auto start() const {
+  DEVICE auto start(int) const {
     return [finish = start_single()](auto row, int first, int size, const auto& sums) {
       common::Quad x;
 #pragma unroll

@@ -29,7 +29,7 @@ DEVICE void run(const Call<Config>& call) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if (outer >= call.outers) return;
-  const auto store = call.epilogue.start();
+  const auto store = call.epilogue.start(inner);
   common::Vector<Choose<kSame<Sum, int>, i64, float>, 4> total = {};
 #pragma unroll 8
   for (int split = 0; split < call.splits; ++split) {

@@ -158,7 +158,7 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
   for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
     const Tile<Config, kTerms> tile(call, index);
     ptx::wait_for_previous_kernel();
-    const auto writer = tile.writer();
+    const auto writer = tile.writer(tile.start_epilogue());
     ptx::Accumulator sums[kParts][kPartColumns / 16] = {};
     for (int step = 0; step < tile.steps; ++step, ++count) {
       ptx::Operand planes[4 * Config::kPlanes];
@@ -176,8 +176,7 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
 #pragma unroll
       for (int i = 0; i < 4 * Config::kPlanes; ++i) {
         const int j = i / Config::kPlanes;
-        const int along =
-            Config::kRightByRows ? common::Tile::row_step(j) : common::Tile::column_step(j);
+        const int along = common::Tile::term_step(Config::kRightByRows, j);
 #pragma unroll
         for (int n = 0; n < kParts; ++n) {
           const int across = common::Tile::column_step(n * kPartColumns / 16);

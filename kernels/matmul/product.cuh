@@ -6,8 +6,9 @@
 // can be cut into `splits` parts, each with a c of its own.
 //
 // A Config names the types Left, Right, Output and Epilogue, and the tile, kRows by kColumns.
-// Floats that meet int8 on tensor cores are split into kPlanes bfloat16 numbers; else that is 1.
-// `epilogue.start()` gives a function that stores a quad of sums: (row of c, first, size, sums).
+// Tensor cores take one 16-bit type or int8; any other floats become kPlanes bfloat16 numbers each.
+// `epilogue.start(inner)` gives a function that stores a quad of sums: (row of c, first, size,
+// sums).
 #pragma once
 
 #include "common/view.cuh"
@@ -48,6 +49,10 @@ struct Writer {
   }
 };
 
+// Whether an epilogue wants only the tiles that reach the lower triangle of c.
+template <class Epilogue>
+constexpr bool kLowerOnly = false;
+
 // One tile of one split. Its sum is taken in steps of kTerms.
 template <class Config, int kTerms>
 struct Tile {
@@ -59,13 +64,7 @@ struct Tile {
   int first_step, steps;
 
   DEVICE Tile(const Call<Config>& call, u32 index) : call(call) {
-    const u32 down = ceil_div(call.rows, Config::kRows);
-    const u32 across = ceil_div(call.columns, Config::kColumns);
-    const u32 within = index % (down * across), matrix = index / (down * across);
-    const u32 top = within / (kPatchRows * across) * kPatchRows, in_patch = within - top * across;
-    const u32 height = min(down - top, +kPatchRows);
-    row = (top + in_patch % height) * Config::kRows;
-    column = in_patch / height * Config::kColumns;
+    const u32 matrix = kLowerOnly<typename Config::Epilogue> ? place_lower(index) : place(index);
     outer = matrix % call.outers;
     inner = matrix / call.outers % call.inners;
     split = matrix / call.outers / call.inners;
@@ -82,17 +81,40 @@ struct Tile {
   DEVICE auto b(int step) const { return call.b[outer][inner][segment(step)].from(column); }
 
   // Reads the epilogue's scales, so it comes after the wait for the previous kernel.
-  DEVICE auto writer() const {
+  DEVICE auto start_epilogue() const { return call.epilogue.start(inner); }
+
+  template <class Store>
+  DEVICE auto writer(const Store& store) const {
     const auto c = call.c[split][outer][inner].from(row);
     const int rows = call.rows - row, columns = call.columns - column;
     const bool whole = rows >= Config::kRows && columns >= Config::kColumns &&
                        c[0].allows_quads() && c[1].allows_quads();
-    const auto store = call.epilogue.start();
-    return Writer<typename Config::Output, decltype(store)>{c,      store,        rows,
-                                                            column, call.columns, whole};
+    return Writer<typename Config::Output, Store>{c, store, rows, column, call.columns, whole};
   }
 
  private:
+  // These two set the row and the column, and return the number of the matrix.
+  DEVICE u32 place(u32 index) {
+    const u32 down = ceil_div(call.rows, Config::kRows);
+    const u32 across = ceil_div(call.columns, Config::kColumns);
+    const u32 within = index % (down * across);
+    const u32 top = within / (kPatchRows * across) * kPatchRows, in_patch = within - top * across;
+    const u32 height = min(down - top, +kPatchRows);
+    row = (top + in_patch % height) * Config::kRows;
+    column = in_patch / height * Config::kColumns;
+    return index / (down * across);
+  }
+
+  DEVICE u32 place_lower(u32 index) {
+    const u32 each = u32(call.tiles) / (call.splits * call.outers * call.inners);
+    row = 0;
+    column = index % each * Config::kColumns;
+    for (; column > row; row += Config::kRows) {
+      column -= (row / Config::kColumns + 1) * Config::kColumns;
+    }
+    return index / each;
+  }
+
   DEVICE u32 segment_steps() const { return ceil_div(call.terms, kTerms); }
 };
 

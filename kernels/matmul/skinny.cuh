@@ -154,7 +154,7 @@ DEVICE void run(const Call<Config>& call) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) total.at[i] += part.at[i];
   }
-  call.epilogue.start()(call.c[0][0][0][row], first_column + column, call.columns, total);
+  call.epilogue.start(0)(call.c[0][0][0][row], first_column + column, call.columns, total);
 }
 
 }  // namespace matmul::skinny

@@ -1,6 +1,6 @@
-// The product of product.cuh on mma.sync (8.0), for operands of one 16-bit type or int8, or for
-// floats times int8, which become bfloat16 on the way in (common/exact.cuh). Hopper comes here for
-// operands that TMA cannot load.
+// The product of product.cuh on mma.sync (8.0), for operands of one 16-bit type or int8. Any
+// other pair becomes bfloat16 on the way in (common/exact.cuh), and products of planes that are
+// smaller than the last plane are left out. Hopper comes here for what its own kernels cannot take.
 //
 // A block owns a tile of c, and its eight warps 4 x 2 parts of that. A step is 64 bytes of each
 // row; loader.cuh has the loop. Sums are float32 or int32.
@@ -21,7 +21,10 @@ constexpr int kThreads = 32 * kWarps;
 constexpr int kPieces = 4;
 
 template <class Config>
-constexpr bool kMixed = !kSame<typename Config::Left, typename Config::Right>;
+constexpr bool kMixed =
+    !kSame<typename Config::Left, typename Config::Right> || kSame<typename Config::Left, float>;
+template <class Config>
+constexpr int kRightPlanes = kSame<typename Config::Right, i8> ? 1 : Config::kPlanes;
 
 template <class Config>
 union Shared {
@@ -29,37 +32,33 @@ union Shared {
   using Piece = common::Packed<Element, 16 / sizeof(Element)>;
   // The spare piece puts the eight rows of a matrix in different banks.
   struct Buffer {
-    Piece a[Config::kPlanes][Config::kRows][kPieces + 1], b[Config::kColumns][kPieces + 1];
+    Piece a[Config::kPlanes][Config::kRows][kPieces + 1];
+    Piece b[kRightPlanes<Config>][Config::kColumns][kPieces + 1];
   } buffers[2];
   Unloader<ptx::SumOf<Element>> unloaders[kWarps];
 };
 
-template <class Config, class Left, class Right>
-DEVICE void stage_step(typename Shared<Config>::Buffer& buffer, const Left& left,
-                       const Right& right) {
-  using Piece = typename Shared<Config>::Piece;
-  if constexpr (kMixed<Config>) {
-    left.deliver([&](int r, int p, const auto& floats) {
-      Piece planes[Config::kPlanes];
+template <class Piece, int kPlanes, int kRows, class Loader>
+DEVICE void stage_operand(Piece (&planes)[kPlanes][kRows][kPieces + 1], const Loader& loader) {
+  loader.deliver([&](int r, int p, const typename Loader::Piece& loaded) {
+    Piece converted[kPlanes];
+    if constexpr (kSame<typename Loader::Piece, Piece>) {
+      converted[0] = loaded;
+    } else {
 #pragma unroll
       for (int w = 0; w < 4; ++w) {
-        float low = floats[2 * w], high = floats[2 * w + 1];
+        if constexpr (kSame<typename Loader::Piece, common::Packed<i8, 8>>) {
+          converted[0].word[w] = common::codes_to_pair(loaded.word[w / 2], w % 2);
+        } else {
+          float low = loaded[2 * w], high = loaded[2 * w + 1];
 #pragma unroll
-        for (Piece& plane : planes) plane.word[w] = common::peel_pair(low, high);
+          for (Piece& plane : converted) plane.word[w] = common::peel_pair(low, high);
+        }
       }
+    }
 #pragma unroll
-      for (int plane = 0; plane < Config::kPlanes; ++plane) buffer.a[plane][r][p] = planes[plane];
-    });
-    right.deliver([&](int r, int p, const auto& codes) {
-      Piece pairs;
-#pragma unroll
-      for (int w = 0; w < 4; ++w) pairs.word[w] = common::codes_to_pair(codes.word[w / 2], w % 2);
-      buffer.b[r][p] = pairs;
-    });
-  } else {
-    left.deliver([&](int r, int p, const Piece& piece) { buffer.a[0][r][p] = piece; });
-    right.deliver([&](int r, int p, const Piece& piece) { buffer.b[r][p] = piece; });
-  }
+    for (int plane = 0; plane < kPlanes; ++plane) planes[plane][r][p] = converted[plane];
+  });
 }
 
 template <class Config>
@@ -77,19 +76,23 @@ DEVICE void run(const Call<Config>& call) {
       right;
   ptx::Sums<ptx::SumOf<Element>> sums[kDown][kAcross] = {};
 
-  const auto stage = [&](int buffer) { stage_step<Config>(shared.buffers[buffer], left, right); };
+  const auto stage = [&](int buffer) {
+    stage_operand(shared.buffers[buffer].a, left);
+    stage_operand(shared.buffers[buffer].b, right);
+  };
   const auto multiply = [&](int buffer) {
     const auto& staged = shared.buffers[buffer];
 #pragma unroll
-    for (int p = 0; p < kPieces; p += 2) {
+    for (int pass = 0; pass < 2 * kRightPlanes<Config>; ++pass) {
+      const int p = pass % 2 * 2, right_plane = pass / 2;
       ptx::Operand b[kAcross];
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
-        b[j] = ptx::load_matrices(
-            &staged.b[column + 16 * j + lane() / 16 * 8 + lane() % 8][p + lane() / 8 % 2]);
+        const int n = column + 16 * j + lane() / 16 * 8 + lane() % 8;
+        b[j] = ptx::load_matrices(&staged.b[right_plane][n][p + lane() / 8 % 2]);
       }
 #pragma unroll
-      for (int n = 0; n < Config::kPlanes * kDown; ++n) {
+      for (int n = 0; n < (Config::kPlanes - right_plane) * kDown; ++n) {
         const int plane = n / kDown, i = n % kDown;
         const ptx::Operand a =
             ptx::load_matrices(&staged.a[plane][row + 16 * i + lane() % 16][p + lane() / 16]);
@@ -102,7 +105,7 @@ DEVICE void run(const Call<Config>& call) {
   run_steps(tile, left, right, stage, multiply);
   ptx::allow_next_kernel();
 
-  const auto writer = tile.writer();
+  const auto writer = tile.writer(tile.start_epilogue());
 #pragma unroll
   for (int i = 0; i < kDown; ++i)
     shared.unloaders[warp].unload(sums[i], row + 16 * i, column, writer);

@@ -1,4 +1,5 @@
-// The product of product.cuh on wgmma and TMA (9.0), for operands of one 16-bit type or int8.
+// The product of product.cuh on wgmma and TMA (9.0), for operands of one 16-bit type or int8. A
+// 16-bit operand may be dense along its rows instead of its terms.
 //
 // Blocks stay resident and take tiles in turn. A step is 128 bytes of each row.
 //
@@ -39,6 +40,16 @@ struct Shared {
   common::BarrierRing<Config::kStages> loaded, free;
 };
 
+// A box is at most 128 bytes wide, so an operand with dense rows takes one for each tile.
+template <bool kByRows, int kTiles>
+DEVICE void load_operand(common::Tile (&tiles)[kTiles], const ptx::TensorMap& map,
+                         ptx::Corner corner, ptx::Mbarrier& loaded) {
+#pragma unroll
+  for (int i = 0; i < (kByRows ? kTiles : 1); ++i, corner.at[0] += 64) {
+    ptx::load_box(&tiles[i], map, corner, loaded);
+  }
+}
+
 template <class Config>
 DEVICE void load(const Call<Config>& call, Shared<Config>& shared, const ptx::TensorMap& a,
                  const ptx::TensorMap& b) {
@@ -47,13 +58,13 @@ DEVICE void load(const Call<Config>& call, Shared<Config>& shared, const ptx::Te
     const StepTile<Config> tile(call, index);
     for (int step = 0; step < tile.steps; ++step, ++count) {
       auto& stage = shared.stages[count % Config::kStages];
-      const ptx::Corner left = corner_of<false>(call.a, tile, tile.row, step);
-      const ptx::Corner right = corner_of<false>(call.b, tile, tile.column, step);
+      const ptx::Corner left = corner_of<Config::kLeftByRows>(call.a, tile, tile.row, step);
+      const ptx::Corner right = corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
       if (count == 0) start_loading(a, b);
       shared.free.wait_for_predecessor(count);
       ptx::arrive_expecting(shared.loaded[count], sizeof(stage));
-      ptx::load_box(stage.a, a, left, shared.loaded[count]);
-      ptx::load_box(stage.b, b, right, shared.loaded[count]);
+      load_operand<Config::kLeftByRows>(stage.a, a, left, shared.loaded[count]);
+      load_operand<Config::kRightByRows>(stage.b, b, right, shared.loaded[count]);
     }
   }
 }
@@ -65,7 +76,7 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
   for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
     const StepTile<Config> tile(call, index);
     ptx::wait_for_previous_kernel();
-    const auto writer = tile.writer();
+    const auto store = tile.start_epilogue();
     ptx::Sums<ptx::SumOf<Element>> sums[Config::kColumns / 16] = {};
     ptx::pin(sums);
     for (int step = 0; step < tile.steps; ++step, ++count) {
@@ -75,8 +86,9 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
       ptx::wgmma_fence();
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const int along = common::Tile::column_step(j);
-        ptx::wgmma_nt<Element, true>(sums, a + along, b + along);
+        ptx::wgmma_nt<Element, true, Config::kLeftByRows, Config::kRightByRows>(
+            sums, a + common::Tile::term_step(Config::kLeftByRows, j),
+            b + common::Tile::term_step(Config::kRightByRows, j));
       }
       ptx::wgmma_commit();
       // One step stays in flight, so the tensor cores never wait for a barrier.
@@ -86,7 +98,7 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
     ptx::arrive(shared.free[count - 1], tile.steps > 0 && lane() == 0);
-    shared.unloaders[warp].unload(sums, 16 * warp, 0, writer);
+    shared.unloaders[warp].unload(sums, 16 * warp, 0, tile.writer(store));
   }
 }
 

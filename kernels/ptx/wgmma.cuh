@@ -60,6 +60,7 @@ DEVICE void pin(Operand (&blocks)[kBlocks]) {
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define PTX_LEFT "r"(left.pair[0]), "r"(left.pair[1]), "r"(left.pair[2]), "r"(left.pair[3])
+#define PTX_SHARED "l"(left), "l"(right), "n"(int(kAdd)), "n"(int(kLeftTurned)), "n"(int(kRightTurned))
 
 #define PTX_ISSUE(columns, types, constraint, operands, ...)                                 \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns types " {" PTX_NAMES_##columns "}, " \
@@ -75,13 +76,13 @@ DEVICE void pin(Operand (&blocks)[kBlocks]) {
     PTX_ISSUE(columns, "k32.s32.s8.s8", "+r", operands, __VA_ARGS__);           \
   }
 
-// sum (+)= left * right^T, both operands in shared memory.
-template <class Element, bool kAdd, int kBlocks>
+// sum (+)= left * right^T, both operands in shared memory. A 16-bit one may lie there turned.
+template <class Element, bool kAdd, bool kLeftTurned = false, bool kRightTurned = false, int kBlocks>
 DEVICE void wgmma_nt(Sums<SumOf<Element>> (&sum)[kBlocks], u64 left, u64 right) {
   static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 16);
-  PTX_WGMMA(64, "%32, %33, %34", ", 1, 1, 0, 0", "l"(left), "l"(right), "n"(int(kAdd)))
-  PTX_WGMMA(128, "%64, %65, %66", ", 1, 1, 0, 0", "l"(left), "l"(right), "n"(int(kAdd)))
-  PTX_WGMMA(256, "%128, %129, %130", ", 1, 1, 0, 0", "l"(left), "l"(right), "n"(int(kAdd)))
+  PTX_WGMMA(64, "%32, %33, %34", ", 1, 1, %35, %36", PTX_SHARED)
+  PTX_WGMMA(128, "%64, %65, %66", ", 1, 1, %67, %68", PTX_SHARED)
+  PTX_WGMMA(256, "%128, %129, %130", ", 1, 1, %131, %132", PTX_SHARED)
 }
 
 // sum (+)= left * right^T, or left * right with kPlain; left in registers.

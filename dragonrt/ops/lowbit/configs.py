@@ -4,17 +4,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from dragonrt.ops.matmul.configs import Tiled
-from dragonrt.runtime.device import KernelConfig
+from dragonrt.runtime.device import OverlappingConfig
 from dragonrt.runtime.dtypes import FLOAT32, INT32, DType
 
 
 @dataclass(frozen=True)
-class Overlapping(KernelConfig):
-    overlaps = True
-
-
-@dataclass(frozen=True)
-class Settle(Overlapping):
+class Settle(OverlappingConfig):
     template = "lowbit/settle"
     shared_bytes = 64
     maximum: bool
@@ -29,7 +24,7 @@ class Measure(Settle):
 
 
 @dataclass(frozen=True)
-class Encode(Overlapping):
+class Encode(OverlappingConfig):
     template = "lowbit/encode"
     element: DType
     dense: bool
@@ -37,14 +32,14 @@ class Encode(Overlapping):
 
 
 @dataclass(frozen=True)
-class Decode(Overlapping):
+class Decode(OverlappingConfig):
     template = "lowbit/decode"
     dense: bool
     runs: str
 
 
 @dataclass(frozen=True)
-class PackState(Overlapping):
+class PackState(OverlappingConfig):
     template = "lowbit/pack_state"
     element: DType
     dense: bool
@@ -52,14 +47,14 @@ class PackState(Overlapping):
 
 
 @dataclass(frozen=True)
-class Words(Overlapping):
+class Words(OverlappingConfig):
     template = "lowbit/words"
     dense: bool
     pack: bool
 
 
 @dataclass(frozen=True)
-class Relayout(Overlapping):
+class Relayout(OverlappingConfig):
     template = "lowbit/relayout"
     side: ClassVar[int] = 64
 

@@ -39,9 +39,12 @@ class Operands(NamedTuple):
     a: Layout
     b: Layout
     may_split: bool = False
+    lower: bool = False  # only the tiles that reach the lower triangle are wanted
 
     def tiles(self, rows: int, columns: int) -> int:
         outers, inners, _, all_rows, _ = self.a.shape
+        if self.lower:
+            return outers * inners * sum(top // columns + 1 for top in range(0, all_rows, rows))
         return outers * inners * ceil_div(all_rows, rows) * ceil_div(self.b.shape[3], columns)
 
     def splits(self, rows: int, columns: int, places: int) -> int:
@@ -84,15 +87,14 @@ def access(operand: Layout) -> Access:
 
 
 def tensor_core_kernel(target: Target, types: Types, x: Operands) -> Tiled:
-    """For operands of one type, 16-bit or int8, or for floats times int8."""
-    if target.arch.features["wgmma"]:
-        by_terms = tileable(x.a), tileable(x.b)
-        if types.left == types.right and all(by_terms):
+    by_rows = not tileable(x.a), not tileable(x.b)
+    if target.arch.features["wgmma"] and all(tileable(m) or tileable(rows_last(m)) for m in x[:2]):
+        if types.left == types.right != FLOAT32 and not (types.left == INT8 and any(by_rows)):
             tile = x.largest_tile(list(_WGMMA_TILES), target.multiprocessors)
-            return TiledWgmma(*types, *tile, _WGMMA_TILES[tile])
-        if types.left == FLOAT32 and all(tileable(m) or tileable(rows_last(m)) for m in x[:2]):
+            return TiledWgmma(*types, *tile, _WGMMA_TILES[tile], *by_rows)
+        if (types.left, types.right) == (FLOAT32, INT8):
             tile = x.largest_tile(list(_MIXED_TILES), target.multiprocessors)
-            return MixedWgmma(*types, *tile, _MIXED_TILES[tile], not by_terms[0], not by_terms[1])
+            return MixedWgmma(*types, *tile, _MIXED_TILES[tile], *by_rows)
     return _loaded_kernel(TiledMma, target, types, x)
 
 

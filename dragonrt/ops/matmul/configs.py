@@ -24,7 +24,7 @@ class Types(NamedTuple):
     right: DType
     output: DType
     epilogue: str  # "family::Name", declared in kernels/family/epilogue.cuh
-    planes: int = 1  # the bfloat16 numbers that a float becomes where it meets int8
+    planes: int = 1  # the bfloat16 numbers that a float becomes where tensor cores cannot take it
 
 
 class Box(NamedTuple):
@@ -53,6 +53,11 @@ class Tiled(KernelConfig):
         return 64 if self.left == INT8 else 32
 
     @property
+    def resident(self) -> int:
+        """The blocks that a multiprocessor holds at a time."""
+        return 1
+
+    @property
     def boxes(self) -> tuple[Box, ...]:
         """Of a and b, for the kernels that use TMA. Their blocks stay resident."""
         return ()
@@ -65,6 +70,10 @@ class Loaded(Tiled):
     left_access: Access
     right_access: Access
     resident_blocks: int
+
+    @property
+    def resident(self) -> int:
+        return self.resident_blocks
 
 
 @dataclass(frozen=True)
@@ -96,13 +105,22 @@ class TiledMma(Loaded):
 
     @property
     def shared_bytes(self) -> int:
-        return max(2 * 80 * (self.planes * self.rows + self.columns), 8 * _UNLOADER_BYTES)
+        lines = self.planes * self.rows + (1 if self.right == INT8 else self.planes) * self.columns
+        return max(2 * 80 * lines, 8 * _UNLOADER_BYTES)
 
 
 @dataclass(frozen=True)
-class TiledWgmma(Tiled):
-    template = "matmul/tiled_wgmma"
+class Staged(Tiled):
+    """TMA loads its operands, each of which is dense along its terms or along its rows."""
+
     stages: int
+    left_by_rows: bool
+    right_by_rows: bool
+
+
+@dataclass(frozen=True)
+class TiledWgmma(Staged):
+    template = "matmul/tiled_wgmma"
 
     @property
     def threads(self) -> int:
@@ -114,7 +132,8 @@ class TiledWgmma(Tiled):
 
     @property
     def boxes(self) -> tuple[Box, ...]:
-        return Box(self.step_terms, self.rows), Box(self.step_terms, self.columns)
+        sides = (self.rows, self.left_by_rows), (self.columns, self.right_by_rows)
+        return tuple(Box(self.step_terms, 64 if turned else n, turned) for n, turned in sides)
 
     @property
     def shared_bytes(self) -> int:
@@ -123,11 +142,8 @@ class TiledWgmma(Tiled):
 
 
 @dataclass(frozen=True)
-class MixedWgmma(Tiled):
+class MixedWgmma(Staged):
     template = "matmul/mixed_wgmma"
-    stages: int
-    left_by_rows: bool
-    right_by_rows: bool
 
     @property
     def threads(self) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 import struct
 
 from dragonrt.ops.matmul.choose import Operands, rows_last, without_broadcasts
-from dragonrt.ops.matmul.configs import AddSplits, Box, Loaded, Tiled
+from dragonrt.ops.matmul.configs import AddSplits, Box, Tiled
 from dragonrt.ops.sizes import ceil_div, round_up
 from dragonrt.runtime.arrays import ALIGNMENT, Layout, dense_layout
 from dragonrt.runtime.device import Device, TensorMapShape
@@ -42,7 +42,7 @@ def split_count(config: Tiled, x: Operands, multiprocessors: int, longest_sum: i
     """To fill the card, and so that no accumulator takes more than `longest_sum` terms."""
     steps = x.a.shape[2] * ceil_div(x.a.shape[4], config.step_terms)
     needed = ceil_div(steps, longest_sum // config.step_terms)
-    places = multiprocessors * (config.resident_blocks if isinstance(config, Loaded) else 1)
+    places = multiprocessors * config.resident
     return max(needed, x.splits(config.rows, config.columns, places))
 
 

@@ -45,7 +45,7 @@ struct Wgmma {
   int columns;
   const uint32_t* left_registers;  // null where left_descriptor names the operand
   uint64_t left_descriptor, right_descriptor;
-  bool right_transposed, add;
+  bool left_transposed, right_transposed, add;
   Type type;
 };
 void wgmma(const Wgmma& product);

@@ -112,8 +112,8 @@ void run_wgmma(void* const* arguments) {
   } else {
     const int first_row = current->index.x / 32 % 4 * 16;
     for (int i = 0; i < 16 * 16; ++i) {
-      left[i / 16][i % 16] =
-          described_element(first.left_descriptor, first_row + i / 16, i % 16, false, first.type);
+      left[i / 16][i % 16] = described_element(first.left_descriptor, first_row + i / 16, i % 16,
+                                               first.left_transposed, first.type);
     }
   }
   for (int i = 0; i < first.columns * 16; ++i) {

@@ -14,14 +14,17 @@ void wgmma_wait() {}
 template <class Block, int kBlocks>
 void pin(Block (&)[kBlocks]) {}
 
-template <class Element, bool kAdd, int kBlocks>
+template <class Element, bool kAdd, bool kLeftTurned = false, bool kRightTurned = false,
+          int kBlocks>
 void wgmma_nt(Sums<SumOf<Element>> (&sum)[kBlocks], u64 left, u64 right) {
-  executor::wgmma({sum, 16 * kBlocks, nullptr, left, right, false, kAdd, kOperandType<Element>});
+  executor::wgmma({sum, 16 * kBlocks, nullptr, left, right, kLeftTurned, kRightTurned, kAdd,
+                   kOperandType<Element>});
 }
 
 template <class Element, bool kAdd, bool kPlain, int kBlocks>
 void wgmma(Accumulator (&sum)[kBlocks], const Operand& left, u64 right) {
-  executor::wgmma({sum, 16 * kBlocks, left.pair, 0, right, kPlain, kAdd, kOperandType<Element>});
+  executor::wgmma(
+      {sum, 16 * kBlocks, left.pair, 0, right, false, kPlain, kAdd, kOperandType<Element>});
 }
 
 }  // namespace ptx

@@ -1,0 +1,1 @@
+"""Recurrent attention, the linear attention of Dragon Hatchling."""

@@ -1,0 +1,110 @@
+"""The launches of `recurrent_attention_backward`.
+
+With G the context's gradient, rho the state before a chunk of n tokens, A the gradient of the state
+after it, and P and W as in kernels/recurrent/mask.cuh:
+
+    dQ = W Q + (d^t G) rho^T + (d^(n - t) V) A^T         dV = P^T G + d^(n - t) Q A
+    A  = d^n A + Q^T (d^t G)
+
+A first pass keeps the state before each chunk; the second takes the chunks from last to first.
+"""
+
+import functools
+from typing import NamedTuple
+
+from dragonrt.ops.recurrent.configs import SlopeTotal
+from dragonrt.ops.recurrent.steps import (
+    FROM_START,
+    Ramp,
+    Setting,
+    Steps,
+    chunk_length,
+    chunks,
+    first_tokens,
+    to_end,
+    token_shifts,
+)
+from dragonrt.ops.script import Ref, any_floats, wide
+from dragonrt.runtime.dtypes import FLOAT32
+
+
+class Arrays(NamedTuple):
+    query: Ref
+    value: Ref
+    grad_context: Ref
+    query_gradient: Ref
+    value_gradient: Ref
+    rho: Ref | None
+    grad_rho: Ref | None
+    rho_gradient: Ref | None
+    decay_gradient: Ref | None
+
+
+def script(setting: Setting, x: Arrays) -> Steps:
+    (batch, heads, tokens, channels), columns = x.query.shape, x.value.shape[3]
+    steps, state_shape = Steps(setting), (batch, heads, channels, columns)
+    pieces = list(chunks(tokens, chunk_length(tokens, channels, columns))) if batch else []
+    slots = None
+    if x.decay_gradient:
+        slots = steps.scratch(FLOAT32, batch, heads, SlopeTotal.slots)
+        steps.weigh(None, slots.shaped(1, *slots.shape))
+    # It holds the state in the first pass and the state's gradient in the second.
+    carried = x.rho_gradient or steps.scratch(FLOAT32, *state_shape) if len(pieces) > 1 else None
+    kept = [steps.scratch(setting.operand, *state_shape) for _ in pieces[1:]]
+
+    @functools.cache
+    def forward(size: int, before: Ref | None, after: Ref) -> Steps:
+        inner = Steps(setting, steps)
+        query, value = (first_tokens(array, size, heads) for array in x[:2])
+        inner.advance(before, after, query, value, to_end(size))
+        return inner
+
+    @functools.cache
+    def backward(size: int, rho: Ref | None, after: Ref | None, before: Ref | None) -> Steps:
+        rows = [first_tokens(array, size, heads) for array in x[:4]]
+        inner, value_gradient = Steps(setting, steps), first_tokens(x.value_gradient, size)
+        _chunk(inner, Arrays._make((*rows, value_gradient, rho, after, before, None)), slots)
+        return inner
+
+    for (start, size), copy in zip(pieces, kept, strict=False):
+        assert carried is not None
+        steps.include(
+            forward(size, carried if start else x.rho, carried), token_shifts(start, *x[:2])
+        )
+        steps.weigh(carried, copy)
+    for index, (start, size) in reversed(list(enumerate(pieces))):
+        rho, before, moves = x.rho, x.rho_gradient, token_shifts(start, *x[:5])
+        if index:
+            copy = kept[index - 1]
+            rho, before = Ref("kept", copy.layout), carried
+            moves = {**moves, rho.name: (copy.name, copy.offset)}
+        after = carried if start + size < tokens else x.grad_rho
+        steps.include(backward(size, rho, after, before), moves)
+    if slots:
+        steps.launch(SlopeTotal(), heads, slots, *any_floats(x.decay_gradient), wide(batch))
+    return steps
+
+
+def _chunk(steps: Steps, x: Arrays, slots: Ref | None) -> None:
+    """Here `rho`, `grad_rho` and `rho_gradient` are those at the chunk's own two ends."""
+    query, value, grad, tokens = x.query, x.value, x.grad_context, x.query.shape[2]
+    if tokens:
+        weights, mixing = steps.mask(query, steps.parts(grad, value, lower=True), slots)
+        steps.multiply(mixing, query.turned(), x.query_gradient)
+        if x.grad_rho:
+            later = steps.operand(x.grad_rho)
+            steps.multiply(steps.operand(value, to_end(tokens)), later, x.query_gradient, add=True)
+            sent = steps.parts(query, later.turned())
+            steps.weigh(sent, x.value_gradient, to_end(tokens))
+            if slots:
+                steps.slope(sent, value, to_end(tokens), slots)
+        steps.multiply(weights.turned(), grad.turned(), x.value_gradient, add=bool(x.grad_rho))
+        if x.rho:
+            rho = steps.operand(x.rho)
+            steps.multiply(steps.operand(grad, FROM_START), rho, x.query_gradient, add=True)
+            if slots:
+                steps.slope(steps.parts(query, rho.turned()), grad, FROM_START, slots)
+                if x.grad_rho:
+                    steps.slope(x.grad_rho, rho, Ramp(tokens), slots)
+    if x.rho_gradient:
+        steps.advance(x.grad_rho, x.rho_gradient, query, grad, FROM_START)

@@ -1,0 +1,49 @@
+"""The recurrent-attention kernels as `dragonrt compile` and `dragonrt arch` list them."""
+
+from collections.abc import Iterator
+
+from dragonrt.ops.matmul.catalog import MULTIPROCESSORS
+from dragonrt.ops.matmul.choose import Target
+from dragonrt.ops.recurrent import backward, forward
+from dragonrt.ops.recurrent.steps import Setting
+from dragonrt.ops.script import Ref, Script
+from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.arrays import dense_layout
+from dragonrt.runtime.device import KernelConfig
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+
+
+def _script(
+    arch: Arch, element: DType, tokens: int, gradients: bool = False, columns: int = 256
+) -> Script:
+    def array(dtype: DType, *shape: int) -> Ref:
+        return Ref("any", dense_layout(None, shape, dtype))
+
+    query, value = (array(element, 8, 4, tokens, size) for size in (8192, columns))
+    state, decay = array(FLOAT32, 8, 4, 8192, columns), array(FLOAT32, 4)
+    setting = Setting(Target(arch, MULTIPROCESSORS), element, element == FLOAT32, decay)
+    if not gradients:
+        return forward.script(setting, forward.Arrays(query, value, value, state, state))
+    arrays = backward.Arrays(query, value, value, query, value, state, state, state, decay)
+    return backward.script(setting, arrays)
+
+
+def kernels(arch: Arch) -> Iterator[KernelConfig]:
+    yield from _script(arch, FLOAT32, 1).configs
+    yield from _script(arch, FLOAT16, 1, columns=255).configs
+    yield from _script(arch, FLOAT32, 128).configs
+    yield from _script(arch, BFLOAT16, 128).configs
+    yield from _script(arch, BFLOAT16, 512, gradients=True).configs
+    if arch.features["wgmma"]:  # elsewhere the forward pass has shown float32's products
+        yield from _script(arch, FLOAT32, 512, gradients=True).configs
+
+
+def choices(arch: Arch) -> dict[str, str]:
+    calls = {
+        "recurrent_attention: one token": _script(arch, FLOAT32, 1),
+        "recurrent_attention: float32": _script(arch, FLOAT32, 512),
+        "recurrent_attention: bfloat16": _script(arch, BFLOAT16, 512),
+        "recurrent_attention_backward: float32": _script(arch, FLOAT32, 512, gradients=True),
+        "recurrent_attention_backward: bfloat16": _script(arch, BFLOAT16, 512, gradients=True),
+    }
+    return {call: next(iter(script.configs)).name for call, script in calls.items()}

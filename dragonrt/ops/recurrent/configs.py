@@ -1,0 +1,76 @@
+"""The configurations of the kernels in kernels/recurrent."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from dragonrt.runtime.device import OverlappingConfig
+from dragonrt.runtime.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Weigh(OverlappingConfig):
+    template = "recurrent/weigh"
+    source: DType
+    target: DType
+
+
+@dataclass(frozen=True)
+class Mask(OverlappingConfig):
+    template = "recurrent/mask"
+    side: ClassVar[int] = 32
+    shared_bytes = 4 * (4 * 32 + 32 * 33 + 8)
+    element: DType
+    backward: bool
+
+
+@dataclass(frozen=True)
+class SlopeTotal(OverlappingConfig):
+    template = "recurrent/slope_total"
+    shared_bytes = 32
+    slots: ClassVar[int] = 256
+
+
+@dataclass(frozen=True)
+class Slope(SlopeTotal):
+    template = "recurrent/slope"
+    element: DType
+
+
+@dataclass(frozen=True)
+class Sweep(OverlappingConfig):
+    """A block owns `columns` of the state, and a run of channels that is a multiple of `step`."""
+
+    columns: ClassVar[int]
+    step: ClassVar[int]
+    resident: ClassVar[int]
+    element: DType
+
+
+@dataclass(frozen=True)
+class OneToken(Sweep):
+    template = "recurrent/one_token"
+    columns, step, resident = 64, 16, 3
+    shared_bytes = 16 * 256
+    whole: bool
+
+
+@dataclass(frozen=True)
+class FusedChunk(Sweep):
+    template = "recurrent/fused_chunk"
+    columns, step, resident = 128, 64, 1
+    threads = 384
+    tokens: ClassVar[int] = 128
+    planes: int
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.planes * 8 * 8192 + 1024
+
+
+@dataclass(frozen=True)
+class Finish(OverlappingConfig):
+    template = "recurrent/finish"
+    threads = 1024
+    columns: ClassVar[int] = 256
+    shared_bytes = 16 * 1024 + 512
+    element: DType

@@ -1,0 +1,212 @@
+"""The steps that a chunk of recurrent attention is made of, forward and backward.
+
+Every array is a batch of matrices, [B,H,rows,columns].
+"""
+
+import math
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dragonrt.ops.matmul import choose
+from dragonrt.ops.matmul.configs import Tiled, Types
+from dragonrt.ops.matmul.product import Product
+from dragonrt.ops.recurrent.configs import Mask, Slope, Weigh
+from dragonrt.ops.script import (
+    Addresses,
+    Field,
+    Moves,
+    Ref,
+    Script,
+    Step,
+    any_floats,
+    structure,
+    view,
+    wide,
+)
+from dragonrt.ops.sizes import ceil_div, round_up
+from dragonrt.runtime.device import Device
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
+
+# Tensor cores truncate as they accumulate, which biases a sum by about 3e-9 a term.
+LONGEST_SUM = {True: 1024, False: 65536}  # by whether float32's accuracy is wanted
+_LONGEST_CHUNK = 512
+
+
+class Setting(NamedTuple):
+    target: choose.Target
+    element: DType
+    exact: bool  # float32 under "highest"
+    decay: Ref | None
+
+    @property
+    def operand(self) -> DType:
+        """What intermediates are stored as. They outgrow float16."""
+        return BFLOAT16 if self.element == BFLOAT16 else FLOAT32
+
+    @property
+    def planes(self) -> int:
+        """The bfloat16 numbers that an operand becomes, unless tensor cores take it as it is."""
+        return 1 if self.element == BFLOAT16 else 2
+
+
+class Ramp(NamedTuple):
+    """Row r has the weight decay ** (first + step r)."""
+
+    first: int = 0
+    step: int = 0
+
+
+UNWEIGHED, FROM_START = Ramp(), Ramp(0, 1)
+
+
+def to_end(tokens: int) -> Ramp:
+    return Ramp(tokens, -1)
+
+
+def chunk_length(tokens: int, channels: int, columns: int) -> int:
+    """As long as keeps the chunk's square matrices small beside the call's own arrays."""
+    affordable = math.isqrt(tokens * (channels + columns) // 6)
+    return min(_LONGEST_CHUNK, max(64, 1 << affordable.bit_length() >> 1))
+
+
+def chunks(tokens: int, length: int) -> Iterator[tuple[int, int]]:
+    """Each one's first token and size; one of no tokens passes the state through."""
+    return ((start, min(length, tokens - start)) for start in range(0, max(tokens, 1), length))
+
+
+def first_tokens(array: Ref, tokens: int, heads: int | None = None) -> Ref:
+    return array.shaped(array.shape[0], heads or array.shape[1], tokens, array.shape[3])
+
+
+def token_shifts(start: int, *arrays: Ref) -> Moves:
+    return {x.name: (x.name, start * x.layout.strides[2]) for x in arrays if start}
+
+
+class Steps(Script):
+    def __init__(self, setting: Setting, outer: Script | None = None) -> None:
+        super().__init__(outer)
+        self.setting = setting
+        self.decay = any_floats(setting.decay)
+        self._operands: dict[tuple[Ref, Ramp], Ref] = {}
+
+    def weigh(self, x: Ref | None, out: Ref, ramp: Ramp = UNWEIGHED) -> Ref:
+        """out = the weighed rows of x, or zeros. Sums over x's parts, and heads that out lacks."""
+        parts = (x or out).shaped(*(1, *(x or out).shape)[-5:])
+        counts = parts.shape[0] if x else 0, parts.shape[2] if out.shape[1] == 1 else 1, *out.shape
+        config = Weigh(parts.layout.dtype, out.layout.dtype)
+        blocks = ceil_div(math.prod(out.shape[:3]) * ceil_div(out.shape[3], 4), config.threads)
+        self.launch(config, blocks, parts, out, *self.decay, *ramp, *counts)
+        return out
+
+    def operand(self, x: Ref, ramp: Ramp = UNWEIGHED) -> Ref:
+        """x weighed, in the type that the products want."""
+        unchanged = ramp == UNWEIGHED or self.setting.decay is None
+        if unchanged and x.layout.dtype in (self.setting.operand, self.setting.element):
+            return x
+        if (x, ramp) not in self._operands:
+            self._operands[x, ramp] = self.weigh(
+                x, self.scratch(self.setting.operand, *x.shape), ramp
+            )
+        return self._operands[x, ramp]
+
+    def multiply(self, a: Ref, b: Ref, out: Ref, *, add: bool = False) -> None:
+        """out (+)= a b^T, summed over heads that out lacks."""
+        self._multiply(a, b, out, "matmul::Blend", struct.pack("=2f", 1, add))
+
+    def advance(self, before: Ref | None, after: Ref, query: Ref, rows: Ref, ramp: Ramp) -> None:
+        """after = d^n before + query^T (weighed rows). The two states may be one."""
+        tokens = query.shape[2]
+        if before != after and (before or not tokens):
+            self.weigh(before, after)
+        if tokens:
+            a, b = query.turned(), self.operand(rows, ramp).turned()
+            if before:
+                self._multiply(a, b, after, "recurrent::Carry", *self.decay, wide(tokens))
+            else:
+                self.multiply(a, b, after)
+
+    def parts(self, a: Ref, b: Ref, *, lower: bool = False) -> Ref:
+        """a b^T as float32 parts [splits,B,H,rows,columns]; with `lower`, padded for `mask`."""
+        x = _operands(a, b, summed=False)._replace(may_split=True, lower=lower)
+        config = self._kernel(x, FLOAT32, "matmul::KeepLower" if lower else "matmul::Keep")
+        splits = self._split_count(config, x)
+        rows, columns = (round_up(m.shape[2], Mask.side if lower else 1) for m in (a, b))
+        parts = self.scratch(FLOAT32, splits, *a.shape[:2], rows, columns)
+        self._product(config, x, (a, b, parts), bytes(8))
+        return parts
+
+    def mask(self, query: Ref, gradients: Ref | None = None, slots: Ref | None = None) -> list[Ref]:
+        """P of kernels/recurrent/mask.cuh and, given the parts of G v^T, W."""
+        (batch, heads, tokens, _), dots = query.shape, self.parts(query, query, lower=True)
+        wanted = 2 if gradients else 1
+        results = [self.scratch(self.setting.operand, *dots.shape[1:]) for _ in range(wanted)]
+        squares = math.comb(ceil_div(tokens, Mask.side) + 1, 2)
+        self.launch(
+            Mask(self.setting.operand, backward=gradients is not None),
+            batch * heads * squares,
+            *(dots, view(gradients, 5), results[0], results[-1], view(slots, 3), *self.decay),
+            *(dots.shape[0], gradients.shape[0] if gradients else 0, heads, tokens, squares),
+        )
+        return [x.shaped(batch, heads, tokens, tokens) for x in results]
+
+    def slope(self, x: Ref, y: Ref, ramp: Ramp, slots: Ref) -> None:
+        """Adds the derivative of sum(weighed x * y) by the decay to `slots`; x may be parts."""
+        parts, (batch, heads, rows, columns) = x.shaped(*(1, *x.shape)[-5:]), y.shape
+        blocks = min(Slope.slots, ceil_div(rows, 8))
+        fields = parts, y, slots, *self.decay, *ramp, parts.shape[0], heads, rows, columns, blocks
+        self.launch(Slope(y.layout.dtype), batch * heads * blocks, *fields)
+
+    def _multiply(self, a: Ref, b: Ref, out: Ref, epilogue: str, *fields: Field) -> None:
+        x = _operands(a, b, summed=out.shape[1] < a.shape[1])
+        config = self._kernel(x, out.layout.dtype, epilogue)
+        self._product(config, x, (a, b, out.shaped(1, *out.shape)), *fields)
+
+    def _kernel(self, x: choose.Operands, output: DType, epilogue: str) -> Tiled:
+        target = self.setting.target
+        native = x.a.dtype == x.b.dtype != FLOAT32
+        planes = 1 if native else self.setting.planes
+        types = Types(x.a.dtype, x.b.dtype, output, epilogue, planes)
+        if target.arch.features["mma"]:
+            return choose.tensor_core_kernel(target, types, x)
+        return choose.multiply_add_kernel(target, types, x)
+
+    def _split_count(self, config: Tiled, x: choose.Operands) -> int:
+        """What accuracy needs or, if that leaves much of the last wave idle, a few more."""
+        steps = ceil_div(x.a.shape[4], config.step_terms)
+        places = self.setting.target.multiprocessors * config.resident
+        tiles, filling = (
+            x.tiles(config.rows, config.columns),
+            x.splits(config.rows, config.columns, places),
+        )
+        least = max(filling, ceil_div(steps, LONGEST_SUM[self.setting.exact] // config.step_terms))
+        overhead = 8  # of storing and adding a part, in steps
+
+        def cost(splits: int) -> int:
+            return ceil_div(splits * tiles, places) * (ceil_div(steps, splits) + overhead)
+
+        return min(range(least, least + max(1, min(3, steps // 32))), key=cost)
+
+    def _product(
+        self, config: Tiled, x: choose.Operands, arrays: tuple[Ref, Ref, Ref], *fields: Field
+    ) -> None:
+        epilogue = structure(*fields)
+
+        def bind(device: Device) -> Step:
+            product = Product(device, config, x, arrays[2].layout)
+
+            def step(stream: int, addresses: Addresses) -> None:
+                a, b, c = (array.address(addresses) for array in arrays)
+                product.launch(stream, *product.arguments(a, b, c, epilogue(addresses)))
+
+            return step
+
+        self.add(config, bind)
+
+
+def _operands(a: Ref, b: Ref, *, summed: bool) -> choose.Operands:
+    """As [outer, inner, segment, row, term], with the heads as segments if they are summed."""
+    axes = (1, 0, 2, 3, 4) if summed else (1, 2, 0, 3, 4)
+    return choose.Operands(
+        a.layout.batched().transposed(*axes), b.layout.batched().transposed(*axes)
+    )

@@ -1,0 +1,1 @@
+"""The RWKV-8 recurrence."""

@@ -1,0 +1,23 @@
+"""The RWKV-8 kernels as `dragonrt compile` and `dragonrt arch` list them."""
+
+from collections.abc import Iterator
+
+from dragonrt.ops.rwkv8.configs import Combine, Forward, Recall, Reverse, configure
+from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.device import KernelConfig
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+
+
+def kernels(arch: Arch) -> Iterator[KernelConfig]:
+    for problem in ((BFLOAT16, 128, True), (FLOAT32, 256, True), (FLOAT16, 40, False)):
+        for kind in (Forward, Recall, Reverse):
+            config = configure(kind, arch, *problem)
+            yield from (config, Combine(config.element, config.part))
+
+
+def choices(arch: Arch) -> dict[str, str]:
+    unit = "tensor cores" if arch.features["mma"] else "multiply-adds"
+    return {
+        "rwkv8": f"rwkv8_forward on {unit}",
+        "rwkv8_backward": f"rwkv8_recall, rwkv8_reverse on {unit}",
+    }

@@ -1,0 +1,82 @@
+"""The configurations of the kernels in kernels/rwkv8, and the pure function that picks them."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from dragonrt.ops.sizes import ceil_div
+from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.device import OverlappingConfig
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
+
+CHUNK = 16
+SLAB = 32
+MOST_COLUMNS = 256
+
+_VECTOR = 4 * SLAB
+
+
+@dataclass(frozen=True)
+class Combine(OverlappingConfig):
+    template = "rwkv8/rwkv8_combine"
+    element: DType
+    part: DType
+
+
+@dataclass(frozen=True)
+class Sweep(Combine):
+    operands: ClassVar[int]  # in shared memory, for each chunk
+    vectors: ClassVar[int]
+    reads_rows: ClassVar[bool]
+    reads_columns: ClassVar[bool]
+    planes: int
+    patches: int  # of 32 columns
+    chunks: int  # in a round
+    whole: bool  # rows of the value and of the gradient are dense, aligned multiples of eight
+
+    @property
+    def threads(self) -> int:
+        return 32 * max(self.patches, self.chunks)
+
+    @property
+    def shared_bytes(self) -> int:
+        block = 512 * self.planes
+        scores, findings = 5 * block, self.patches * 4 * (SLAB + CHUNK) * (CHUNK + 4)
+        reading = self.reads_rows * scores + self.reads_columns * findings
+        return self.chunks * (2 * block * self.operands + reading + (self.vectors + 2) * _VECTOR)
+
+
+@dataclass(frozen=True)
+class Forward(Sweep):
+    template = "rwkv8/rwkv8_forward"
+    operands, vectors, reads_rows, reads_columns = 2, 1, True, False
+
+
+@dataclass(frozen=True)
+class Recall(Sweep):
+    template = "rwkv8/rwkv8_recall"
+    operands, vectors, reads_rows, reads_columns = 1, 1, False, True
+
+
+@dataclass(frozen=True)
+class Reverse(Sweep):
+    template = "rwkv8/rwkv8_reverse"
+    operands, vectors, reads_rows, reads_columns = 3, 2, True, True
+
+    @property
+    def shared_bytes(self) -> int:
+        return super().shared_bytes + 4 * self.threads
+
+
+Kind = TypeVar("Kind", bound=Sweep)
+MOST_CHUNKS = 8
+
+
+def configure(kind: type[Kind], arch: Arch, element: DType, columns: int, whole: bool) -> Kind:
+    # The gradients are differences of nearly equal sums, so even bfloat16 needs two planes there.
+    planes = 1 if kind is Forward and element == BFLOAT16 and arch.features["mma"] else 2
+    part = BFLOAT16 if element == BFLOAT16 else FLOAT32
+    config = kind(element, part, planes, ceil_div(columns, 32), MOST_CHUNKS, whole)
+    while config.shared_bytes > arch.shared_bytes:
+        config = dataclasses.replace(config, chunks=config.chunks // 2)
+    return config

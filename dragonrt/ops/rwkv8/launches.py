@@ -1,0 +1,153 @@
+"""The launches of `rwkv8` and of its backward pass.
+
+A block has all of a head's columns. The recurrence is linear in them, so more than 256 are taken
+in several passes.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dragonrt.ops.matmul.choose import Target
+from dragonrt.ops.rwkv8.configs import (
+    CHUNK,
+    MOST_COLUMNS,
+    SLAB,
+    Combine,
+    Forward,
+    Kind,
+    Recall,
+    Reverse,
+    Sweep,
+    configure,
+)
+from dragonrt.ops.script import Field, Ref, Script, any_floats, view, wide
+from dragonrt.ops.sizes import ceil_div
+from dragonrt.runtime.dtypes import FLOAT32
+
+Arrays = dict[str, Any]  # a Ref, or None, by the argument's name
+
+_WITH_COLUMNS = (
+    "value",
+    "out",
+    "grad_context",
+    "value_gradient",
+    "rho",
+    "rho_out",
+    "grad_rho",
+    "rho_gradient",
+)
+_BLOCKS_TO_FILL = 2  # for each multiprocessor
+
+
+def forward(target: Target, arrays: Arrays) -> Script:
+    whole_call = Script()
+    for x, _, last in _passes(arrays):
+        script = _Pass(target, x, whole_call)
+        config = script.configure(Forward)
+        parts = script.parts(config)
+        totals = script.scratch(FLOAT32, *parts.shape[:4])
+        # Every pass reads the old norm, which the new one may overwrite.
+        states = view(x["rho_out"], 4), view(x["rho_norm_out"] if last else None, 3)
+        script.sweep(config, parts.shape[0], *states, parts, totals)
+        script.combine(config, parts, totals, x["out"])
+        whole_call.include(script, {})
+    return whole_call
+
+
+def backward(target: Target, arrays: Arrays) -> Script:
+    whole_call, (batch, heads, tokens, channels) = Script(), arrays["query"].shape
+    decay_parts = whole_call.scratch(FLOAT32, batch, heads, channels)
+    for x, first, last in _passes(arrays):
+        script, chunks = _Pass(target, x, whole_call), ceil_div(tokens, CHUNK)
+        recalled = [
+            script.scratch(FLOAT32, batch, heads, rows, channels, padded_to=SLAB)
+            for rows in (tokens, chunks, chunks)
+        ]
+        grad, config = x["grad_context"], script.configure(Reverse)
+        script.sweep(script.configure(Recall), script.slabs, grad, *recalled)
+        parts = script.parts(config)
+        script.sweep(
+            config,
+            parts.shape[0],
+            *(
+                grad,
+                *recalled,
+                view(x["grad_rho"], 4),
+                view(x["grad_rho_norm"] if first else None, 3),
+            ),
+            *(x["query_gradient"], parts, view(x["rho_gradient"], 4)),
+            *(view(x["rho_norm_gradient"], 3), decay_parts, wide(not first)),
+        )
+        script.combine(config, parts, None, x["value_gradient"], decay_parts if last else None)
+        whole_call.include(script, {})
+    return whole_call
+
+
+def _passes(arrays: Arrays) -> Iterator[tuple[Arrays, bool, bool]]:
+    """The arrays cut to each pass's columns, and whether it is the first and the last."""
+    columns = arrays["value"].shape[3]
+    for start in range(0, columns, MOST_COLUMNS):
+        size = min(MOST_COLUMNS, columns - start)
+        cut = {
+            name: x._replace(offset=start * x.layout.strides[3]).shaped(*x.shape[:3], size)
+            for name in _WITH_COLUMNS
+            if (x := arrays[name])
+        }
+        yield arrays | cut, start == 0, start + size == columns
+
+
+class _Pass(Script):
+    def __init__(self, target: Target, x: Arrays, outer: Script) -> None:
+        super().__init__(outer)
+        self._target, self._x = target, x
+        self._batch, self._heads, self._tokens, self._channels = x["query"].shape
+        self._columns = x["value"].shape[3]
+        self.slabs: int = ceil_div(self._channels, SLAB)
+
+    def configure(self, kind: type[Kind]) -> Kind:
+        rows = [x.layout for name in ("value", "grad_context") if (x := self._x[name])]
+        whole = self._columns % 8 == 0 and all(layout.tileable for layout in rows)
+        return configure(kind, self._target.arch, rows[0].dtype, self._columns, whole)
+
+    def parts(self, config: Sweep) -> Ref:
+        """One for each block of a head: enough to fill the card, within the scratch allowed."""
+        padded = 32 * config.patches
+        allowed = 2 * config.element.itemsize * (self._channels + self._columns)
+        affordable = allowed // (config.part.itemsize * padded)
+        filling = ceil_div(
+            _BLOCKS_TO_FILL * self._target.multiprocessors, max(1, self._batch * self._heads)
+        )
+        # A part in bfloat16 is rounded each time that a slab is added to it.
+        least = ceil_div(self.slabs, 4) if config.part != FLOAT32 else 1
+        splits = ceil_div(self.slabs, ceil_div(self.slabs, max(least, min(affordable, filling))))
+        return self.scratch(config.part, splits, self._batch, self._heads, self._tokens, padded)
+
+    def sweep(self, config: Sweep, splits: int, *fields: Field) -> None:
+        x, rows = self._x, (self._batch, self._heads, self._tokens)
+        self.launch(
+            config,
+            self._batch * self._heads * splits,
+            *(x["query"], x["value"].shaped(*rows, self._columns), *any_floats(x["decay"])),
+            *(view(x["rho"], 4), view(x["rho_norm"], 3)),
+            *(self._heads, self._tokens, self._channels, self._columns, splits, self.slabs),
+            *fields,
+        )
+
+    def combine(
+        self, sweep: Sweep, parts: Ref, totals: Ref | None, out: Ref, decay_parts: Ref | None = None
+    ) -> None:
+        config, (batch, heads, tokens, columns) = Combine(sweep.element, sweep.part), out.shape
+        row_blocks = ceil_div(batch * heads * tokens * ceil_div(columns, 8), config.threads)
+        decay_blocks = self._heads * ceil_div(self._channels, config.threads) if decay_parts else 0
+        self.launch(
+            config,
+            row_blocks + decay_blocks,
+            *(
+                parts,
+                view(totals, 4),
+                out,
+                view(decay_parts, 3),
+                *any_floats(self._x["decay_gradient"]),
+            ),
+            *(parts.shape[0], self._heads // heads, *out.shape, self._channels, row_blocks),
+        )

@@ -1,0 +1,166 @@
+"""Several launches, written down once for a call's layouts and replayed for its addresses."""
+
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from dragonrt.ops.sizes import round_up
+from dragonrt.runtime.arrays import Layout, Shape, dense_layout
+from dragonrt.runtime.device import Device, KernelConfig
+from dragonrt.runtime.dtypes import GPU_FLOATS, INT8, DType
+
+Addresses: TypeAlias = Mapping[str, int]  # of a call's arrays, by name
+Moves: TypeAlias = Mapping[str, tuple[str, int]]  # a name for so many bytes after another
+Step: TypeAlias = Callable[[int, Addresses], None]  # takes a stream
+
+SCRATCH = "scratch"
+_SCRATCH_ALIGNMENT = 256
+
+
+class Ref(NamedTuple):
+    """An array that starts `offset` bytes after the call's array `name`."""
+
+    name: str
+    layout: Layout
+    offset: int = 0
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    def address(self, addresses: Addresses) -> int:
+        return addresses[self.name] + self.offset
+
+    def turned(self) -> "Ref":
+        """With the last two axes swapped."""
+        rank = len(self.shape)
+        return self._replace(layout=self.layout.transposed(*range(rank - 2), rank - 1, rank - 2))
+
+    def shaped(self, *shape: int) -> "Ref":
+        """Cut to `shape`, or repeated along its axes of size one, leading ones being added."""
+        own = self.layout.batched(len(shape) - len(self.shape))
+        strides = (stride if n > 1 else 0 for n, stride in zip(own.shape, own.strides, strict=True))
+        return self._replace(layout=own.view(shape, tuple(strides)))
+
+
+Field: TypeAlias = Ref | bytes | int
+
+
+def view(array: Ref | None, rank: int) -> Field:
+    """A common::View that may be null."""
+    return array or bytes(8 + 8 * rank)
+
+
+def any_floats(array: Ref | None) -> tuple[Field, ...]:
+    """A vector or a matrix as common::AnyFloats."""
+    if array is None:
+        return (bytes(32),)
+    return array, bytes(16 - 8 * len(array.shape)), wide(GPU_FLOATS.index(array.layout.dtype))
+
+
+def wide(number: int) -> bytes:
+    return struct.pack("=q", number)
+
+
+def structure(*fields: Field) -> Callable[[Addresses], bytes]:
+    """Packs a kernel's structure: a Ref is an address and its strides, an int has 32 bits."""
+    pattern, places = "=", []
+    values: list[int | bytes] = []
+    for field in fields:
+        if isinstance(field, Ref):
+            places.append((len(values), field.name, field.offset))
+            values.append(0)
+            pattern += "Q"
+            field = b"".join(map(wide, field.layout.strides))
+        values.append(field)
+        pattern += f"{len(field)}s" if isinstance(field, bytes) else "i"
+    pack = struct.Struct(f"{pattern}{-struct.calcsize(pattern) % 8}x").pack
+
+    def packed(addresses: Addresses) -> bytes:
+        filled = values.copy()
+        for index, name, offset in places:
+            filled[index] = addresses[name] + offset
+        return pack(*filled)
+
+    return packed
+
+
+class Script:
+    """Needs no card until it is bound, so the catalog can read its kernels off it."""
+
+    def __init__(self, outer: "Script | None" = None) -> None:
+        """The scratch arrays of `outer` stay intact while this one runs."""
+        self.configs: dict[KernelConfig, None] = {}
+        self.scratch_bytes: int = outer.scratch_bytes if outer else 0
+        self._needed_bytes = 0
+        self._binders: list[Callable[[Device], Step]] = []
+        self._bound: dict[Device, Step] = {}
+
+    def scratch(self, dtype: DType, *shape: int, padded_to: int = 8) -> Ref:
+        """Uninitialised. Its rows are padded, so that each starts at a multiple of 16 bytes."""
+        padded = dense_layout(None, (*shape[:-1], round_up(shape[-1], padded_to)), dtype)
+        array = Ref(SCRATCH, padded.view(shape, padded.strides), self.scratch_bytes)
+        self.scratch_bytes += round_up(math.prod(padded.shape) * dtype.itemsize, _SCRATCH_ALIGNMENT)
+        return array
+
+    def add(self, config: KernelConfig, bind: Callable[[Device], Step]) -> None:
+        self.configs[config] = None
+        self._binders.append(bind)
+
+    def launch(self, config: KernelConfig, blocks: int, *fields: Field) -> None:
+        """Of a kernel whose one parameter is the structure of these fields."""
+        packed = structure(*fields)
+
+        def bind(device: Device) -> Step:
+            launch = device.prepare(config, blocks)
+            launch.pack([packed(defaultdict(int))])  # checks the structure's size, once
+            submit = launch.submit
+            return lambda stream, addresses: submit(stream, packed(addresses))
+
+        if blocks:
+            self.add(config, bind)
+
+    def include(self, inner: "Script", moves: Moves) -> None:
+        def bind(device: Device) -> Step:
+            step = inner._step(device)
+
+            def moved(stream: int, addresses: Addresses) -> None:
+                changes = {name: addresses[base] + n for name, (base, n) in moves.items()}
+                step(stream, {**addresses, **changes})
+
+            return moved
+
+        self.configs |= inner.configs
+        self._needed_bytes = max(self._needed_bytes, inner.scratch_bytes)
+        self._binders += [bind] if moves else inner._binders
+
+    def bind(self, device: Device) -> Callable[[int, dict[str, int]], None]:
+        """Compiles every kernel. The result takes a stream and addresses, inside `Device.on`."""
+        step = self._step(device)
+        layout = dense_layout(device, (max(self.scratch_bytes, self._needed_bytes),), INT8)
+        needs_scratch = layout.size > 0
+
+        def run(stream: int, addresses: dict[str, int]) -> None:
+            scratch = device.empty(layout) if needs_scratch else None
+            addresses[SCRATCH] = scratch.address if scratch else 0
+            step(stream, addresses)
+
+        return run
+
+    def _step(self, device: Device) -> Step:
+        if device not in self._bound:
+            steps = [bind(device) for bind in self._binders]
+
+            def in_turn(stream: int, addresses: Addresses) -> None:
+                for step in steps:
+                    step(stream, addresses)
+
+            self._bound[device] = in_turn
+        return self._bound[device]
+
+
+def refs(layouts: Mapping[str, Layout | None]) -> dict[str, Any]:
+    """A Ref for each of a call's arrays, and None for any other name."""
+    return defaultdict(lambda: None, {name: x and Ref(name, x) for name, x in layouts.items()})

@@ -1,0 +1,163 @@
+// Products of 16 x 16 blocks within a warp, on any card. Both operands and the sum have the layout
+// of fragment.cuh.
+//
+// From 8.0 on a Block is kPlanes bfloat16 numbers for each element (exact.cuh), and tensor cores
+// multiply the pairs of planes that matter. Before 8.0 it is floats, which shuffles bring to
+// multiply-adds.
+#pragma once
+
+#include "common/fragment.cuh"
+#include "common/packed.cuh"
+
+#if DRAGONRT_ARCH >= 80
+#include "common/exact.cuh"
+#include "ptx/matrix.cuh"
+#include "ptx/mma.cuh"
+#endif
+
+namespace common {
+
+#if DRAGONRT_ARCH >= 80
+// Turns a block whose four 8 x 8 quarters are each turned already.
+DEVICE Operand swap_corners(const Operand& x) {
+  return {x.pair[0], x.pair[2], x.pair[1], x.pair[3]};
+}
+
+template <int kPlanes>
+struct alignas(16) Block {
+  Operand plane[kPlanes];
+
+  DEVICE static Block of(Accumulator x) {
+    Block block;
+#pragma unroll
+    for (Operand& plane : block.plane) plane = peel_block(x);
+    return block;
+  }
+
+  DEVICE Block turned() const {
+    Block block;
+#pragma unroll
+    for (int p = 0; p < kPlanes; ++p)
+      block.plane[p] = swap_corners(ptx::transpose_matrices(plane[p]));
+    return block;
+  }
+};
+
+// sum + left * right^T
+template <int kLeft, int kRight>
+DEVICE Accumulator product(const Block<kLeft>& left, const Block<kRight>& right,
+                           Accumulator sum = {}) {
+#pragma unroll
+  for (int n = 0; n < kLeft * kRight; ++n) {
+    const int i = n / kRight, j = n % kRight;
+    if (i + j < max(kLeft, kRight)) {
+      sum = ptx::mma<BFloat16>(left.plane[i], swap_corners(right.plane[j]), sum);
+    }
+  }
+  return sum;
+}
+
+// Two blocks in shared memory, one above the other. Each lane writes a row.
+template <int kPlanes>
+struct SharedBlocks {
+  Block<1> half_rows[kPlanes][2][32];
+
+  DEVICE void write(const float (&row)[16]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto split = Block<kPlanes>::of(make_block([&](int e) { return row[8 * half + e]; }));
+#pragma unroll
+      for (int p = 0; p < kPlanes; ++p) half_rows[p][half][lane()] = {split.plane[p]};
+    }
+  }
+
+  template <bool kTurned = false>
+  DEVICE Block<kPlanes> load(int i) const {
+    Block<kPlanes> block;
+#pragma unroll
+    for (int p = 0; p < kPlanes; ++p) {
+      const void* row = &half_rows[p][lane() / 16][16 * i + lane() % 16];
+      block.plane[p] =
+          kTurned ? swap_corners(ptx::load_matrices_transposed(row)) : ptx::load_matrices(row);
+    }
+    return block;
+  }
+};
+#else
+template <int>
+struct alignas(16) Block {
+  Accumulator floats;
+
+  DEVICE static Block of(const Accumulator& x) { return {x}; }
+
+  DEVICE Block turned() const {
+    return {make_block([&](int e) {
+      const int source = fragment_column(e) % 8 * 4 + lane() / 8;
+      const float* pair = floats.value + 2 * (e / 4) + 4 * row_slot(e);
+      const float even = __shfl_sync(kAllLanes, pair[0], source);
+      const float odd = __shfl_sync(kAllLanes, pair[1], source);
+      return lane() / 4 % 2 ? odd : even;
+    })};
+  }
+};
+
+template <int kLeft, int kRight>
+DEVICE Accumulator product(const Block<kLeft>& left, const Block<kRight>& right,
+                           Accumulator sum = {}) {
+#pragma unroll 1
+  for (int holder = 0; holder < 4; ++holder) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      // Element e of the lanes that hold this lane's rows, and of those that hold its columns.
+      if (row_slot(e) == 1) continue;
+      float a[2], b[4];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        a[i] = __shfl_sync(kAllLanes, left.floats.value[e + 2 * i], lane() / 4 * 4 + holder);
+      }
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int source = (lane() % 4 * 2 + j % 2) * 4 + holder;
+        b[j] = __shfl_sync(kAllLanes, right.floats.value[e + j / 2 * 2], source);
+      }
+      sum =
+          make_block([&](int n) { return fmaf(a[row_slot(n)], b[column_slot(n)], sum.value[n]); });
+    }
+  }
+  return sum;
+}
+
+template <int kPlanes>
+struct SharedBlocks {
+  float columns[16][32];
+
+  DEVICE void write(const float (&row)[16]) {
+#pragma unroll
+    for (int j = 0; j < 16; ++j) columns[j][lane() ^ 2 * j] = row[j];
+  }
+
+  template <bool kTurned = false>
+  DEVICE Block<kPlanes> load(int i) const {
+    return {make_block([&](int e) {
+      const int row = kTurned ? fragment_column(e) : fragment_row(e);
+      const int column = kTurned ? fragment_row(e) : fragment_column(e);
+      return columns[column][(16 * i + row) ^ 2 * column];
+    })};
+  }
+};
+#endif
+
+// The block of which a lane has loaded its elements from two rows: four of each, from `first` on.
+template <class Element>
+DEVICE auto block_of(const Packed<Element, 8> (&rows)[2], int first) {
+#if DRAGONRT_ARCH >= 80
+  if constexpr (kSame<Element, BFloat16>) {
+    const u32 *upper = rows[0].word + first / 2, *lower = rows[1].word + first / 2;
+    return Block<1>{upper[0], lower[0], upper[1], lower[1]};
+  } else
+#endif
+    return Block<2>::of(
+        make_block([&](int e) { return rows[row_slot(e)][first + column_slot(e)]; }));
+}
+
+}  // namespace common

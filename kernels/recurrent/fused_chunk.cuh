@@ -1,0 +1,277 @@
+// Up to 128 tokens of recurrent attention on wgmma (9.0), reading and writing the state once.
+//
+// A block owns 128 columns of a run of channels (sweep.cuh), and walks it in steps of 64 channels.
+//
+//     warps 0-7    carry     rho^T, 64 columns to a warpgroup, from device memory into
+//     accumulators:
+//                            context^T += rho^T Q^T, and rho^T = d^n rho^T + (d^(n - s) V)^T Q
+//     warps 8-11   prepare   split Q into planes; add up Q Q^T, taking turns with the other slabs
+//
+//     barrier   arrivals                waited on by
+//     filled    each preparing thread   all
+//     free      every thread            the preparing warps
+//
+// Held transposed, the state is an operand where it lies, and never passes through shared memory.
+// Both roles prefetch into L2, so that their own loads are short.
+//
+// Every operand is kPlanes bfloat16 numbers (common/exact.cuh). With two, that is 16 bits of
+// mantissa and three products for each one. Sums and the state are float32.
+#pragma once
+
+#include "common/exact.cuh"
+#include "common/packed.cuh"
+#include "common/ring.cuh"
+#include "common/tile.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/tma.cuh"
+#include "recurrent/sweep.cuh"
+
+namespace recurrent::fused_chunk {
+
+using common::Tile;
+using ptx::Accumulator;
+
+constexpr int kTokens = 128, kColumns = 128, kStep = 64, kStages = 2;
+constexpr int kCarriers = 256, kThreads = kCarriers + 128;
+constexpr int kStepsAhead = 2;
+
+template <class Config>
+using Job = Slab<Config, kColumns>;
+
+template <class Config>
+struct Shared {
+  Tile queries[kStages][Config::kPlanes][2];  // [token, channel]
+  Tile values[2][Config::kPlanes][2];         // [column, token], for each warpgroup
+  float to_end[kTokens];                      // d^(n - s)
+  common::BarrierRing<kStages> filled, free;
+};
+
+// Calls product(i, j) for the pairs of planes that matter.
+template <int kPlanes, class Product>
+DEVICE void each_pair(Product product) {
+#pragma unroll
+  for (int i = 0; i < kPlanes * kPlanes; ++i) {
+    if (i / kPlanes + i % kPlanes < kPlanes) product(i / kPlanes, i % kPlanes);
+  }
+}
+
+// Calls visit(pair in `matrix`, first, second) for a lane's elements of the transposed blocks. Its
+// two rows of a block stand for neighbouring columns, so that eight lanes cover 64 bytes.
+template <int kBlocks, class Element, class Visit>
+DEVICE void each_turned(Accumulator (&blocks)[kBlocks], View<Element, 2> matrix, int rows,
+                        int column, Visit visit) {
+  const int top = common::fragment_column(0);
+  matrix = {matrix[top].data + column, {matrix.stride[0], matrix.stride[1]}};
+#pragma unroll
+  for (int i = 0; i < 4 * kBlocks; ++i) {
+    const int j = i / 4, e = i % 2 + i % 4 / 2 * 4, row = 16 * j + e % 2 + e / 4 * 8;
+    if (top + row < rows) visit(matrix[row].data, blocks[j].value[e], blocks[j].value[e + 2]);
+  }
+}
+
+template <int kBlocks, class Element>
+DEVICE void load_turned(Accumulator (&blocks)[kBlocks], View<const Element, 2> matrix, int rows,
+                        int column) {
+#pragma unroll
+  for (Accumulator& block : blocks) block = {};
+  each_turned(blocks, matrix, rows, column, [](const Element* place, float& first, float& second) {
+    const auto pair = *reinterpret_cast<const common::Vector<Element, 2>*>(place);
+    first = common::widen(pair.at[0]);
+    second = common::widen(pair.at[1]);
+  });
+}
+
+template <int kBlocks>
+DEVICE void store_turned(Accumulator (&blocks)[kBlocks], View<float, 2> matrix, int rows,
+                         int column) {
+  each_turned(blocks, matrix, rows, column, [](float* place, float first, float second) {
+    *reinterpret_cast<common::Vector<float, 2>*>(place) = {first, second};
+  });
+}
+
+template <class Config>
+DEVICE void prefetch_state(const Job<Config>& job, int step) {
+  const int l = step * kStep + threadIdx.x / 4;
+  if (job.call.state_in.data && threadIdx.x % 4 == 0 && l < job.channels) {
+    const int columns = min(kColumns, job.call.columns - job.first_column);
+    ptx::prefetch_to_l2(job.state_in()[l].data + job.first_column, 4 * columns);
+  }
+}
+
+template <class Config>
+DEVICE void stage_values(const Job<Config>& job, Shared<Config>& shared, int warp, int column) {
+  const auto& call = job.call;
+  Accumulator values[kTokens / 16];
+  load_turned(values, call.value[job.batch][job.head], column < call.columns ? call.tokens : 0,
+              column);
+  if (threadIdx.x < kTokens) {
+    shared.to_end[threadIdx.x] = call.decay.power(job.head, call.tokens - int(threadIdx.x));
+  }
+  ptx::sync_threads<1, kCarriers>();
+#pragma unroll
+  for (int j = 0; j < kTokens / 16; ++j) {
+    Accumulator block = common::make_block([&](int e) {
+      return values[j].value[e] * shared.to_end[16 * j + common::fragment_column(e)];
+    });
+#pragma unroll
+    for (auto& plane : shared.values[warp / 4]) {
+      plane[j / 4].store(warp % 4, j % 4, common::peel_block(block));
+    }
+  }
+  ptx::fence_async_proxy();
+  ptx::sync_threads<1, kCarriers>();
+}
+
+template <class Config>
+DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
+  const auto& call = job.call;
+  const int column = job.first_column + 16 * warp + 2 * (lane() / 4);
+  const bool inside = column < call.columns;
+  const int loaded = inside && call.state_in.data ? job.channels : 0;
+  const int stored = inside && call.state_out.data ? job.channels : 0;
+  for (int step = 0; step < kStepsAhead; ++step) prefetch_state(job, step);
+  stage_values(job, shared, warp, column);
+  const float whole_chunk = shared.to_end[0];
+  const u64 values = shared.values[warp / 4][0]->descriptor();
+
+  Accumulator context[kTokens / 16] = {};
+  for (int step = 0, l = 0; l < job.channels; ++step, l += kStep) {
+    Accumulator state[4];
+    load_turned(state, job.state_in().from(l), loaded - l, column);
+    prefetch_state(job, step + kStepsAhead);
+    ptx::Operand planes[4 * Config::kPlanes];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      Accumulator rest = state[j];
+#pragma unroll
+      for (int p = 0; p < Config::kPlanes; ++p) planes[4 * p + j] = common::peel_block(rest);
+      state[j] = common::make_block([&](int e) { return whole_chunk * state[j].value[e]; });
+    }
+    const u64 queries = shared.queries[step % kStages][0]->descriptor();
+    shared.filled.wait(step);
+    ptx::pin(planes);
+    ptx::pin(state);
+    ptx::pin(context);
+    ptx::wgmma_fence();
+    each_pair<Config::kPlanes>([&](int left, int right) {
+#pragma unroll
+      for (int j = 0; j < kTokens / 16; ++j) {
+        ptx::wgmma_nt<BFloat16, true, false, true>(state, values + Tile::column_step(8 * left + j),
+                                                   queries + Tile::row_step(8 * right + j));
+      }
+    });
+    each_pair<Config::kPlanes>([&](int left, int right) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        ptx::wgmma<BFloat16, true, false>(context, planes[4 * left + j],
+                                          queries + Tile::column_step(8 * right + j));
+      }
+    });
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(state);
+    ptx::pin(context);
+    ptx::arrive(shared.free[step]);
+    store_turned(state, job.state_out().from(l), stored - l, column);
+  }
+  store_turned(context, job.part(), inside ? call.tokens : 0, column);
+}
+
+// A thread takes one piece of eight channels from every 16th token, four tokens at a time.
+template <class Config>
+DEVICE void stage_queries(const Job<Config>& job, Shared<Config>& shared, int step) {
+  using Piece = common::Packed<typename Config::Element, 8>;
+  const int thread = threadIdx.x - kCarriers, p = thread % 8, tokens = job.call.tokens;
+  const int first = job.first_channel + step * kStep, end = job.first_channel + job.channels;
+  const auto query = job.call.query[job.batch][job.head];
+  if (const int ahead = first + kStep; thread < tokens && ahead < end) {
+    ptx::prefetch_to_l2(query[thread].data + ahead, sizeof(Piece) / 8 * min(kStep, end - ahead));
+  }
+#pragma unroll 1
+  for (int half = 0; half < 2; ++half) {
+    Piece pieces[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int t = 64 * half + 16 * i + thread / 8;
+      pieces[i] = Piece::template load<true>(query[t], first + 8 * p, t < tokens ? end : 0);
+    }
+    shared.free.wait_for_predecessor(step);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Accumulator rest = common::make_block([&](int e) { return pieces[i][e]; });
+#pragma unroll
+      for (auto& plane : shared.queries[step % kStages]) {
+        const ptx::Operand x = common::peel_block(rest);
+        plane[half].piece(16 * i + thread / 8, p) = {x.pair[0], x.pair[1], x.pair[2], x.pair[3]};
+      }
+    }
+  }
+  ptx::fence_async_proxy();
+  ptx::arrive(shared.filled[step]);
+}
+
+template <int kBlocks>
+DEVICE void store_dots(const Accumulator (&blocks)[kBlocks], View<float, 2> dots, int top,
+                       int rows) {
+#pragma unroll
+  for (int i = 0; i < 8 * kBlocks; i += 2) {
+    const int t = top + common::fragment_row(i % 8),
+              s = i / 8 * 16 + common::fragment_column(i % 8);
+    const float* pair = blocks[i / 8].value + i % 8;
+    if (t < rows)
+      *reinterpret_cast<common::Vector<float, 2>*>(dots[t].data + s) = {pair[0], pair[1]};
+  }
+}
+
+template <class Config>
+DEVICE void prepare(const Job<Config>& job, Shared<Config>& shared, int warp) {
+  Accumulator early[4] = {}, late[8] = {};  // rows 0 to 63 and 64 to 127, up to the diagonal
+  for (int step = 0; step * kStep < job.channels; ++step) {
+    stage_queries(job, shared, step);
+    if (step % job.slabs == job.slab) {
+      const u64 queries = shared.queries[step % kStages][0]->descriptor();
+      shared.filled.wait(step);
+      ptx::pin(early);
+      ptx::pin(late);
+      ptx::wgmma_fence();
+      each_pair<Config::kPlanes>([&](int left, int right) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const u64 rows = queries + Tile::column_step(8 * left + j);
+          const u64 columns = queries + Tile::column_step(8 * right + j);
+          ptx::wgmma_nt<BFloat16, true>(early, rows, columns);
+          ptx::wgmma_nt<BFloat16, true>(late, rows + Tile::row_step(4), columns);
+        }
+      });
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+      ptx::pin(early);
+      ptx::pin(late);
+    }
+    ptx::arrive(shared.free[step]);
+  }
+  const auto dots = job.call.dots[job.split * job.slabs + job.slab][job.batch][job.head];
+  store_dots(early, dots, 16 * warp, job.call.tokens);
+  store_dots(late, dots, 64 + 16 * warp, job.call.tokens);
+}
+
+template <class Config>
+DEVICE void run(const Sweep<Config>& call) {
+  auto& shared = ptx::shared_memory<Shared<Config>>();
+  const Job<Config> job(call);
+  const int warp = common::warp();
+  if (threadIdx.x < kStages) {
+    ptx::mbarrier_init(shared.filled[threadIdx.x], kThreads - kCarriers);
+    ptx::mbarrier_init(shared.free[threadIdx.x], kThreads);
+  }
+  __syncthreads();
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  if (warp < kCarriers / 32) {
+    carry(job, shared, warp);
+  } else {
+    prepare(job, shared, warp - kCarriers / 32);
+  }
+}
+
+}  // namespace recurrent::fused_chunk

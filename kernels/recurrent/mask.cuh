@@ -1,0 +1,100 @@
+// Turns a chunk's products of tokens with tokens into operands. For s < t, and zero elsewhere:
+//
+//     P[t,s] = d^(t - s) q_t.q_s          W[t,s] = W[s,t] = d^(t - s) G_t.v_s
+//
+// W, and these terms' share of the decay's gradient, are for the backward pass alone. A block owns
+// a 32 x 32 square of the lower triangle and its mirror image. All arrays are padded to whole
+// squares, and what the products left unwritten is never used.
+#pragma once
+
+#include "recurrent/slope.cuh"
+
+namespace recurrent::mask {
+
+constexpr int kSide = 32;
+constexpr int kThreads = slope::kThreads;
+
+struct Shared {
+  float power[2 * kSide], slope[2 * kSide];  // by t - s within the square, from -32
+  float square[kSide][kSide + 1];
+  slope::Shared block;
+};
+
+template <class Config>
+struct Call {
+  View<const float, 5> queries;    // q.q: [part, batch, head, t, s]
+  View<const float, 5> gradients;  // G.v
+  View<typename Config::Element, 4> p, w;
+  slope::Slots slots;  // null for no decay
+  Decay decay;
+  int query_parts, gradient_parts, heads, tokens, squares, unused;
+};
+
+template <class Element>
+DEVICE auto whole(View<Element, 1> row) {
+  return common::WholeRow<Element>{row.data};
+}
+
+template <class Config>
+DEVICE void run(const Call<Config>& call) {
+  auto& shared = ptx::shared_memory<Shared>();
+  const int square = blockIdx.x % call.squares, matrix = blockIdx.x / call.squares;
+  const int head = matrix % call.heads, batch = matrix / call.heads;
+  int top = 0, left = square * kSide;
+  for (; left > top; top += kSide) left -= top + kSide;
+  const int r = threadIdx.x / 8, c = threadIdx.x % 8 * 4, t = top + r;
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+
+  const auto add_parts = [&](View<const float, 5> parts, int count) {
+    Quad sum = {};
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) {
+      add_scaled(sum, 1.f, common::load_quad(whole(parts[i][batch][head][t]), left + c, 0));
+    }
+    return sum;
+  };
+  const Quad dots = add_parts(call.queries, call.query_parts);
+  if (threadIdx.x < 2 * kSide) {
+    const int gap = top - left + threadIdx.x - kSide;
+    shared.power[threadIdx.x] = call.decay.power(head, gap);
+    if constexpr (Config::kBackward) shared.slope[threadIdx.x] = call.decay.slope(head, gap);
+  }
+  __syncthreads();
+  const auto masked = [&](const Quad& x, const float* factors) {
+    Quad weighed;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const bool counts = left + c + i < t && t < call.tokens;
+      weighed.at[i] = counts ? x.at[i] * factors[kSide + r - c - i] : 0.f;
+    }
+    return weighed;
+  };
+  const auto store = [&](auto target, const Quad& lower, Quad mirrored) {
+    if (left == top) {
+      add_scaled(mirrored, 1.f, lower);
+    } else {
+      common::store_rounded(whole(target[batch][head][t]), left + c, 0, lower);
+    }
+    common::store_rounded(whole(target[batch][head][left + r]), top + c, 0, mirrored);
+  };
+  store(call.p, masked(dots, shared.power), {});
+  if constexpr (Config::kBackward) {
+    Quad gradients = add_parts(call.gradients, call.gradient_parts), turned;
+    const Quad lower = masked(gradients, shared.power);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      shared.square[r][c + i] = lower.at[i];
+      gradients.at[i] *= dots.at[i];
+    }
+    const Quad terms = masked(gradients, shared.slope);
+    const float sum = shared.block.sum(terms.at[0] + terms.at[1] + terms.at[2] + terms.at[3]);
+    if (threadIdx.x == 0 && call.slots.data) call.slots[batch][head][square] += sum;
+    // The sum's barrier has published the square.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) turned.at[i] = shared.square[c + i][r];
+    store(call.w, lower, turned);
+  }
+}
+
+}  // namespace recurrent::mask

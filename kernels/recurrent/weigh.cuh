@@ -1,0 +1,43 @@
+// out[b][h][r] = d_h^ramp(r) * sum over parts of x[part][b][h][r], added up over the heads if out
+// has only one. That weighs operands, finishes split products, copies, converts and, with no parts,
+// clears. A thread owns one quad of the result; sums are float32.
+#pragma once
+
+#include "recurrent/decay.cuh"
+
+namespace recurrent::weigh {
+
+constexpr int kThreads = 256;
+
+template <class Config>
+struct Call {
+  View<const typename Config::Source, 5> x;  // [part, batch, head, row, column]
+  View<typename Config::Target, 4> out;
+  Decay decay;
+  Ramp ramp;
+  int parts, heads_in_each, batches, heads, rows, columns;
+};
+
+template <class Config>
+DEVICE void run(const Call<Config>& call) {
+  const u32 quads = ceil_div(call.columns, 4);
+  const u64 index = u64(blockIdx.x) * kThreads + threadIdx.x, line = index / quads;
+  const u32 matrix = line / call.rows;
+  const int first = 4 * (index - line * quads), row = line - u64(matrix) * call.rows;
+  const int head = matrix % call.heads, batch = matrix / call.heads;
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  if (batch >= call.batches) return;
+  Quad total = {};
+  for (int h = head; h < head + call.heads_in_each; ++h) {
+    Quad sum = {};
+#pragma unroll 4
+    for (int part = 0; part < call.parts; ++part) {
+      add_scaled(sum, 1.f, common::load_quad(call.x[part][batch][h][row], first, call.columns));
+    }
+    add_scaled(total, call.decay.power(h, call.ramp(row)), sum);
+  }
+  common::store_rounded(call.out[batch][head][row], first, call.columns, total);
+}
+
+}  // namespace recurrent::weigh

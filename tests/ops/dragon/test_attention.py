@@ -1,0 +1,94 @@
+"""Recurrent attention against float64, on each of its paths."""
+
+import numpy as np
+import pytest
+
+from dragonrt.bench.dragon_inputs import ATTENTION, Shape, sawtooth
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tests.backends import on_executor
+from tests.comparisons import more
+from tests.ops.dragon.cases import both_ways, check, without
+
+ONE_TOKEN = Shape(2, 2, 1, 300, 72)
+FUSED = Shape(1, 2, 150, 200, 136)
+PRODUCTS = Shape(2, 2, 150, 72, 40, BFLOAT16)
+UNALIGNED = Shape(1, 2, 70, 37, 19, value_heads=2)
+
+
+@pytest.mark.older_architectures
+@pytest.mark.parametrize(
+    "shape",
+    [
+        ONE_TOKEN,
+        more(Shape(1, 1, 1, 33, 7, FLOAT16)),
+        FUSED,
+        more(Shape(1, 1, 2, 1096, 260)),
+        more(Shape(1, 2, 70, 72, 8, BFLOAT16, value_heads=2)),
+        more(Shape(1, 1, 130, 72, 8, FLOAT16)),
+        PRODUCTS,
+        UNALIGNED,
+        more(UNALIGNED._replace(dtype=BFLOAT16)),
+    ],
+    ids=str,
+)
+def test_forward(anywhere, shape):
+    check(anywhere, ATTENTION, ATTENTION.random(np, shape))
+
+
+@pytest.mark.older_architectures
+@pytest.mark.parametrize(
+    "shape",
+    [PRODUCTS, UNALIGNED, more(Shape(1, 2, 1, 72, 8)), more(Shape(1, 2, 72, 72, 40, FLOAT16))],
+    ids=str,
+)
+def test_backward(anywhere, shape):
+    check(anywhere, ATTENTION, ATTENTION.random(np, shape), backward=True)
+
+
+@both_ways
+@pytest.mark.parametrize("shape", [more(ONE_TOKEN), more(FUSED), PRODUCTS], ids=str)
+@pytest.mark.parametrize(
+    "missing", [("rho",), ("grad_rho", "decay"), ("rho", "grad_rho", "decay")], ids=str
+)
+def test_arguments_left_out(anywhere, shape, backward, missing):
+    options = {} if backward or "grad_rho" not in missing else {"return_state": False}
+    check(anywhere, ATTENTION, without(ATTENTION.random(np, shape), *missing), backward, **options)
+
+
+@pytest.mark.more
+@both_ways
+def test_a_long_sum_in_large_tiles(backend, backward):
+    x = ATTENTION.random(np, Shape(1, 1, 400, 4160, 8, BFLOAT16), states=False)
+    check(backend, ATTENTION, x, backward, **({} if backward else {"return_state": False}))
+
+
+@both_ways
+@pytest.mark.parametrize("decay", [(0, 1), (1e-12, 0.5)], ids=str)
+def test_extreme_decays(anywhere, backward, decay):
+    x = ATTENTION.random(np, UNALIGNED if backward else FUSED) | {"decay": np.float32(decay)}
+    results = check(anywhere, ATTENTION, x, backward)
+    if backward:  # each head on its own, or the larger would hide the smaller
+        np.testing.assert_allclose(
+            results["decay"], ATTENTION.in_arrays(x, True)["decay"], rtol=5e-4
+        )
+
+
+@pytest.mark.more
+@pytest.mark.parametrize("latent", [1024, 1023])
+def test_float16_survives_products_past_its_range(anywhere, latent):
+    x = sawtooth(np, Shape(1, 1, 40, latent, 8, FLOAT16))
+    x["query"], x["value"] = 32 * x["query"], x["value"] / 1024
+    assert (x["query"].astype(FLOAT32) ** 2).sum(-1).min() > 65504
+    check(anywhere, ATTENTION, x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernels"),
+    [(ONE_TOKEN, {"one_token", "finish"}), (FUSED, {"fused_chunk", "finish"})],
+    ids=["one token", "fused"],
+)
+def test_the_state_is_passed_over_once(executor, monkeypatch, shape, kernels):
+    monkeypatch.setenv("DRAGONRT_ARCH", "90")
+    executor.launched.clear()
+    check(on_executor(executor), ATTENTION, ATTENTION.random(np, shape))
+    assert {name for name, _ in executor.launched} == kernels

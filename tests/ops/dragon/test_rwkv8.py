@@ -1,0 +1,71 @@
+"""RWKV-8 against float64."""
+
+import numpy as np
+import pytest
+
+from dragonrt.bench.dragon_inputs import RWKV8, Shape
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
+from tests.comparisons import assert_same_bits, more
+from tests.ops.dragon.cases import both_ways, check, run, without
+
+MAIN = Shape(2, 2, 150, 70, 40)
+
+
+@pytest.mark.older_architectures
+@both_ways
+@pytest.mark.parametrize(
+    "shape",
+    [
+        MAIN,
+        MAIN._replace(tokens=1),
+        MAIN._replace(batch=1, tokens=16, latent=300, value_heads=2),
+        more(Shape(1, 2, 289, 64, 128, BFLOAT16)),
+        more(Shape(1, 2, 65, 33, 7, FLOAT16)),
+        more(Shape(1, 1, 20, 40, 263)),
+    ],
+    ids=str,
+)
+def test_against_float64(anywhere, shape, backward):
+    check(anywhere, RWKV8, RWKV8.random(np, shape), backward)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "missing",
+    [
+        ("grad_rho", "grad_rho_norm"),
+        ("rho", "grad_rho"),
+        ("rho", "rho_norm", "grad_rho", "grad_rho_norm"),
+    ],
+    ids=str,
+)
+def test_arguments_left_out(anywhere, backward, missing):
+    options = {} if backward or "rho" in missing else {"return_state": False}
+    x = RWKV8.random(np, MAIN._replace(tokens=33))
+    check(anywhere, RWKV8, without(x, *missing), backward, **options)
+
+
+@both_ways
+def test_a_decay_with_a_batch_axis(anywhere, backward):
+    x = RWKV8.random(np, MAIN._replace(tokens=5))
+    plain, batched = (
+        run(anywhere, RWKV8, x | {"decay": d}, backward) for d in (x["decay"], x["decay"][None])
+    )
+    assert_same_bits(
+        batched.values(), (y[None] if name == "decay" else y for name, y in plain.items())
+    )
+
+
+@both_ways
+def test_extreme_decays(anywhere, backward):
+    x = RWKV8.random(np, MAIN._replace(tokens=40))
+    x["decay"][:, ::3], x["decay"][:, 1::3], x["decay"][0, 2::3] = 0, 1e-12, 1
+    check(anywhere, RWKV8, x, backward)
+
+
+def test_sparse_queries_and_a_token_of_zeros(anywhere):
+    x = RWKV8.random(np, MAIN._replace(tokens=40), states=False)
+    x["query"] = np.maximum(x["query"] - 0.9, 0)
+    x["query"][:, :, 7] = 0
+    assert not check(anywhere, RWKV8, x)["context"][:, :, 7].any()
+    check(anywhere, RWKV8, x, backward=True)
