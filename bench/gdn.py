@@ -7,7 +7,7 @@ import tempfile
 
 import dragonrt
 from bench import peers
-from bench.measurement import Measurement, microseconds, worst_error
+from bench.measurement import Measurement, microseconds, scratch_megabytes, worst_error
 from dragonrt.bench.gdn import delta_rule_bytes, recurrence_bytes
 from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.bench.machine import Gpu
@@ -103,15 +103,12 @@ def first_call(gpu: Gpu, operation: str, seconds: float) -> Measurement:
 
 
 def scratch_memory(gpu: Gpu, operation: str, tokens: int) -> Measurement:
-    """Everything that the call allocates, less its results."""
-    generator, pool = Generator(gpu.xp, 0), gpu.xp.cuda.MemoryPool()
-    layer = operation == "gdn_recurrence"
+    generator, layer = Generator(gpu.xp, 0), operation == "gdn_recurrence"
     inputs = (
         generator.recurrence(tokens) if layer else generator.delta_rule(1, tokens, BFLOAT16)[:5]
     )
-    with gpu.xp.cuda.using_allocator(pool.malloc):
-        results = getattr(dragonrt, operation)(*inputs, precision="fast")
-    scratch = pool.total_bytes() - sum(x.nbytes for x in results)
-    total = sum(x.nbytes for x in (*inputs, *results))
+    scratch, total = scratch_megabytes(
+        gpu, inputs, lambda: getattr(dragonrt, operation)(*inputs, precision="fast")
+    )
     case = f"Scratch memory of `{operation}`, T = {tokens}"
-    return Measurement(case, "MB", scratch / 1e6, "inputs and outputs", total / 1e6)
+    return Measurement(case, "MB", scratch, "inputs and outputs", total)

@@ -1,6 +1,6 @@
 """What every comparison gives back, and the steps that they share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from bench.peers import Call
@@ -23,6 +23,17 @@ class Measurement:
 
 def microseconds(gpu: Gpu, call: Call) -> float:
     return 1e3 * device_time(captured(call, gpu.settings.iters).launch, gpu.settings).ms
+
+
+def scratch_megabytes(
+    gpu: Gpu, inputs: Iterable[Array], call: Callable[[], Sequence[Array]]
+) -> tuple[float, float]:
+    """Everything that the call allocates less its results, and its inputs and results together."""
+    pool = gpu.xp.cuda.MemoryPool()
+    with gpu.xp.cuda.using_allocator(pool.malloc):
+        results = call()
+    returned = sum(x.nbytes for x in results)
+    return (pool.total_bytes() - returned) / 1e6, (returned + sum(x.nbytes for x in inputs)) / 1e6
 
 
 def worst_error(results: Iterable[Array], expected: Iterable[Array]) -> float:

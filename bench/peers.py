@@ -25,17 +25,36 @@ def fla_token_kernel(sets: Sequence[DeltaRuleInputs]) -> Call:
     return _bind(fused_recurrent_gated_delta_rule, sets)
 
 
-def replayed(call: Call, settings: Settings) -> Timing:
+def replayed(call: Call, settings: Settings, stream: Any = None) -> Timing:
     """From a PyTorch graph, between the same events as dragonrt."""
     import torch
 
-    call(0)
+    with torch.cuda.stream(stream):
+        call(0)
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=stream):
         for index in range(settings.iters):
             call(index)
     return device_time(graph.replay, settings)
+
+
+def differentiated(
+    function: Callable[..., Any], inputs: Sequence[Any], grad: Any, settings: Settings
+) -> Timing:
+    """The function or, given the gradient of its result, autograd's backward pass alone."""
+    import torch
+
+    if grad is None:
+        return replayed(lambda _: function(*inputs), settings)
+    torch.cuda.synchronize()
+    # A backward pass runs on the stream of its forward pass.
+    stream, leaves = torch.cuda.Stream(), [x.detach().requires_grad_() for x in inputs]
+    with torch.cuda.stream(stream):
+        result = function(*leaves)
+    return replayed(
+        lambda _: torch.autograd.grad(result, leaves, grad, retain_graph=True), settings, stream
+    )
 
 
 def host_microseconds(ours: Callable[[], object], theirs: Callable[[], object]) -> list[float]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dragonrt import lowbit
+from dragonrt.bench.dragon_inputs import ATTENTION, RWKV8, Recurrence, Shape
 from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.ops.gdn import configs
 from dragonrt.ops.gdn.delta_rule import gated_delta_rule
@@ -45,7 +46,7 @@ class Check:
 
 
 def checks(arch: Arch) -> list[Check]:
-    return [*_gdn_checks(arch), *_matmul_checks(arch), *_lowbit_checks(arch)]
+    return [*_gdn_checks(arch), *_matmul_checks(arch), *_lowbit_checks(arch), *_dragon_checks(arch)]
 
 
 def _gdn_checks(arch: Arch) -> Iterator[Check]:
@@ -168,3 +169,26 @@ def _against_numpy(
         if isinstance(exact, tuple)
         else [(result, exact)]
     )
+
+
+def _dragon_checks(arch: Arch) -> Iterator[Check]:
+    sweep = "fused_chunk, finish" if arch.features["wgmma"] else "products, mask, weigh"
+    for kernels, recurrence, shape, backward in (
+        ("one_token, finish", ATTENTION, Shape(1, 2, 1, 300, 72), False),
+        (sweep, ATTENTION, Shape(1, 2, 150, 200, 136), False),
+        ("products, mask, weigh", ATTENTION, Shape(1, 2, 150, 72, 40, BFLOAT16), False),
+        ("products, mask, slope, slope_total", ATTENTION, Shape(1, 2, 70, 72, 40), True),
+        ("rwkv8_forward, rwkv8_combine", RWKV8, Shape(1, 2, 150, 70, 128), False),
+        ("rwkv8_recall, rwkv8_reverse", RWKV8, Shape(1, 2, 150, 70, 128), True),
+    ):
+        case = f"{recurrence.name(backward)}, {shape}"
+        limit = min(recurrence.limits(shape.dtype, backward).values())
+        yield Check(kernels, case, limit, partial(_recurrence, recurrence, shape, backward))
+
+
+def _recurrence(
+    recurrence: Recurrence, shape: Shape, backward: bool, to_device: Callable[[Array], Array]
+) -> list[tuple[Array, Array]]:
+    x = recurrence.random(np, shape)
+    results = recurrence.call({name: to_device(array) for name, array in x.items()}, backward)
+    return list(zip(results.values(), recurrence.in_arrays(x, backward).values(), strict=True))

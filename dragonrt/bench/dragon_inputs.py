@@ -56,6 +56,9 @@ class Recurrence:
     def inputs(self) -> tuple[str, ...]:
         return "query", "value", "decay", *self.states
 
+    def name(self, backward: bool) -> str:
+        return (self.backward if backward else self.forward).__name__
+
     def random(self, xp: Any, shape: Shape, seed: int = 0, states: bool = True) -> dict[str, Array]:
         """With the gradients of the results. Attention gets values of both signs."""
         uniform, normalised = Generator(xp, seed).uniform, "rho_norm" in self.states

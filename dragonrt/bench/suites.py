@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from dragonrt.bench import gdn, graph, lowbit
+from dragonrt.bench import dragon, gdn, graph, lowbit
 from dragonrt.bench.machine import choose_machine
 from dragonrt.bench.report import Report
 from dragonrt.bench.timing import Settings
@@ -16,14 +16,17 @@ from dragonrt.runtime import arch as architectures
 
 _SUITES: dict[str, Callable[..., Suite]] = {
     "gdn": gdn.suite,
-    "graph": graph.suite,
+    "recurrent": dragon.attention_suite,
+    "rwkv8": dragon.rwkv8_suite,
     "lowbit": lowbit.suite,
+    "graph": graph.suite,
 }
 _GPU_DEFAULTS = {
     "graph": {"warmup": 1, "samples": 5, "iters": 200},
     "lowbit": {"warmup": 5, "samples": 5, "iters": 20},
 }
 _VARIABLES = {"lowbit": {"warmup": "LOW_BIT_BENCH_WARMUP", "samples": "LOW_BIT_BENCH_SAMPLES"}}
+_PROFILE_VARIABLE = "BURN_DRAGON_BENCH_PROFILE"
 SUITES = tuple(_SUITES)
 NEED_A_GPU = ("graph",)
 
@@ -46,7 +49,7 @@ def run(
         device: "auto", "cuda" or "cpu". Without a usable GPU, "auto" times the NumPy code.
         warmup, samples, iters: samples thrown away, samples kept, and calls a sample.
         progress: called with (what is next, steps done, steps in all).
-        options: the suite's own; "gdn" takes `lengths`, and "lowbit" `profile`.
+        options: the suite's own; "gdn" takes `lengths`, and "lowbit" and "rwkv8" `profile`.
     """
     checks.one_of("suite", suite, SUITES)
     for name in options:
@@ -54,6 +57,10 @@ def run(
     if suite in NEED_A_GPU:
         checks.one_of(f"device for the {suite} suite", device, ("auto", "cuda"))
         device = "cuda"
+    if suite == "rwkv8" and (profile := os.environ.get(_PROFILE_VARIABLE, "").strip()):
+        if "profile" not in options:
+            checks.one_of(_PROFILE_VARIABLE, profile, list(dragon.RWKV8_SHAPES))
+        options = {"profile": profile, **options}
     with architectures.forced(arch):
         chosen = _from_environment(suite) | Settings.given(warmup, samples, iters, seed)
         machine = choose_machine(device, chosen, _GPU_DEFAULTS.get(suite, {}))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from dragonrt.bench.machine import Gpu, Machine, Unit
-from dragonrt.bench.timing import Timing, captured, device_time, host_time, wall_time
+from dragonrt.bench.timing import Settings, Timing, captured, device_time, host_time, wall_time
 from dragonrt.reference.accuracy import errors
 from dragonrt.runtime.arrays import Array
 
@@ -18,6 +18,7 @@ Results: TypeAlias = Mapping[str, Array]
 
 _CPU_SECONDS = 70  # of a suite's two minutes; the rest goes to inputs and references
 _CPU_ROW_SECONDS = 2  # no more samples after this
+_LOOP_SETTINGS = Settings(warmup=1, samples=3, iters=1)
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,11 @@ class Variant:
 
     name: str
     call: Callable[[int], Results]
-    error_limit: float
+    error_limit: float | Mapping[str, float]  # for all results, or for each
     unit: Unit = Unit.FLOAT32
     obstacle: str | None = None  # why it cannot run here
     capturable: bool = True  # CuPy refuses cuBLAS during a capture
+    is_loop: bool = False  # of thousands of launches, so that a few calls say enough
 
 
 @dataclass(frozen=True)
@@ -143,22 +145,27 @@ def _measure_case(
     return rows
 
 
-def accuracy(results: Results, expected: Results, limit: float) -> Row:
+def accuracy(results: Results, expected: Results, limit: float | Mapping[str, float]) -> Row:
     each = {name: errors(result, expected[name]) for name, result in results.items()}
+    limits = {name: limit[name] if isinstance(limit, Mapping) else limit for name in each}
     return {
         **next(iter(each.values()))._asdict(),
-        "errors": {name: error._asdict() for name, error in each.items()},
-        "error_limit": limit,
-        "passed": all(error.relative_l2 <= limit for error in each.values()),
+        "errors": {
+            name: {**error._asdict(), "limit": limits[name]} for name, error in each.items()
+        },
+        "error_limit": next(iter(limits.values())),
+        "passed": all(error.relative_l2 <= limits[name] for name, error in each.items()),
     }
 
 
 def _time_on_gpu(gpu: Gpu, case: Case, workload: Workload, variant: Variant, row: Row) -> Timing:
     call, calls = partial(variant.call, 0), gpu.settings.iters
-    host = host_time(call, calls=5, samples=3)
-    if variant.capturable:
+    if variant.is_loop:
+        timing = device_time(captured(variant.call, 1).launch, _LOOP_SETTINGS, workload.reset)
+    elif variant.capturable:
         timing = device_time(captured(variant.call, calls).launch, gpu.settings, workload.reset)
     else:
+        host = host_time(call, calls=5, samples=3)
         timing = device_time(
             lambda: all(variant.call(i) for i in range(calls)),
             gpu.settings,
@@ -166,8 +173,9 @@ def _time_on_gpu(gpu: Gpu, case: Case, workload: Workload, variant: Variant, row
         )
     floor = gpu.floor_ms(case.moved_bytes, case.operations, variant.unit)
     row["share_of_limit"] = floor / timing.ms
-    row["host_us"] = 1e3 * host.ms
-    row["wall_us"] = 1e3 * wall_time(call).ms
+    if not variant.is_loop:
+        row["host_us"] = 1e3 * host_time(call, calls=5, samples=3).ms
+        row["wall_us"] = 1e3 * wall_time(call).ms
     row["fits_in_l2"] = case.moved_bytes <= gpu.card.l2_bytes
     row["input_sets"] = workload.input_sets
     return timing

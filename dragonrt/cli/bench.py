@@ -95,6 +95,23 @@ def _lowbit(common: Common, profile: Profile = Profile.COMPACT) -> None:
     _show(common, _run("lowbit", common, profile=profile.value))
 
 
+@_command("recurrent")
+def _recurrent(common: Common) -> None:
+    """Recurrent attention, forward and backward."""
+    _show(common, _run("recurrent", common))
+
+
+@_command("rwkv8")
+def _rwkv8(
+    common: Common,
+    profile: Annotated[
+        Profile | None, typer.Option(help="Default: BURN_DRAGON_BENCH_PROFILE, else compact.")
+    ] = None,
+) -> None:
+    """The RWKV-8 recurrence, forward and backward."""
+    _show(common, _run("rwkv8", common, **({"profile": profile.value} if profile else {})))
+
+
 @_command("all")
 def _all(common: Common) -> None:
     """Every suite with its defaults; --output-dir gets a folder for each."""

@@ -50,7 +50,9 @@ class Plan(NamedTuple):
                 checks.writeable(name, tensors.get(name))
             computed = on_host({name: x.array for name, x in tensors.items()})
             return [
-                None if layout is None else deliver(result.reshape(layout.shape), tensors.get(name), layout.dtype)
+                None
+                if layout is None
+                else deliver(result.reshape(layout.shape), tensors.get(name), layout.dtype)
                 for (name, layout), result in zip(self.results.items(), computed, strict=True)
             ]
         with device.on(stream) as handle:

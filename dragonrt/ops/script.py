@@ -45,7 +45,13 @@ class Ref(NamedTuple):
         return self._replace(layout=own.view(shape, tuple(strides)))
 
 
-Field: TypeAlias = Ref | bytes | int
+class Pointer(NamedTuple):
+    """An array without its strides."""
+
+    to: Ref
+
+
+Field: TypeAlias = Ref | Pointer | bytes | int
 
 
 def view(array: Ref | None, rank: int) -> Field:
@@ -69,11 +75,14 @@ def structure(*fields: Field) -> Callable[[Addresses], bytes]:
     pattern, places = "=", []
     values: list[int | bytes] = []
     for field in fields:
-        if isinstance(field, Ref):
-            places.append((len(values), field.name, field.offset))
+        if isinstance(field, Ref | Pointer):
+            array, strides = (
+                (field, field.layout.strides) if isinstance(field, Ref) else (field.to, ())
+            )
+            places.append((len(values), array.name, array.offset))
             values.append(0)
             pattern += "Q"
-            field = b"".join(map(wide, field.layout.strides))
+            field = b"".join(map(wide, strides))
         values.append(field)
         pattern += f"{len(field)}s" if isinstance(field, bytes) else "i"
     pack = struct.Struct(f"{pattern}{-struct.calcsize(pattern) % 8}x").pack

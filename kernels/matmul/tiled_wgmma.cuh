@@ -20,13 +20,17 @@
 #include "matmul/tensor_map.cuh"
 #include "matmul/unload.cuh"
 #include "ptx/overlap.cuh"
+#include "ptx/registers.cuh"
 
 namespace matmul::tiled_wgmma {
 
+// In the widest tile the loader is part of a whole warpgroup, whose registers the others take.
+template <class Config>
+constexpr bool kLarge = Config::kColumns == 256;
 template <class Config>
 constexpr int kMultiplyingWarps = Config::kRows / 16;
 template <class Config>
-constexpr int kThreads = 32 * (kMultiplyingWarps<Config> + 1);
+constexpr int kThreads = 32 * (kMultiplyingWarps<Config> + (kLarge<Config> ? 4 : 1));
 
 template <class Config>
 using StepTile = Tile<Config, 128 / sizeof(typename Config::Left)>;
@@ -113,9 +117,11 @@ DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::Te
   }
   __syncthreads();
   if (warp < kMultiplyingWarps<Config>) {
+    if constexpr (kLarge<Config>) ptx::grow_registers<224>();
     multiply(call, shared, warp);
-  } else if (lane() == 0) {
-    load(call, shared, a, b);
+  } else {
+    if constexpr (kLarge<Config>) ptx::shrink_registers<56>();
+    if (threadIdx.x == 32 * kMultiplyingWarps<Config>) load(call, shared, a, b);
   }
 }
 

@@ -19,6 +19,25 @@ DEVICE void store_if(bool condition, Element& target, Element value) {
   }
 }
 
+// The same for a load: the element's bits, or zero if the condition is false.
+template <class Element>
+DEVICE u32 load_bits_if(bool condition, const Element& source) {
+  u32 bits = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u%3 %0, [%2]; }"
+               : "+r"(bits)
+               : "r"(int(condition)), "l"(__cvta_generic_to_global(&source)),
+                 "n"(8 * sizeof(Element)));
+  return bits;
+}
+
+// One addition. Left to itself, the compiler turns a walk into a product for each step, and either
+// repeats those or keeps them all in registers.
+template <class Element>
+DEVICE void walk(Element*& place, i64 bytes) {
+  asm volatile("add.s64 %0, %0, %1;" : "+l"(place) : "l"(bytes));
+  __builtin_assume(__isGlobal(place));
+}
+
 // Sixteen bytes that this multiprocessor will not read again.
 DEVICE void store_past_l1(void* target, const u32* words) {
 #if DRAGONRT_ARCH >= 70

@@ -61,11 +61,12 @@ template <int kBlocks, class Element, class Visit>
 DEVICE void each_turned(Accumulator (&blocks)[kBlocks], View<Element, 2> matrix, int rows,
                         int column, Visit visit) {
   const int top = common::fragment_column(0);
-  matrix = {matrix[top].data + column, {matrix.stride[0], matrix.stride[1]}};
+  Element* place = matrix[top].data + column;
 #pragma unroll
   for (int i = 0; i < 4 * kBlocks; ++i) {
-    const int j = i / 4, e = i % 2 + i % 4 / 2 * 4, row = 16 * j + e % 2 + e / 4 * 8;
-    if (top + row < rows) visit(matrix[row].data, blocks[j].value[e], blocks[j].value[e + 2]);
+    const int j = i / 4, e = i % 2 + i % 4 / 2 * 4, row = 8 * (i / 2) + i % 2;
+    if (row < rows - top) visit(place, blocks[j].value[e], blocks[j].value[e + 2]);
+    ptx::walk(place, (i % 2 ? 7 : 1) * matrix.stride[0]);
   }
 }
 
@@ -132,7 +133,6 @@ DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
   for (int step = 0; step < kStepsAhead; ++step) prefetch_state(job, step);
   stage_values(job, shared, warp, column);
   const float whole_chunk = shared.to_end[0];
-  const u64 values = shared.values[warp / 4][0]->descriptor();
 
   Accumulator context[kTokens / 16] = {};
   for (int step = 0, l = 0; l < job.channels; ++step, l += kStep) {
@@ -148,6 +148,8 @@ DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
       state[j] = common::make_block([&](int e) { return whole_chunk * state[j].value[e]; });
     }
     const u64 queries = shared.queries[step % kStages][0]->descriptor();
+    // Asked for anew, or all 16 of its descriptors would be kept in registers.
+    const u64 values = shared.values[common::warp() / 4][0]->descriptor();
     shared.filled.wait(step);
     ptx::pin(planes);
     ptx::pin(state);

@@ -14,14 +14,15 @@ struct Dual {
   }
 };
 
-// A chunk's elements still in their own type, since widening them would wait for the loads.
+// A chunk's elements as they were loaded, since widening them would wait for the loads.
 template <class Element>
 struct Fetched {
-  Element at[kChunk];
+  u32 bits[kChunk];
 
   DEVICE void widen(Steps& wide) const {
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) wide[i] = common::widen(at[i]);
+    for (int i = 0; i < kChunk; ++i)
+      wide[i] = common::Packed<Element, 4 / sizeof(Element)>{bits[i]}[0];
   }
 };
 
@@ -44,21 +45,19 @@ struct Channel {
     return state.data && inside ? job.own(state)[index] : 0.f;
   }
 
-  // Calls visit(step, element) where the chunk has a token of this channel.
-  template <class Element, class Visit>
-  DEVICE void each(View<Element, 4> array, int chunk, Visit visit) const {
-    const auto column = job.own(array).from(job.token(chunk, 0)).head(index);
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      if (inside && job.is_token(chunk, i)) visit(i, column[job.token(0, i) - job.token(0, 0)]);
-    }
+  template <class Element>
+  DEVICE Fetched<Element> fetch(View<Element, 4> array, int chunk) const {
+    Fetched<Element> fetched;
+    each(array, chunk,
+         [&](int i, bool real, Element& x) { fetched.bits[i] = ptx::load_bits_if(real, x); });
+    return fetched;
   }
 
   template <class Element>
-  DEVICE Fetched<Element> fetch(View<Element, 4> array, int chunk) const {
-    Fetched<Element> fetched = {};
-    each(array, chunk, [&](int i, Element& x) { fetched.at[i] = x; });
-    return fetched;
+  DEVICE void store(View<Element, 4> array, int chunk, const Steps& wide) const {
+    each(array, chunk, [&](int i, bool real, Element& x) {
+      ptx::store_if(real, x, common::narrow<Element>(wide[i]));
+    });
   }
 
   // The decay from the chunk's start to each step. Calls visit(step, that); returns the whole.
@@ -84,6 +83,17 @@ struct Channel {
     }
     return reach;
   }
+
+ private:
+  template <class Element, class Visit>
+  DEVICE void each(View<Element, 4> array, int chunk, Visit visit) const {
+    Element* place = &job.own(array)[job.token(chunk, 0)][index];
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      visit(i, inside && job.is_token(chunk, i), *place);
+      ptx::walk(place, Job::kDirection * array.stride[2]);
+    }
+  }
 };
 
 // Carries x = d x + term, a value for each channel, across the chunks of a round.
@@ -91,34 +101,52 @@ template <int kChunks>
 struct Relay {
   float decay[kChunks][kSlab], added[kChunks][kSlab];
 
-  DEVICE void publish(int slot, float chunk_decay, float chunk_sum) {
-    decay[slot][lane()] = chunk_decay;
-    added[slot][lane()] = chunk_sum;
-  }
-
-  // After a barrier: moves x to the round's end, and returns its value before chunk `slot`.
-  DEVICE float resolve(int slot, float& x) const {
+  // Every warp of the role calls this, with its chunk's decay and decayed terms. It moves x to the
+  // round's end, and returns its value before the warp's own chunk.
+  DEVICE float pass(int warp, float chunk_decay, float chunk_sum, float& x) {
+    decay[warp][lane()] = chunk_decay;
+    added[warp][lane()] = chunk_sum;
+    ptx::sync_threads<2, 32 * kChunks>();
     float before = x;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      if (c == slot) before = x;
+      if (c == warp) before = x;
       x = fmaf(decay[c][lane()], x, added[c][lane()]);
     }
     return before;
   }
 };
 
-// Decays each q to the end of its chunk, and publishes their sum, which is the chunk's share of
-// rho_norm. Returns the whole chunk's decay.
-template <class Channel, int kChunks>
-DEVICE float decay_keys(Steps& keys, const Steps& q, const Channel& channel, int chunk,
-                        Relay<kChunks>& norms) {
-  float sum = 0.f;
-  const Dual decay =
-      channel.to_end(chunk, [&](int i, Dual reach) { sum += keys[i] = q[i] * reach.value; });
-  norms.publish(channel.job.warp, decay.value, sum);
-  return decay.value;
-}
+// What the two forward sweeps do by channel: they write q into rho and into rho_norm.
+template <class Config>
+struct Writing {
+  struct Written {
+    Steps q;
+    float norm;  // before the chunk
+  };
+
+  const Job<Config>& job;
+  const Channel<Job<Config>> channel;
+  float carried_norm = channel.load_state(job.sweep.rho_norm);
+  Fetched<typename Config::Element> next_query = channel.fetch(job.sweep.query, job.warp);
+
+  template <class Shared>
+  DEVICE Written write(Shared& shared, int chunk) {
+    Written written;
+    next_query.widen(written.q);
+    next_query = channel.fetch(job.sweep.query, chunk + Config::kChunks);
+    Steps keys;
+    float sum = 0.f;
+    const Dual decay = channel.to_end(chunk, [&](int i, Dual reach) {
+      keys[i] = written.q[i] * reach.value;
+      sum += keys[i];
+    });
+    shared.chunks[chunk].keys.write(keys);
+    shared.chunks[chunk].decay.at[lane()] = decay.value;
+    written.norm = shared.norms.pass(job.warp, decay.value, sum, carried_norm);
+    return written;
+  }
+};
 
 // The weights of reading rows within a chunk: sum over channels of c_i d^(i - 1 - j) k_j for j < i.
 //
@@ -126,7 +154,10 @@ DEVICE float decay_keys(Steps& keys, const Steps& q, const Channel& channel, int
 // side of a pivot can share the power at the pivot, and four levels of pivots cover all pairs.
 template <int kPlanes>
 struct Scores {
-  common::SharedBlocks<kPlanes> levels[2];
+  union {
+    common::SharedBlocks<kPlanes> levels[2];
+    float spare[kPlanes][kChunk][kSlab];  // a lane's own, between two calls of `compute`
+  };
   common::Block<kPlanes> of_lane[32];
 
   DEVICE void compute(const Steps& c, const Steps& k, float decay) {
@@ -134,6 +165,7 @@ struct Scores {
 #pragma unroll
     for (int i = 1; i < kChunk / 2; ++i) power[i] = power[i - 1] * decay;
     Accumulator scores = {};
+    __syncwarp();
 #pragma unroll
     for (int level = 0; level < 4; ++level) {
       const int half = 1 << level;
@@ -153,6 +185,7 @@ struct Scores {
       });
     }
     of_lane[lane()] = common::Block<kPlanes>::of(scores);
+    __syncwarp();
   }
 };
 

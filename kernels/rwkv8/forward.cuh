@@ -25,74 +25,78 @@ struct Shared {
   struct Chunk {
     common::SharedBlocks<Config::kPlanes> keys, readers;
     Scores<Config::kPlanes> scores;
-    ByChannel decay;
-  } chunks[Config::kChunks];
+    ChannelValues decay;
+  };
+  Chunks<Config, Chunk> chunks;
   Relay<Config::kChunks> norms;
 };
 
 template <class Config>
-DEVICE void run_slab(const Call<Config>& call, const Job<Config>& job, int slab, bool add) {
-  auto& shared = ptx::shared_memory<Shared<Config>>();
-  const Sweep<Config>& sweep = call.sweep;
-  const Channel channel(job, slab);
-  float carried_norm = channel.load_state(sweep.rho_norm);
-  auto next_query = channel.fetch(sweep.query, job.warp);
-  auto next_value = Rows<Config>::fetch(job, sweep.value, 0);
-  Patch<Config> rho;
-  if (job.has_patch()) rho.load(job, slab, sweep.rho);
+struct ByChannel : Writing<Config> {
+  using Writing<Config>::job, Writing<Config>::channel;
+  struct Nothing {};
 
-  for (int first = 0; first < job.chunks; first += Config::kChunks) {
-    const int chunk = first + job.warp;
-    Steps q, keys;
-    float decay;
-    if (job.has_chunk()) {
-      next_query.widen(q);
-      next_query = channel.fetch(sweep.query, chunk + Config::kChunks);
-      decay = decay_keys(keys, q, channel, chunk, shared.norms);
+  const Call<Config>& call;
+  const bool adds;
+
+  DEVICE ByChannel(const Call<Config>& call, const Job<Config>& job, int slab)
+      : Writing<Config>{job, {job, slab}}, call(call), adds(slab != job.split) {}
+
+  DEVICE Nothing prepare(int chunk) {
+    auto& shared = ptx::shared_memory<Shared<Config>>();
+    auto written = this->write(shared, chunk);
+    Steps c, readers;
+    channel.from_start(chunk, [&](int i, Dual reach) {
+      c[i] = __fdividef(written.q[i], written.norm + kEpsilon);
+      readers[i] = c[i] * reach.value;
+      written.norm = fmaf(written.norm, channel.decay, written.q[i]);
+    });
+    shared.chunks[chunk].readers.write(readers);
+    shared.chunks[chunk].scores.compute(c, written.q, channel.decay);
+    const float total = common::sum_lanes_scattered<32>(written.q);
+    if (lane() < kChunk && job.is_token(chunk, lane())) {
+      float& place = job.own(call.totals[job.split])[job.token(chunk, lane())];
+      place = adds ? place + total : total;
     }
-    __syncthreads();
-    if (job.has_chunk()) {
-      auto& own = shared.chunks[job.warp];
-      own.keys.write(keys);
-      own.decay.at[lane()] = decay;
-      float norm = shared.norms.resolve(job.warp, carried_norm);
-      Steps c, readers;
-      channel.from_start(chunk, [&](int i, Dual reach) {
-        c[i] = __fdividef(q[i], norm + kEpsilon);
-        readers[i] = c[i] * reach.value;
-        norm = fmaf(norm, channel.decay, q[i]);
-      });
-      own.readers.write(readers);
-      own.scores.compute(c, q, channel.decay);
-      const float total = common::sum_lanes_scattered<32>(q);
-      if (lane() < kChunk && job.is_token(chunk, lane())) {
-        float& place = job.own(call.totals[job.split])[job.token(chunk, lane())];
-        place = add ? place + total : total;
-      }
-    }
-    __syncthreads();
-    for (int c = 0; c < min(Config::kChunks, job.chunks - first) && job.has_patch(); ++c) {
-      const auto& operands = shared.chunks[c];
-      const Rows<Config> value = next_value;
-      next_value = Rows<Config>::fetch(job, sweep.value, first + c + 1);
-      Accumulator sums[2];
-      rho.read_rows(sums, operands.readers, operands.scores.of_lane[lane()], value);
-      rho.advance(operands.decay, operands.keys, value);
-      store_part<Config>(job, call.parts, first + c, add, sums);
+    return {};
+  }
+
+  DEVICE void conclude(int, Nothing) {}
+
+  DEVICE void finish() {
+    if (job.warp == 0 && channel.inside && call.rho_norm_out.data) {
+      job.own(call.rho_norm_out)[channel.index] = this->carried_norm;
     }
   }
-  if (job.has_patch()) rho.store(job, slab, call.rho_out);
-  // Even with no token, every warp must have read the norm before it is overwritten.
-  __syncthreads();
-  if (job.warp == 0 && channel.inside && call.rho_norm_out.data) {
-    job.own(call.rho_norm_out)[channel.index] = carried_norm;
+};
+
+template <class Config>
+struct ByColumn {
+  const Call<Config>& call;
+  const Job<Config>& job;
+  const int slab;
+  RowReader<Config, Job<Config>> values{job, call.sweep.value};
+  PartWriter<Config, Job<Config>> part{job, call.parts, slab};
+  Patch<Config> rho{job, slab, call.sweep.rho};
+
+  DEVICE void step(int chunk) {
+    const auto& operands = ptx::shared_memory<Shared<Config>>().chunks[chunk];
+    const auto value = values.take(chunk).turned();
+    const auto scores = operands.scores.of_lane[lane()];
+    Accumulator sums[2] = {product(scores, value.block[0]), product(scores, value.block[1])};
+#pragma unroll
+    for (int a = 0; a < 2; ++a)
+      read_rows(sums, operands.readers.template load<true>(a), rho.operand(a));
+    rho.advance(operands.decay, operands.keys, value);
+    part.put(chunk, sums);
   }
-}
+
+  DEVICE void finish() { rho.store(job, slab, call.rho_out); }
+};
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
-  const Job<Config> job(call.sweep);
-  job.each_slab([&](int slab, bool add) { run_slab(call, job, slab, add); });
+  run_roles<ByChannel<Config>, ByColumn<Config>, Config, false>(call);
 }
 
 }  // namespace rwkv8::forward

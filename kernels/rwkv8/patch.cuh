@@ -17,32 +17,67 @@ DEVICE int first_column(const Job& job) {
   return 32 * job.warp + 8 * (lane() % 4);
 }
 
-// A chunk's rows of v or G in the warp's columns.
-template <class Config>
+// A chunk's rows of v or G in the warp's columns, or their transpose.
+template <class Block>
 struct Rows {
+  Block block[2];
+
+  DEVICE Rows turned() const { return {block[0].turned(), block[1].turned()}; }
+};
+
+// left * right^T, over the warp's columns.
+template <class Left, class Right>
+DEVICE Accumulator product(const Rows<Left>& left, const Rows<Right>& right) {
+  return product(left.block[1], right.block[1], product(left.block[0], right.block[0]));
+}
+
+// Adds c^T S over 16 channels for each step, where c has been decayed from the chunk's start.
+template <class Block>
+DEVICE void read_rows(Accumulator (&sums)[2], const Block& turned_c, const Rows<Block>& state) {
+#pragma unroll
+  for (int b = 0; b < 2; ++b) sums[b] = product(turned_c, state.block[b].turned(), sums[b]);
+}
+
+// Hands out chunk after chunk of those, having loaded each during the one before.
+template <class Config, class Job>
+class RowReader {
+  using Element = const typename Config::Element;
   using Piece = common::Packed<typename Config::Element, 8>;
+
+  const Job& job;
+  const View<Element, 4>& array;
+  Element* row;
   Piece pieces[2];
 
-  template <class Job>
-  DEVICE static Rows fetch(const Job& job, View<const typename Config::Element, 4> array,
-                           int chunk) {
-    Rows rows = {};
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int step = lane() / 4 + 8 * r;
-      if (job.is_token(chunk, step)) {
-        rows.pieces[r] = Piece::template load<Config::kWhole>(
-            job.own(array)[job.token(chunk, step)], first_column(job), job.sweep.columns);
-      }
-    }
+ public:
+  DEVICE RowReader(const Job& job, const View<Element, 4>& array)
+      : job(job), array(array), row(job.own(array)[job.token(0, lane() / 4)].data) {
+    fetch(0);
+  }
+
+  DEVICE auto take(int chunk) {
+    using Block = decltype(common::block_of(pieces, 0));
+    const Rows<Block> rows = {common::block_of(pieces, 0), common::block_of(pieces, 4)};
+    fetch(chunk + 1);
     return rows;
   }
 
-  DEVICE auto block(int b) const { return common::block_of(pieces, 4 * b); }
+ private:
+  DEVICE void fetch(int chunk) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      pieces[r] = {};
+      if (job.is_token(chunk, lane() / 4 + 8 * r)) {
+        pieces[r] = Piece::template load<Config::kWhole>({row, {array.stride[3]}},
+                                                         first_column(job), job.sweep.columns);
+      }
+      ptx::walk(row, 8 * Job::kDirection * array.stride[2]);
+    }
+  }
 };
 
 // A value for each of the slab's channels, in shared memory.
-struct ByChannel {
+struct ChannelValues {
   float at[kSlab];
 
   DEVICE float of_row(int block, int element) const {
@@ -57,7 +92,7 @@ struct Patch {
   Accumulator at[2][2] = {};  // [channels, columns]
 
   template <class Job>
-  DEVICE void load(const Job& job, int slab, View<const float, 4> state) {
+  DEVICE Patch(const Job& job, int slab, View<const float, 4> state) {
     each_quad(job, slab, state, [&](auto row, int first, Accumulator& block, int r) {
       const common::Quad quad = common::load_quad(row, first, job.sweep.columns);
 #pragma unroll
@@ -73,44 +108,22 @@ struct Patch {
   }
 
   // S = decay S + k^T x, where `k` has been decayed to the chunk's end.
-  DEVICE void advance(const ByChannel& decay, const Operands& k, const Rows<Config>& x) {
+  template <class Input>
+  DEVICE void advance(const ChannelValues& decay, const Operands& k, const Rows<Input>& turned_x) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       Accumulator& block = at[i / 2][i % 2];
       block = make_block([&](int e) { return block.value[e] * decay.of_row(i / 2, e); });
     }
-    const Block keys[2] = {k.load(0), k.load(1)};
-#pragma unroll
-    for (int b = 0; b < 2; ++b) {
-      const auto turned = x.block(b).turned();
-#pragma unroll
-      for (int a = 0; a < 2; ++a) at[a][b] = product(keys[a], turned, at[a][b]);
-    }
-  }
-
-  // c^T S + scores x for each step, where `c` has been decayed from the chunk's start.
-  DEVICE void read_rows(Accumulator (&sums)[2], const Operands& c, const Block& scores,
-                        const Rows<Config>& x) const {
-    const Block readers[2] = {c.template load<true>(0), c.template load<true>(1)};
-#pragma unroll
-    for (int b = 0; b < 2; ++b) {
-      sums[b] = product(scores, x.block(b).turned());
-#pragma unroll
-      for (int a = 0; a < 2; ++a)
-        sums[b] = product(readers[a], Block::of(at[a][b]).turned(), sums[b]);
-    }
-  }
-
-  template <class Findings>
-  DEVICE void read_columns(Findings& findings, int warp, const Rows<Config>& y,
-                           const Rows<Config>& x) const {
 #pragma unroll
     for (int a = 0; a < 2; ++a) {
-      const Accumulator half = product(Block::of(at[a][0]), y.block(0));
-      findings.store(warp, a, product(Block::of(at[a][1]), y.block(1), half));
+      const Block keys = k.load(a);
+#pragma unroll
+      for (int b = 0; b < 2; ++b) at[a][b] = product(keys, turned_x.block[b], at[a][b]);
     }
-    findings.store(warp, 2, product(y.block(1), x.block(1), product(y.block(0), x.block(0))));
   }
+
+  DEVICE Rows<Block> operand(int a) const { return {Block::of(at[a][0]), Block::of(at[a][1])}; }
 
   DEVICE static common::Quad quad_of(const Accumulator& block, int r) {
     const float* x = block.value;
@@ -124,34 +137,53 @@ struct Patch {
 
   template <class Job, class Element, class Visit>
   DEVICE void each_quad(const Job& job, int slab, View<Element, 4> state, Visit visit) {
+    // Through a shuffle, or these addresses would be worked out early and fill the registers.
+    const int first = __shfl_sync(common::kAllLanes, first_column(job), lane());
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int channel = slab * kSlab + 8 * i + lane() / 4;
       if (!state.data || channel >= job.sweep.channels) continue;
 #pragma unroll
       for (int b = 0; b < 2; ++b) {
-        visit(job.own(state)[channel], first_column(job) + 4 * b, at[i / 2][b], i % 2);
+        visit(job.own(state)[channel], first + 4 * b, at[i / 2][b], i % 2);
       }
     }
   }
 };
 
-// Puts what read_rows found into the block's part of the result, whose rows are whole patches.
+// Puts what read_rows found, chunk after chunk, into the block's part of the result. Its rows are
+// whole patches, end to end.
 template <class Config, class Job>
-DEVICE void store_part(const Job& job, View<typename Config::Part, 5> parts, int chunk, bool add,
-                       const Accumulator (&sums)[2]) {
-  using Part = typename Config::Part;
-  using Piece = common::Packed<Part, 8>;
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const int step = lane() / 4 + 8 * r;
-    if (!job.is_token(chunk, step)) continue;
-    Piece& place =
-        *(Piece*)(job.own(parts[job.split])[job.token(chunk, step)].data + first_column(job));
-    const Piece old = add ? place : Piece{};
-    place =
-        Piece::of([&](int i) { return Patch<Config>::quad_of(sums[i / 4], r).at[i % 4] + old[i]; });
+class PartWriter {
+  using Piece = common::Packed<typename Config::Part, 8>;
+  static constexpr int kEightRows = 8 * Job::kDirection * 4 * Config::kPatches;
+
+  const Job& job;
+  const bool adds;  // to what the block's earlier slabs have left
+  Piece* place;
+
+ public:
+  DEVICE PartWriter(const Job& job, View<typename Config::Part, 5> parts, int slab)
+      : job(job), adds(slab != job.split) {
+    const auto row = job.own(parts[job.split])[job.token(0, lane() / 4)];
+    place = reinterpret_cast<Piece*>(row.data + first_column(job));
   }
-}
+
+  DEVICE void put(int chunk, const Accumulator (&sums)[2]) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (!job.is_token(chunk, lane() / 4 + 8 * r)) continue;
+      common::Quad quads[2] = {Patch<Config>::quad_of(sums[0], r),
+                               Patch<Config>::quad_of(sums[1], r)};
+      if (adds) {
+        const Piece old = place[r * kEightRows];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) quads[i / 4].at[i % 4] += old[i];
+      }
+      place[r * kEightRows] = Piece::of([&](int i) { return quads[i / 4].at[i % 4]; });
+    }
+    ptx::walk(place, 2 * kEightRows * i64(sizeof(Piece)));
+  }
+};
 
 }  // namespace rwkv8

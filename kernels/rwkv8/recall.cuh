@@ -15,7 +15,7 @@ template <class Config>
 struct Call {
   Sweep<Config> sweep;
   View<const typename Config::Element, 4> grad_context;
-  Recalled recalled;
+  Recalled* recalled;
 };
 
 template <class Config>
@@ -23,66 +23,67 @@ struct Shared {
   struct Chunk {
     common::SharedBlocks<Config::kPlanes> keys;
     Findings<Config::kPatches> findings;
-    ByChannel decay;
-  } chunks[Config::kChunks];
+    ChannelValues decay;
+  };
+  Chunks<Config, Chunk> chunks;
   Relay<Config::kChunks> norms;
 };
 
 template <class Config>
-DEVICE void run_slab(const Call<Config>& call, const Job<Config>& job, int slab) {
-  auto& shared = ptx::shared_memory<Shared<Config>>();
-  const Sweep<Config>& sweep = call.sweep;
-  const Channel channel(job, slab);
-  float carried_norm = channel.load_state(sweep.rho_norm);
-  auto next_query = channel.fetch(sweep.query, job.warp);
-  auto next_value = Rows<Config>::fetch(job, sweep.value, 0);
-  auto next_grad = Rows<Config>::fetch(job, call.grad_context, 0);
-  Patch<Config> rho;
-  if (job.has_patch()) rho.load(job, slab, sweep.rho);
+struct ByChannel : Writing<Config> {
+  using Writing<Config>::job, Writing<Config>::channel;
+  using Written = typename Writing<Config>::Written;
 
-  for (int first = 0; first < job.chunks; first += Config::kChunks) {
-    const int chunk = first + job.warp;
-    Steps q;
-    float norm;
-    if (job.has_chunk()) {
-      next_query.widen(q);
-      next_query = channel.fetch(sweep.query, chunk + Config::kChunks);
-      Steps keys;
-      auto& own = shared.chunks[job.warp];
-      own.decay.at[lane()] = decay_keys(keys, q, channel, chunk, shared.norms);
-      own.keys.write(keys);
-    }
-    __syncthreads();
-    if (job.has_chunk()) norm = shared.norms.resolve(job.warp, carried_norm);
-    for (int c = 0; c < min(Config::kChunks, job.chunks - first) && job.has_patch(); ++c) {
-      auto& operands = shared.chunks[c];
-      const Rows<Config> value = next_value, grad = next_grad;
-      next_value = Rows<Config>::fetch(job, sweep.value, first + c + 1);
-      next_grad = Rows<Config>::fetch(job, call.grad_context, first + c + 1);
-      rho.read_columns(operands.findings, job.warp, grad, value);
-      rho.advance(operands.decay, operands.keys, value);
-    }
-    __syncthreads();
-    if (job.has_chunk() && chunk < job.chunks) {
-      job.own(call.recalled.norms)[chunk][channel.index] = norm;
-      Steps p;
-      float terms[2 * kChunk];
-      shared.chunks[job.warp].findings.read(channel, chunk, q, [&](int i, Dual found) {
-        p[i] = __fdividef(found.value, norm + kEpsilon);
-        norm = fmaf(norm, channel.decay, q[i]);
-        terms[i] = q[i];
-        terms[kChunk + i] = q[i] * p[i];
-      });
-      channel.each(call.recalled.p, chunk, [&](int i, float& place) { place = p[i]; });
-      job.own(call.recalled.sums)[chunk][channel.index] = common::sum_lanes_scattered<32>(terms);
-    }
+  Recalled* const of_slab;
+
+  DEVICE ByChannel(const Call<Config>& call, const Job<Config>& job, int slab)
+      : Writing<Config>{job, {job, slab}}, of_slab(call.recalled + slab) {}
+
+  DEVICE Written prepare(int chunk) {
+    return this->write(ptx::shared_memory<Shared<Config>>(), chunk);
   }
-}
+
+  DEVICE void conclude(int chunk, const Written& written) {
+    auto& findings = ptx::shared_memory<Shared<Config>>().chunks[chunk].findings;
+    Recalled& recalled = *job.recalled(of_slab, chunk);
+    float norm = recalled.norm[lane()] = written.norm, terms[2 * kChunk];
+    common::Quad p;
+    findings.read(channel, chunk, written.q, [&](int i, Dual found) {
+      p.at[i % 4] = __fdividef(found.value, norm + kEpsilon);
+      if (i % 4 == 3) recalled.p[i / 4][lane()] = p;
+      norm = fmaf(norm, channel.decay, written.q[i]);
+      terms[i] = written.q[i];
+      terms[kChunk + i] = written.q[i] * p.at[i % 4];
+    });
+    recalled.sums[lane()] = common::sum_lanes_scattered<32>(terms);
+  }
+
+  DEVICE void finish() {}
+};
+
+template <class Config>
+struct ByColumn {
+  const Call<Config>& call;
+  const Job<Config>& job;
+  const int slab;
+  RowReader<Config, Job<Config>> values{job, call.sweep.value}, grads{job, call.grad_context};
+  Patch<Config> rho{job, slab, call.sweep.rho};
+
+  DEVICE void step(int chunk) {
+    auto& operands = ptx::shared_memory<Shared<Config>>().chunks[chunk];
+    const auto value = values.take(chunk), grad = grads.take(chunk);
+#pragma unroll
+    for (int a = 0; a < 2; ++a) operands.findings.store(job.warp, a, product(rho.operand(a), grad));
+    operands.findings.store(job.warp, 2, product(grad, value));
+    rho.advance(operands.decay, operands.keys, value.turned());
+  }
+
+  DEVICE void finish() {}
+};
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
-  const Job<Config> job(call.sweep);
-  job.each_slab([&](int slab, bool) { run_slab(call, job, slab); });
+  run_roles<ByChannel<Config>, ByColumn<Config>, Config, false>(call);
 }
 
 }  // namespace rwkv8::recall

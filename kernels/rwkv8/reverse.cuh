@@ -19,7 +19,7 @@ template <class Config>
 struct Call {
   Sweep<Config> sweep;
   View<const typename Config::Element, 4> grad_context;
-  Recalled recalled;
+  Recalled* recalled;
   View<const float, 4> grad_rho;
   View<const float, 3> grad_rho_norm;
   View<typename Config::Element, 4> query_gradient;
@@ -30,142 +30,194 @@ struct Call {
 };
 
 template <class Config>
+using Job = rwkv8::Job<Config, true>;
+
+template <class Config>
 struct Shared {
   struct Chunk {
     common::SharedBlocks<Config::kPlanes> keys, key_slopes, readers;
     Scores<Config::kPlanes> scores;
     Findings<Config::kPatches> findings;
-    ByChannel decay, decay_slope;
-  } chunks[Config::kChunks];
+    ChannelValues decay, decay_slope;
+  };
+  Chunks<Config, Chunk> chunks;
   Relay<Config::kChunks> relay;
-  ByChannel slopes[kWarps<Config>];
+  ChannelValues slopes[kThreads<Config> / 32];
+
+  // Every warp hands in its share of the decay's gradient, in `slopes`, and then calls this.
+  DEVICE float add_slopes() {
+    ptx::sync_threads<3, kThreads<Config>>();
+    float total = 0.f;
+#pragma unroll
+    for (const ChannelValues& each : slopes) total += each.at[lane()];
+    return total;
+  }
 };
 
 template <class Config>
-class Slab {
-  using Job = rwkv8::Job<Config, true>;
-  using Chunk = typename Shared<Config>::Chunk;
-
+class ByChannel {
   const Call<Config>& call;
-  const Job& job;
+  const Job<Config>& job;
+  const int slab;
   Shared<Config>& shared = ptx::shared_memory<Shared<Config>>();
-  const Channel<Job> channel;
+  const Channel<Job<Config>> channel{job, slab};
+  float carried_a = channel.load_state(call.grad_rho_norm), slope = 0.f;
 
-  // By channel. The fetched values are the next round's.
-  Fetched<typename Config::Element> fetched_q;
-  Fetched<float> fetched_p;
-  float fetched_norm, fetched_sum;
-  Steps q, r, query_gradient;
-  float carried_a, slope = 0.f;
-
-  // By column.
-  Patch<Config> gradient, derivative;  // A and A'
-  Rows<Config> next_grad, next_value;
-  float row_slopes[4] = {};
+  // Of the next chunk to be prepared.
+  Fetched<typename Config::Element> next_q;
+  common::Quad next_p[kChunk / 4] = {};
+  float next_norm = 0.f, next_sum = 0.f;
 
  public:
-  DEVICE Slab(const Call<Config>& call, const Job& job, int slab)
-      : call(call), job(job), channel(job, slab) {}
+  struct Prepared {
+    Steps q;
+  };
 
-  DEVICE void run(int slab, bool add) {
-    carried_a = channel.load_state(call.grad_rho_norm);
-    fetch_channel(job.warp);
-    fetch_rows(0);
-    if (job.has_patch()) gradient.load(job, slab, call.grad_rho);
-    for (int first = 0; first < job.chunks; first += Config::kChunks) {
-      prepare(first + job.warp);
-      __syncthreads();
-      for (int c = 0; c < min(Config::kChunks, job.chunks - first) && job.has_patch(); ++c) {
-        step(shared.chunks[c], first + c, add);
-      }
-      __syncthreads();
-      if (job.has_chunk()) conclude(first + job.warp);
+  DEVICE ByChannel(const Call<Config>& call, const Job<Config>& job, int slab)
+      : call(call), job(job), slab(slab) {
+    fetch(job.warp);
+  }
+
+  DEVICE Prepared prepare(int chunk) {
+    auto& own = shared.chunks[chunk];
+    Prepared x;
+    next_q.widen(x.q);
+    const float inverse = __fdividef(1.f, next_sum + kEpsilon);
+    float norm = next_norm, all_taken = 0.f;
+    Steps r, query_gradient, taken, norms, keys, key_slopes, readers;
+    const Dual decay = channel.to_end(chunk, [&](int i, Dual reach) {
+      const int token = kChunk - 1 - i;
+      const float p = next_p[token / 4].at[token % 4];
+      const float share = __shfl_sync(common::kAllLanes, inverse, token);
+      const float mean = share * __shfl_sync(common::kAllLanes, next_sum, kChunk + token);
+      query_gradient[i] = (p - mean) * share;
+      r[i] = __fdividef(x.q[i] * share, norm + kEpsilon);
+      taken[i] = r[i] * p;
+      all_taken = fmaf(taken[i], reach.value, all_taken);
+      norms[i] = norm;
+      norm = fmaf(norm, channel.decay, x.q[i]);
+      keys[i] = r[i] * reach.value;
+      key_slopes[i] = r[i] * reach.slope;
+    });
+    own.keys.write(keys);
+    own.key_slopes.write(key_slopes);
+    own.decay.at[lane()] = decay.value;
+    own.decay_slope.at[lane()] = decay.slope;
+
+    float a = shared.relay.pass(job.warp, decay.value, -all_taken, carried_a);
+    channel.from_start(chunk, [&](int i, Dual reach) {
+      query_gradient[i] += a;
+      readers[i] = x.q[i] * reach.value;
+      if (!job.is_token(chunk, i)) return;
+      slope = fmaf(a, norms[i], slope);
+      a = fmaf(a, channel.decay, -taken[i]);
+    });
+    own.readers.write(readers);
+    own.scores.compute(x.q, r, channel.decay);
+    // Until `conclude` adds A v; in registers, two rounds of these would not fit.
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      own.scores.spare[0][i][lane()] = r[i];
+      own.scores.spare[1][i][lane()] = query_gradient[i];
     }
-    finish(slab);
+    fetch(chunk + Config::kChunks);
+    return x;
+  }
+
+  DEVICE void conclude(int chunk, const Prepared& x) {
+    auto& own = shared.chunks[chunk];
+    Steps r, query_gradient = {};
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) r[i] = own.scores.spare[0][i][lane()];
+    if (call.adds) channel.fetch(call.query_gradient, chunk).widen(query_gradient);
+    own.findings.read(channel, chunk, r, [&](int i, Dual found) {
+      query_gradient[i] += own.scores.spare[1][i][lane()] + found.value;
+      slope = fmaf(x.q[i], found.slope, slope);
+    });
+    channel.store(call.query_gradient, chunk, query_gradient);
+  }
+
+  DEVICE void finish() {
+    shared.slopes[Config::kPatches + job.warp].at[lane()] = slope;
+    const float total = shared.add_slopes();
+    const auto deliver = [&](View<float, 3> array, float x) {
+      if (job.warp > 0 || !channel.inside || !array.data) return;
+      float& place = job.own(array)[channel.index];
+      place = call.adds ? place + x : x;
+    };
+    deliver(call.decay_parts, total);
+    deliver(call.rho_norm_gradient, carried_a);
   }
 
  private:
-  DEVICE void fetch_channel(int chunk) {
-    fetched_q = channel.fetch(call.sweep.query, chunk);
-    fetched_p = channel.fetch(call.recalled.p, chunk);
-    fetched_norm = fetched_sum = 0.f;
+  DEVICE void fetch(int chunk) {
+    next_q = channel.fetch(call.sweep.query, chunk);
+    next_norm = next_sum = 0.f;
+#pragma unroll
+    for (common::Quad& p : next_p) p = {};
     if (chunk >= job.chunks) return;
-    const int original = job.chunks - 1 - chunk;
-    const auto sums = job.own(call.recalled.sums)[original];
-    fetched_norm = job.own(call.recalled.norms)[original][channel.index];
+    const Recalled* recalled = job.recalled(call.recalled, job.chunks - 1 - chunk);
+#pragma unroll
+    for (int j = 0; j < kChunk / 4; ++j) next_p[j] = recalled[slab].p[j][lane()];
+    next_norm = recalled[slab].norm[lane()];
 #pragma unroll 4
-    for (int slab = 0; slab < call.sweep.slabs; ++slab) fetched_sum += sums[slab * kSlab + lane()];
+    for (int each = 0; each < call.sweep.slabs; ++each) next_sum += recalled[each].sums[lane()];
   }
+};
 
-  DEVICE void fetch_rows(int chunk) {
-    next_grad = Rows<Config>::fetch(job, call.grad_context, chunk);
-    next_value = Rows<Config>::fetch(job, call.sweep.value, chunk);
-  }
+template <class Config>
+struct ByColumn {
+  const Call<Config>& call;
+  const Job<Config>& job;
+  const int slab;
+  Shared<Config>& shared = ptx::shared_memory<Shared<Config>>();
+  Patch<Config> gradient{job, slab, call.grad_rho}, derivative{job, slab, {}};  // A and A'
+  RowReader<Config, Job<Config>> grads{job, call.grad_context}, values{job, call.sweep.value};
+  PartWriter<Config, Job<Config>> part{job, call.parts, slab};
+  float row_slopes[4] = {};
 
-  // All of dq but A v, and the operands of `step`. It has a block barrier.
-  DEVICE void prepare(int chunk) {
-    Steps p, norms, keys, key_slopes;
-    Dual decay;
-    if (job.has_chunk()) {
-      fetched_q.widen(q);
-      fetched_p.widen(p);
-      const float inverse = __fdividef(1.f, fetched_sum + kEpsilon);
-      float norm = fetched_norm, taken = 0.f;
-      decay = channel.to_end(chunk, [&](int i, Dual reach) {
-        const int token = kChunk - 1 - i;
-        const float share = __shfl_sync(common::kAllLanes, inverse, token);
-        const float mean = share * __shfl_sync(common::kAllLanes, fetched_sum, kChunk + token);
-        query_gradient[i] = (p[i] - mean) * share;
-        r[i] = __fdividef(q[i] * share, norm + kEpsilon);
-        norms[i] = job.is_token(chunk, i) ? norm : 0.f;
-        norm = fmaf(norm, channel.decay, q[i]);
-        keys[i] = r[i] * reach.value;
-        key_slopes[i] = r[i] * reach.slope;
-        taken = fmaf(keys[i], p[i], taken);
-      });
-      Chunk& own = shared.chunks[job.warp];
-      own.keys.write(keys);
-      own.key_slopes.write(key_slopes);
-      own.decay.at[lane()] = decay.value;
-      own.decay_slope.at[lane()] = decay.slope;
-      shared.relay.publish(job.warp, decay.value, -taken);
+  DEVICE void step(int chunk) {
+    auto& operands = shared.chunks[chunk];
+    const auto grad = grads.take(chunk), value = values.take(chunk);
+    operands.findings.store(job.warp, 2, product(value, grad));
+    const auto turned_grad = grad.turned();
+    const auto scores = operands.scores.of_lane[lane()];
+    Accumulator sums[2] = {product(scores, turned_grad.block[0]),
+                           product(scores, turned_grad.block[1])};
+#pragma unroll
+    for (int a = 0; a < 2; ++a) {
+      const auto state = gradient.operand(a);
+      operands.findings.store(job.warp, a, product(state, value));
+      read_rows(sums, operands.readers.template load<true>(a), state);
     }
-    __syncthreads();
-    if (!job.has_chunk()) return;
-    float a = shared.relay.resolve(job.warp, carried_a);
-    Steps readers;
-    channel.from_start(chunk, [&](int i, Dual reach) {
-      query_gradient[i] += a;
-      slope = fmaf(a, norms[i], slope);
-      if (job.is_token(chunk, i)) a = fmaf(a, channel.decay, -r[i] * p[i]);
-      readers[i] = q[i] * reach.value;
-    });
-    shared.chunks[job.warp].readers.write(readers);
-    shared.chunks[job.warp].scores.compute(q, r, channel.decay);
-  }
+    part.put(chunk, sums);
 
-  DEVICE void step(Chunk& operands, int chunk, bool add) {
-    const Rows<Config> grad = next_grad, value = next_value;
-    fetch_rows(chunk + 1);
-    Accumulator sums[2];
-    gradient.read_rows(sums, operands.readers, operands.scores.of_lane[lane()], grad);
-    gradient.read_columns(operands.findings, job.warp, value, grad);
     // q A' v, summed over the chunk first, needs no operand made of A'.
+    const auto turned_value = value.turned();
 #pragma unroll
-    for (int b = 0; b < 2; ++b) {
-      const auto turned = value.block(b).turned();
+    for (int a = 0; a < 2; ++a) {
+      const auto readers = operands.readers.load(a);
 #pragma unroll
-      for (int a = 0; a < 2; ++a) add_slopes(a, b, product(operands.readers.load(a), turned));
+      for (int b = 0; b < 2; ++b) add_slopes(a, b, product(readers, turned_value.block[b]));
     }
-    derivative.advance(operands.decay, operands.key_slopes, grad);
+    derivative.advance(operands.decay, operands.key_slopes, turned_grad);
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const int a = i / 16, b = i / 8 % 2, e = i % 8;
       derivative.at[a][b].value[e] +=
           operands.decay_slope.of_row(a, e) * gradient.at[a][b].value[e];
     }
-    gradient.advance(operands.decay, operands.keys, grad);
-    store_part<Config>(job, call.parts, chunk, add, sums);
+    gradient.advance(operands.decay, operands.keys, turned_grad);
+  }
+
+  DEVICE void finish() {
+    gradient.store(job, slab, call.rho_gradient);
+    const Patch<Config> rho(job, slab, call.sweep.rho);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) add_slopes(i / 2, i % 2, rho.at[i / 2][i % 2]);
+    shared.slopes[job.warp].at[8 * (lane() % 4) + lane() / 4] =
+        common::sum_lanes_scattered<4>(row_slopes);
+    shared.add_slopes();
   }
 
   DEVICE void add_slopes(int a, int b, const Accumulator& factor) {
@@ -174,53 +226,11 @@ class Slab {
       row_slopes[2 * a + row_slot(e)] += derivative.at[a][b].value[e] * factor.value[e];
     }
   }
-
-  DEVICE void conclude(int chunk) {
-    fetch_channel(chunk + Config::kChunks);
-    if (chunk >= job.chunks) return;
-    shared.chunks[job.warp].findings.read(channel, chunk, r, [&](int i, Dual found) {
-      query_gradient[i] += found.value;
-      slope = fmaf(q[i], found.slope, slope);
-    });
-    if (call.adds) {
-      channel.each(call.query_gradient, chunk,
-                   [&](int i, auto& place) { query_gradient[i] += common::widen(place); });
-    }
-    channel.each(call.query_gradient, chunk, [&](int i, auto& place) {
-      place = common::narrow<typename Config::Element>(query_gradient[i]);
-    });
-  }
-
-  DEVICE void finish(int slab) {
-    ByChannel& own = shared.slopes[job.warp];
-    own.at[lane()] = slope;
-    __syncwarp();
-    if (job.has_patch()) {
-      gradient.store(job, slab, call.rho_gradient);
-      Patch<Config> rho;
-      rho.load(job, slab, call.sweep.rho);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) add_slopes(i / 2, i % 2, rho.at[i / 2][i % 2]);
-      own.at[8 * (lane() % 4) + lane() / 4] += common::sum_lanes_scattered<4>(row_slopes);
-    }
-    __syncthreads();
-    if (job.warp > 0 || !channel.inside) return;
-    float total = 0.f;
-#pragma unroll
-    for (const ByChannel& each : shared.slopes) total += each.at[lane()];
-    const auto deliver = [&](View<float, 3> array, float x) {
-      float& place = job.own(array)[channel.index];
-      if (array.data) place = call.adds ? place + x : x;
-    };
-    deliver(call.decay_parts, total);
-    deliver(call.rho_norm_gradient, carried_a);
-  }
 };
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
-  const Job<Config, true> job(call.sweep);
-  job.each_slab([&](int slab, bool add) { Slab<Config>(call, job, slab).run(slab, add); });
+  run_roles<ByChannel<Config>, ByColumn<Config>, Config, true>(call);
 }
 
 }  // namespace rwkv8::reverse

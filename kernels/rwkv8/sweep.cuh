@@ -8,18 +8,24 @@
 //     reverse   backwards   its gradient w / m   G   q            v        m = rho_norm + eps
 //
 // A block owns slabs of 32 channels, one after another, and takes the tokens in rounds of kChunks
-// chunks of 16. Its warps switch between two roles, with a block barrier at each switch:
+// chunks of 16. Its warps have two roles:
 //
-//     by channel (channel.cuh)   a warp has one chunk and a lane one channel: all that involves
-//                                powers of d, and the pairs of tokens within the chunk
-//     by column (patch.cuh)      a warp has 32 columns of S, and steps from chunk to chunk
+//     kChunks warps    by channel (channel.cuh)   a warp has one chunk of each round and a lane one
+//                                                 channel: the powers of d, and the pairs of tokens
+//                                                 within the chunk
+//     kPatches warps   by column (patch.cuh)      a warp has 32 columns of S, and steps from chunk
+//                                                 to chunk
 //
-// The first role leaves its operands in shared memory, where they are split into kPlanes bfloat16
-// numbers (common/block.cuh), as S is when it is read. All else is float32.
+// While the second role is at one round, the first concludes the round before and prepares the one
+// after, in the other half of shared memory. A block barrier ends each round.
+//
+// Operands that are computed, S among them, are split into kPlanes bfloat16 numbers
+// (common/block.cuh). All else is float32.
 #pragma once
 
 #include "common/any_float.cuh"
 #include "common/block.cuh"
+#include "ptx/barrier.cuh"
 #include "ptx/overlap.cuh"
 #include "ptx/shared.cuh"
 
@@ -37,7 +43,7 @@ constexpr float kEpsilon = 1e-6f;
 using Steps = float[kChunk];
 
 template <class Config>
-constexpr int kWarps = Config::kChunks > Config::kPatches ? Config::kChunks : Config::kPatches;
+constexpr int kThreads = 32 * (Config::kChunks + Config::kPatches);
 
 // Packed by dragonrt/ops/rwkv8/launches.py.
 template <class Config>
@@ -50,30 +56,26 @@ struct Sweep {
   int heads, tokens, channels, columns, splits, slabs;
 };
 
-// What `recall` leaves for `reverse`. Channels are padded to whole slabs.
+// What `recall` leaves for `reverse`, for one chunk of one slab; all but `sums` has a lane's
+// channel.
 struct Recalled {
-  View<float, 4> p;      // rho G / m: [batch, head, token, channel]
-  View<float, 4> norms;  // rho_norm before each chunk
-  View<float, 4> sums;   // [batch, head, chunk, 32 slab + i]: a slab's sums of q, then of q p
+  common::Quad p[kChunk / 4][kSlab];  // rho G / m
+  float norm[kSlab];                  // rho_norm before the chunk
+  float sums[2 * kChunk];             // over the slab, for each token: q, then q p
 };
 
 template <class Config, bool kReverse = false>
 struct Job {
   const Sweep<Config>& sweep;
-  int split, head, batch, chunks, warp;
+  static constexpr int kDirection = kReverse ? -1 : 1;
+  int split, head, batch, chunks;
+  int warp;  // within its role
 
-  DEVICE explicit Job(const Sweep<Config>& sweep) : sweep(sweep), warp(common::warp()) {
+  DEVICE Job(const Sweep<Config>& sweep, int warp) : sweep(sweep), warp(warp) {
     split = blockIdx.x % sweep.splits;
     head = blockIdx.x / sweep.splits % sweep.heads;
     batch = blockIdx.x / sweep.splits / sweep.heads;
     chunks = ceil_div(sweep.tokens, kChunk);
-  }
-
-  DEVICE bool has_chunk() const {
-    return Config::kChunks == kWarps<Config> || warp < Config::kChunks;
-  }
-  DEVICE bool has_patch() const {
-    return Config::kPatches == kWarps<Config> || warp < Config::kPatches;
   }
 
   // Either way the chunks start at multiples of 16 tokens, so a reverse sweep may open with steps
@@ -90,16 +92,58 @@ struct Job {
     return array[batch][head];
   }
 
-  // Calls visit(slab, whether the block has had one before).
-  template <class Visit>
-  DEVICE void each_slab(Visit visit) const {
-    ptx::wait_for_previous_kernel();
-    ptx::allow_next_kernel();
-    for (int slab = split; slab < sweep.slabs; slab += sweep.splits) {
-      visit(slab, slab != split);
-      __syncthreads();
-    }
+  // Of slab 0. The chunk is counted from the first token.
+  DEVICE Recalled* recalled(Recalled* all, int chunk) const {
+    return all + (i64(blockIdx.x / sweep.splits) * chunks + chunk) * sweep.slabs;
   }
 };
+
+// Two rounds' worth of what passes between the roles.
+template <class Config, class Chunk>
+struct Chunks {
+  Chunk ring[2 * Config::kChunks];
+
+  DEVICE Chunk& operator[](u32 chunk) { return ring[chunk % (2 * Config::kChunks)]; }
+};
+
+// Each role is made anew for each slab, from (call, job, slab). ByChannel::prepare returns what
+// ByChannel::conclude will need of the chunk.
+template <class ByChannel, class ByColumn, class Config, bool kReverse, class Call>
+DEVICE void run_roles(const Call& call) {
+  constexpr int kChunks = Config::kChunks;
+  const int warp = common::warp();
+  const Job<Config, kReverse> job(call.sweep, warp < kChunks ? warp : warp - kChunks);
+  const auto end_round = [] { ptx::sync_threads<1, kThreads<Config>>(); };
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  // Two loops, so that neither role keeps registers for the other's invariants.
+  if (warp < kChunks) {
+    for (int slab = job.split; slab < call.sweep.slabs; slab += call.sweep.splits) {
+      ByChannel role{call, job, slab};
+      decltype(role.prepare(0)) older = {}, newer = {};
+      for (int first = 0;; first += kChunks) {
+        const int concluded = first - 2 * kChunks + warp;
+        if (u32(concluded) < u32(job.chunks)) role.conclude(concluded, older);
+        if (first - kChunks >= job.chunks) break;
+        older = newer;
+        if (first < job.chunks) newer = role.prepare(first + warp);
+        end_round();
+      }
+      role.finish();
+      end_round();
+    }
+  } else {
+    for (int slab = job.split; slab < call.sweep.slabs; slab += call.sweep.splits) {
+      ByColumn role{call, job, slab};
+      end_round();
+      for (int chunk = 0; chunk < job.chunks;) {
+        role.step(chunk++);
+        if (chunk % kChunks == 0 || chunk == job.chunks) end_round();
+      }
+      role.finish();
+      end_round();
+    }
+  }
+}
 
 }  // namespace rwkv8

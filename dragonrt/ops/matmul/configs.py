@@ -124,7 +124,7 @@ class TiledWgmma(Staged):
 
     @property
     def threads(self) -> int:
-        return 2 * self.rows + 32
+        return 2 * self.rows + (128 if self.columns == 256 else 32)
 
     @property
     def step_terms(self) -> int:

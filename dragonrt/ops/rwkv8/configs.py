@@ -11,8 +11,8 @@ from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
 
 CHUNK = 16
 SLAB = 32
-MOST_COLUMNS = 256
 
+_MOST_CHUNKS = 4
 _VECTOR = 4 * SLAB
 
 
@@ -25,6 +25,7 @@ class Combine(OverlappingConfig):
 
 @dataclass(frozen=True)
 class Sweep(Combine):
+    most_patches: ClassVar[int] = 4
     operands: ClassVar[int]  # in shared memory, for each chunk
     vectors: ClassVar[int]
     reads_rows: ClassVar[bool]
@@ -36,19 +37,21 @@ class Sweep(Combine):
 
     @property
     def threads(self) -> int:
-        return 32 * max(self.patches, self.chunks)
+        return 32 * (self.patches + self.chunks)
 
     @property
     def shared_bytes(self) -> int:
         block = 512 * self.planes
         scores, findings = 5 * block, self.patches * 4 * (SLAB + CHUNK) * (CHUNK + 4)
         reading = self.reads_rows * scores + self.reads_columns * findings
-        return self.chunks * (2 * block * self.operands + reading + (self.vectors + 2) * _VECTOR)
+        chunk = 2 * block * self.operands + reading + self.vectors * _VECTOR
+        return 2 * self.chunks * (chunk + _VECTOR)
 
 
 @dataclass(frozen=True)
 class Forward(Sweep):
     template = "rwkv8/rwkv8_forward"
+    most_patches = 8
     operands, vectors, reads_rows, reads_columns = 2, 1, True, False
 
 
@@ -69,14 +72,20 @@ class Reverse(Sweep):
 
 
 Kind = TypeVar("Kind", bound=Sweep)
-MOST_CHUNKS = 8
+
+
+def most_columns(kind: type[Sweep], arch: Arch) -> int:
+    """That a block can have."""
+    fits = kind(FLOAT32, FLOAT32, 2, kind.most_patches, 1, True).shared_bytes <= arch.shared_bytes
+    return kind.most_patches * (32 if fits else 16)
 
 
 def configure(kind: type[Kind], arch: Arch, element: DType, columns: int, whole: bool) -> Kind:
     # The gradients are differences of nearly equal sums, so even bfloat16 needs two planes there.
     planes = 1 if kind is Forward and element == BFLOAT16 and arch.features["mma"] else 2
     part = BFLOAT16 if element == BFLOAT16 else FLOAT32
-    config = kind(element, part, planes, ceil_div(columns, 32), MOST_CHUNKS, whole)
+    patches = ceil_div(min(columns, most_columns(kind, arch)), 32)
+    config = kind(element, part, planes, patches, _MOST_CHUNKS, whole)
     while config.shared_bytes > arch.shared_bytes:
         config = dataclasses.replace(config, chunks=config.chunks // 2)
     return config

@@ -1,7 +1,6 @@
 """The launches of `rwkv8` and of its backward pass.
 
-A block has all of a head's columns. The recurrence is linear in them, so more than 256 are taken
-in several passes.
+The recurrence is linear in its columns, so more than a block can hold are taken in several passes.
 """
 
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from typing import Any
 from dragonrt.ops.matmul.choose import Target
 from dragonrt.ops.rwkv8.configs import (
     CHUNK,
-    MOST_COLUMNS,
     SLAB,
     Combine,
     Forward,
@@ -19,8 +17,9 @@ from dragonrt.ops.rwkv8.configs import (
     Reverse,
     Sweep,
     configure,
+    most_columns,
 )
-from dragonrt.ops.script import Field, Ref, Script, any_floats, view, wide
+from dragonrt.ops.script import Field, Pointer, Ref, Script, any_floats, view, wide
 from dragonrt.ops.sizes import ceil_div
 from dragonrt.runtime.dtypes import FLOAT32
 
@@ -36,12 +35,13 @@ _WITH_COLUMNS = (
     "grad_rho",
     "rho_gradient",
 )
+_RECALLED = (CHUNK + 2) * SLAB  # floats in rwkv8::Recalled
 _BLOCKS_TO_FILL = 2  # for each multiprocessor
 
 
 def forward(target: Target, arrays: Arrays) -> Script:
     whole_call = Script()
-    for x, _, last in _passes(arrays):
+    for x, _, last in _passes(arrays, most_columns(Forward, target.arch)):
         script = _Pass(target, x, whole_call)
         config = script.configure(Forward)
         parts = script.parts(config)
@@ -57,21 +57,20 @@ def forward(target: Target, arrays: Arrays) -> Script:
 def backward(target: Target, arrays: Arrays) -> Script:
     whole_call, (batch, heads, tokens, channels) = Script(), arrays["query"].shape
     decay_parts = whole_call.scratch(FLOAT32, batch, heads, channels)
-    for x, first, last in _passes(arrays):
+    for x, first, last in _passes(arrays, most_columns(Reverse, target.arch)):
         script, chunks = _Pass(target, x, whole_call), ceil_div(tokens, CHUNK)
-        recalled = [
-            script.scratch(FLOAT32, batch, heads, rows, channels, padded_to=SLAB)
-            for rows in (tokens, chunks, chunks)
-        ]
+        recalled = Pointer(
+            script.scratch(FLOAT32, batch * heads * chunks * script.slabs, _RECALLED)
+        )
         grad, config = x["grad_context"], script.configure(Reverse)
-        script.sweep(script.configure(Recall), script.slabs, grad, *recalled)
+        script.sweep(script.configure(Recall), script.slabs, grad, recalled)
         parts = script.parts(config)
         script.sweep(
             config,
             parts.shape[0],
             *(
                 grad,
-                *recalled,
+                recalled,
                 view(x["grad_rho"], 4),
                 view(x["grad_rho_norm"] if first else None, 3),
             ),
@@ -83,11 +82,11 @@ def backward(target: Target, arrays: Arrays) -> Script:
     return whole_call
 
 
-def _passes(arrays: Arrays) -> Iterator[tuple[Arrays, bool, bool]]:
+def _passes(arrays: Arrays, width: int) -> Iterator[tuple[Arrays, bool, bool]]:
     """The arrays cut to each pass's columns, and whether it is the first and the last."""
     columns = arrays["value"].shape[3]
-    for start in range(0, columns, MOST_COLUMNS):
-        size = min(MOST_COLUMNS, columns - start)
+    for start in range(0, columns, width):
+        size = min(width, columns - start)
         cut = {
             name: x._replace(offset=start * x.layout.strides[3]).shaped(*x.shape[:3], size)
             for name in _WITH_COLUMNS

@@ -10,6 +10,16 @@ void store_if(bool condition, Element& target, Element value) {
   if (condition) target = value;
 }
 
+template <class Element>
+u32 load_bits_if(bool condition, const Element& source) {
+  return condition ? reinterpret_cast<const Choose<sizeof(Element) == 4, u32, u16>&>(source) : 0;
+}
+
+template <class Element>
+void walk(Element*& place, i64 bytes) {
+  place = (Element*)((char*)place + bytes);
+}
+
 inline void store_past_l1(void* target, const u32* words) {
   struct alignas(16) Words {
     u32 at[4];
