@@ -1,5 +1,6 @@
 """Several launches, written down once for a call's layouts and replayed for its addresses."""
 
+import array
 import math
 import struct
 from collections import defaultdict
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from dragonrt.ops.sizes import round_up
 from dragonrt.runtime.arrays import Layout, Shape, dense_layout
 from dragonrt.runtime.device import Device, KernelConfig
-from dragonrt.runtime.dtypes import GPU_FLOATS, INT8, DType
+from dragonrt.runtime.dtypes import GPU_FLOATS, DType
 
 Addresses: TypeAlias = Mapping[str, int]  # of a call's arrays, by name
 Moves: TypeAlias = Mapping[str, tuple[str, int]]  # a name for so many bytes after another
@@ -54,16 +55,16 @@ class Pointer(NamedTuple):
 Field: TypeAlias = Ref | Pointer | bytes | int
 
 
-def view(array: Ref | None, rank: int) -> Field:
+def view(ref: Ref | None, rank: int) -> Field:
     """A common::View that may be null."""
-    return array or bytes(8 + 8 * rank)
+    return ref or bytes(8 + 8 * rank)
 
 
-def any_floats(array: Ref | None) -> tuple[Field, ...]:
+def any_floats(ref: Ref | None) -> tuple[Field, ...]:
     """A vector or a matrix as common::AnyFloats."""
-    if array is None:
+    if ref is None:
         return (bytes(32),)
-    return array, bytes(16 - 8 * len(array.shape)), wide(GPU_FLOATS.index(array.layout.dtype))
+    return ref, bytes(16 - 8 * len(ref.shape)), wide(GPU_FLOATS.index(ref.layout.dtype))
 
 
 def wide(number: int) -> bytes:
@@ -72,26 +73,22 @@ def wide(number: int) -> bytes:
 
 def structure(*fields: Field) -> Callable[[Addresses], bytes]:
     """Packs a kernel's structure: a Ref is an address and its strides, an int has 32 bits."""
-    pattern, places = "=", []
-    values: list[int | bytes] = []
+    constant, places = b"", []
     for field in fields:
         if isinstance(field, Ref | Pointer):
-            array, strides = (
+            ref, strides = (
                 (field, field.layout.strides) if isinstance(field, Ref) else (field.to, ())
             )
-            places.append((len(values), array.name, array.offset))
-            values.append(0)
-            pattern += "Q"
-            field = b"".join(map(wide, strides))
-        values.append(field)
-        pattern += f"{len(field)}s" if isinstance(field, bytes) else "i"
-    pack = struct.Struct(f"{pattern}{-struct.calcsize(pattern) % 8}x").pack
+            places.append((len(constant) // 8, ref.name, ref.offset))
+            field = b"".join(map(wide, (0, *strides)))
+        constant += field if isinstance(field, bytes) else struct.pack("=i", field)
+    words = array.array("Q", constant + bytes(-len(constant) % 8))
 
     def packed(addresses: Addresses) -> bytes:
-        filled = values.copy()
+        filled = words[:]
         for index, name, offset in places:
             filled[index] = addresses[name] + offset
-        return pack(*filled)
+        return filled.tobytes()
 
     return packed
 
@@ -110,9 +107,9 @@ class Script:
     def scratch(self, dtype: DType, *shape: int, padded_to: int = 8) -> Ref:
         """Uninitialised. Its rows are padded, so that each starts at a multiple of 16 bytes."""
         padded = dense_layout(None, (*shape[:-1], round_up(shape[-1], padded_to)), dtype)
-        array = Ref(SCRATCH, padded.view(shape, padded.strides), self.scratch_bytes)
+        ref = Ref(SCRATCH, padded.view(shape, padded.strides), self.scratch_bytes)
         self.scratch_bytes += round_up(math.prod(padded.shape) * dtype.itemsize, _SCRATCH_ALIGNMENT)
-        return array
+        return ref
 
     def add(self, config: KernelConfig, bind: Callable[[Device], Step]) -> None:
         self.configs[config] = None
@@ -148,12 +145,10 @@ class Script:
     def bind(self, device: Device) -> Callable[[int, dict[str, int]], None]:
         """Compiles every kernel. The result takes a stream and addresses, inside `Device.on`."""
         step = self._step(device)
-        layout = dense_layout(device, (max(self.scratch_bytes, self._needed_bytes),), INT8)
-        needs_scratch = layout.size > 0
+        size = max(self.scratch_bytes, self._needed_bytes)
 
         def run(stream: int, addresses: dict[str, int]) -> None:
-            scratch = device.empty(layout) if needs_scratch else None
-            addresses[SCRATCH] = scratch.address if scratch else 0
+            addresses[SCRATCH], _kept = device.scratch(size)
             step(stream, addresses)
 
         return run

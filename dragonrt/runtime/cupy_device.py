@@ -151,6 +151,10 @@ class CupyDevice(Device):
         array = cupy.ndarray(layout.shape, layout.dtype)
         return Tensor(array.data.ptr, layout, array)
 
+    def scratch(self, size: int) -> tuple[int, object]:
+        memory = cupy.cuda.alloc(size)
+        return memory.ptr, memory
+
     def upload(self, array: np.ndarray[Any, Any]) -> Tensor:
         return _describe(cupy.asarray(array))
 

@@ -12,8 +12,8 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from dragonrt.runtime.arch import HOPPER, Arch, parse, requested
-from dragonrt.runtime.arrays import Layout, Shape, Tensor
-from dragonrt.runtime.dtypes import CUDA_NAMES
+from dragonrt.runtime.arrays import Layout, Shape, Tensor, dense_layout
+from dragonrt.runtime.dtypes import CUDA_NAMES, INT8
 from dragonrt.runtime.parameters import Parameter
 from dragonrt.runtime.render import KERNELS, Program, render_file
 
@@ -216,6 +216,11 @@ class Device(ABC):
     @abstractmethod
     def empty(self, layout: Layout) -> Tensor:
         """Memory for a dense layout. It belongs to the current stream."""
+
+    def scratch(self, size: int) -> tuple[int, object]:
+        """The address of so many bytes, and what keeps them. Cheaper than an array."""
+        tensor = self.empty(dense_layout(self, (size,), INT8))
+        return tensor.address, tensor
 
     @abstractmethod
     def upload(self, array: np.ndarray[Any, Any]) -> Tensor:

@@ -15,7 +15,13 @@ struct Keep {
 };
 
 // For a square c of which the part above the diagonal will not be read.
-struct KeepLower : Keep {};
+struct KeepLower {
+  DEVICE auto start(int) const {
+    return [](auto row, int first, int size, const common::Quad& sums) {
+      common::store_rounded(row, first, size, sums);
+    };
+  }
+};
 
 template <>
 inline constexpr bool kLowerOnly<KeepLower> = true;

@@ -29,7 +29,6 @@
 namespace matmul::mixed_wgmma {
 
 constexpr int kTerms = 64;
-constexpr int kConvertedSlots = 2;
 
 template <class Config>
 constexpr int kMultiplyingWarps = Config::kRows / 16;
@@ -50,10 +49,10 @@ struct Shared {
     FloatTile floats[Config::kRows / 64][2];
     common::Tile::Piece codes[kCodeTiles][64 * 4];  // 64 lines of 64 codes
   } raw[Config::kStages];
-  common::Tile codes[kConvertedSlots][kCodeTiles];
+  common::Tile codes[Config::kSlots][kCodeTiles];
   Unloader<float> unloaders[kMultiplyingWarps<Config>];
   common::BarrierRing<Config::kStages> loaded, raw_free;
-  common::BarrierRing<kConvertedSlots> converted, converted_free;
+  common::BarrierRing<Config::kSlots> converted, converted_free;
 };
 
 // Calls step(tile, its step, the count of steps so far) for all of the block's tiles.
@@ -113,7 +112,7 @@ DEVICE void convert(const Call<Config>& call, Shared<Config>& shared) {
       for (int p = 0; p < 4; ++p) {
         pairs.at[p] = common::codes_to_pair(codes[source].at[2 * half + p / 2], p % 2);
       }
-      common::Tile& tile = shared.codes[count % kConvertedSlots][source / 2];
+      common::Tile& tile = shared.codes[count % Config::kSlots][source / 2];
       tile.piece(source % 2 * 32 + thread / 4, thread % 4 * 2 + half) = pairs;
     }
     ptx::fence_async_proxy();
@@ -168,7 +167,7 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
       __syncwarp();
       ptx::arrive(shared.raw_free[count], lane() == 0);
 
-      const u64 codes = shared.codes[count % kConvertedSlots]->descriptor();
+      const u64 codes = shared.codes[count % Config::kSlots]->descriptor();
       shared.converted.wait(count);
 #pragma unroll
       for (auto& part : sums) ptx::pin(part);
@@ -208,11 +207,11 @@ DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::Te
   if (threadIdx.x < Config::kStages) {
     ptx::mbarrier_init(shared.loaded[threadIdx.x], 1);
     ptx::mbarrier_init(shared.raw_free[threadIdx.x], kMultiplying + 4);
-    if (threadIdx.x < kConvertedSlots) {
-      ptx::mbarrier_init(shared.converted[threadIdx.x], 128);
-      ptx::mbarrier_init(shared.converted_free[threadIdx.x], kMultiplying);
-    }
     ptx::fence_async_proxy();
+  }
+  if (threadIdx.x < Config::kSlots) {
+    ptx::mbarrier_init(shared.converted[threadIdx.x], 128);
+    ptx::mbarrier_init(shared.converted_free[threadIdx.x], kMultiplying);
   }
   __syncthreads();
   if (warp < kMultiplying) {

@@ -18,7 +18,7 @@ struct Shared {
     Quad dots[kThreads / 32][32];
     Quad sums[kGroups][kQuads];
   };
-  float weights[kMostTokens];
+  float weights[kMostTokens], from_start;
 };
 
 template <class Config>
@@ -27,7 +27,7 @@ struct Call {
   View<const typename Config::Element, 4> value;
   View<typename Config::Element, 4> context;
   Decay decay;
-  int splits, dot_parts, heads, tokens, columns, unused;
+  int splits, dot_parts, heads, tokens, columns, channels;
 };
 
 // Of the quad at `place`, over every kStride-th part from `first` on.
@@ -47,46 +47,81 @@ DEVICE Quad add_parts(const float& place, i64 bytes_apart, int first, int parts)
   return sum;
 }
 
+// The block's token and columns, and the thread's group and quad.
+template <class Config>
+struct Place {
+  const Call<Config>& call;
+  int slab, t, head, batch, group, quad, first;
+
+  DEVICE explicit Place(const Call<Config>& call) : call(call) {
+    const u32 slabs = ceil_div(call.columns, 4 * kQuads), matrix = blockIdx.x / slabs / call.tokens;
+    slab = blockIdx.x % slabs;
+    t = blockIdx.x / slabs % call.tokens;
+    head = matrix % call.heads;
+    batch = matrix / call.heads;
+    group = threadIdx.x / kQuads;
+    quad = threadIdx.x % kQuads;
+    first = 4 * (slab * kQuads + quad);
+  }
+
+  DEVICE bool inside() const { return first < call.columns; }
+
+  // The group's share of what was read from the state.
+  DEVICE Quad recalled() const {
+    return add_parts<kGroups>(call.parts[0][batch][head][t][first], call.parts.stride[0], group,
+                              inside() ? call.splits : 0);
+  }
+
+  // Adds up the groups' sums, behind a block barrier.
+  DEVICE void store(Quad sum) const {
+    auto& sums = ptx::shared_memory<Shared>().sums;
+    sums[group][quad] = sum;
+    __syncthreads();
+    if (group > 0 || !inside()) return;
+#pragma unroll
+    for (int g = 1; g < kGroups; ++g) add_scaled(sum, 1.f, sums[g][quad]);
+    common::store_rounded(call.context[batch][head][t], first, call.columns, sum);
+  }
+};
+
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   auto& shared = ptx::shared_memory<Shared>();
-  const u32 slabs = ceil_div(call.columns, 4 * kQuads), matrix = blockIdx.x / slabs / call.tokens;
-  const int t = blockIdx.x / slabs % call.tokens, head = matrix % call.heads;
-  const int batch = matrix / call.heads, quad = threadIdx.x % kQuads, group = threadIdx.x / kQuads;
-  const int first = 4 * (blockIdx.x % slabs * kQuads + quad), warp = threadIdx.x / 32;
-  const bool inside = first < call.columns;
+  const Place<Config> place(call);
+  const int t = place.t, s = threadIdx.x, warp = threadIdx.x / 32;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
+  if (t == 0) return place.store(place.recalled());
 
-  const Quad recalled = add_parts<kGroups>(call.parts[0][batch][head][t][inside ? first : 0],
-                                           call.parts.stride[0], group, call.splits);
-  Quad sum = {};
-  add_scaled(sum, call.decay.power(head, t), recalled);
-  if (t > 0) {
-    shared.dots[warp][lane()] =
-        add_parts<kThreads / 32>(call.dots[0][batch][head][t][4 * lane()], call.dots.stride[0],
-                                 warp, 4 * lane() < t ? call.dot_parts : 0);
-    __syncthreads();
-    if (const int s = threadIdx.x; s < t) {
-      float dot = 0.f;
+  const float power = s < t ? call.decay.power(place.head, t - s) : 0.f;
+  shared.dots[warp][lane()] =
+      add_parts<kThreads / 32>(call.dots[0][place.batch][place.head][t][4 * lane()],
+                               call.dots.stride[0], warp, 4 * lane() < t ? call.dot_parts : 0);
+  const Quad recalled = place.recalled();
+  Quad values[kMostTokens / kGroups] = {};
 #pragma unroll
-      for (const auto& dots : shared.dots) dot += dots[s / 4].at[s % 4];
-      shared.weights[s] = call.decay.power(head, t - s) * dot;
-    }
-    __syncthreads();
-#pragma unroll 4
-    for (int s = group; s < t && inside; s += kGroups) {
-      const common::WholeRow<const typename Config::Element> row = {
-          call.value[batch][head][s].data};
-      add_scaled(sum, shared.weights[s], common::load_quad(row, first, 0));
+  for (int i = 0; i < kMostTokens / kGroups; ++i) {
+    const auto row = call.value[place.batch][place.head][i * kGroups + place.group];
+    if (i * kGroups + place.group < t && place.inside()) {
+      values[i] = common::load_quad(common::WholeRow<const typename Config::Element>{row.data},
+                                    place.first, 0);
     }
   }
-  shared.sums[group][quad] = sum;
   __syncthreads();
-  if (group > 0 || !inside) return;
+  if (s < kMostTokens) {
+    float dot = 0.f;
+#pragma unroll 8
+    for (const auto& dots : shared.dots) dot += dots[s / 4].at[s % 4];
+    shared.weights[s] = s < t ? power * dot : 0.f;
+    if (s == 0) shared.from_start = power;
+  }
+  __syncthreads();
+  Quad sum = {};
+  add_scaled(sum, shared.from_start, recalled);
 #pragma unroll
-  for (int g = 1; g < kGroups; ++g) add_scaled(sum, 1.f, shared.sums[g][quad]);
-  common::store_rounded(call.context[batch][head][t], first, call.columns, sum);
+  for (int i = 0; i < kMostTokens / kGroups; ++i)
+    add_scaled(sum, shared.weights[i * kGroups + place.group], values[i]);
+  place.store(sum);
 }
 
 }  // namespace recurrent::finish

@@ -2,8 +2,7 @@
 //
 // A block owns 128 columns of a run of channels (sweep.cuh), and walks it in steps of 64 channels.
 //
-//     warps 0-7    carry     rho^T, 64 columns to a warpgroup, from device memory into
-//     accumulators:
+//     warps 0-7    carry     rho^T, 64 columns to a warpgroup, from device memory into registers:
 //                            context^T += rho^T Q^T, and rho^T = d^n rho^T + (d^(n - s) V)^T Q
 //     warps 8-11   prepare   split Q into planes; add up Q Q^T, taking turns with the other slabs
 //
@@ -23,6 +22,7 @@
 #include "common/ring.cuh"
 #include "common/tile.cuh"
 #include "ptx/barrier.cuh"
+#include "ptx/registers.cuh"
 #include "ptx/tma.cuh"
 #include "recurrent/sweep.cuh"
 
@@ -131,37 +131,45 @@ DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
   const int loaded = inside && call.state_in.data ? job.channels : 0;
   const int stored = inside && call.state_out.data ? job.channels : 0;
   for (int step = 0; step < kStepsAhead; ++step) prefetch_state(job, step);
+  auto part = job.part();
+  ptx::walk(part.data, 0);  // or its three indices would be kept through the loop instead
   stage_values(job, shared, warp, column);
   const float whole_chunk = shared.to_end[0];
 
-  Accumulator context[kTokens / 16] = {};
+  Accumulator context[kTokens / 16] = {}, state[4];
+  load_turned(state, job.state_in(), loaded, column);
   for (int step = 0, l = 0; l < job.channels; ++step, l += kStep) {
-    Accumulator state[4];
-    load_turned(state, job.state_in().from(l), loaded - l, column);
-    prefetch_state(job, step + kStepsAhead);
-    ptx::Operand planes[4 * Config::kPlanes];
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      Accumulator rest = state[j];
-#pragma unroll
-      for (int p = 0; p < Config::kPlanes; ++p) planes[4 * p + j] = common::peel_block(rest);
-      state[j] = common::make_block([&](int e) { return whole_chunk * state[j].value[e]; });
-    }
     const u64 queries = shared.queries[step % kStages][0]->descriptor();
     // Asked for anew, or all 16 of its descriptors would be kept in registers.
     const u64 values = shared.values[common::warp() / 4][0]->descriptor();
+    prefetch_state(job, step + kStepsAhead);
+    // A sum of its own, since tensor cores would truncate the state a little with every chunk.
+    Accumulator next[4] = {};
     shared.filled.wait(step);
-    ptx::pin(planes);
-    ptx::pin(state);
-    ptx::pin(context);
+    ptx::pin(next);
     ptx::wgmma_fence();
     each_pair<Config::kPlanes>([&](int left, int right) {
 #pragma unroll
       for (int j = 0; j < kTokens / 16; ++j) {
-        ptx::wgmma_nt<BFloat16, true, false, true>(state, values + Tile::column_step(8 * left + j),
+        ptx::wgmma_nt<BFloat16, true, false, true>(next, values + Tile::column_step(8 * left + j),
                                                    queries + Tile::row_step(8 * right + j));
       }
     });
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(next);
+#pragma unroll
+    for (int i = 0; i < 32; ++i)
+      next[i / 8].value[i % 8] += whole_chunk * state[i / 8].value[i % 8];
+    store_turned(next, job.state_out().from(l), stored - l, column);
+
+    ptx::Operand planes[4 * Config::kPlanes];
+#pragma unroll
+    for (int i = 0; i < 4 * Config::kPlanes; ++i) planes[i] = common::peel_block(state[i % 4]);
+    ptx::pin(planes);
+    load_turned(state, job.state_in().from(l + kStep), loaded - l - kStep, column);
+    ptx::pin(context);
+    ptx::wgmma_fence();
     each_pair<Config::kPlanes>([&](int left, int right) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
@@ -171,12 +179,10 @@ DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
     });
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
-    ptx::pin(state);
     ptx::pin(context);
     ptx::arrive(shared.free[step]);
-    store_turned(state, job.state_out().from(l), stored - l, column);
   }
-  store_turned(context, job.part(), inside ? call.tokens : 0, column);
+  store_turned(context, part, inside ? call.tokens : 0, column);
 }
 
 // A thread takes one piece of eight channels from every 16th token, four tokens at a time.
@@ -260,7 +266,6 @@ DEVICE void prepare(const Job<Config>& job, Shared<Config>& shared, int warp) {
 template <class Config>
 DEVICE void run(const Sweep<Config>& call) {
   auto& shared = ptx::shared_memory<Shared<Config>>();
-  const Job<Config> job(call);
   const int warp = common::warp();
   if (threadIdx.x < kStages) {
     ptx::mbarrier_init(shared.filled[threadIdx.x], kThreads - kCarriers);
@@ -270,9 +275,11 @@ DEVICE void run(const Sweep<Config>& call) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if (warp < kCarriers / 32) {
-    carry(job, shared, warp);
+    ptx::grow_registers<176>();
+    carry(Job<Config>(call), shared, warp);
   } else {
-    prepare(job, shared, warp - kCarriers / 32);
+    ptx::shrink_registers<152>();
+    prepare(Job<Config>(call), shared, warp - kCarriers / 32);
   }
 }
 

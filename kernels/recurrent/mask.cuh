@@ -22,8 +22,8 @@ struct Shared {
 
 template <class Config>
 struct Call {
-  View<const float, 5> queries;    // q.q: [part, batch, head, t, s]
-  View<const float, 5> gradients;  // G.v
+  View<const typename Config::Element, 5> queries;    // q.q: [part, batch, head, t, s]
+  View<const typename Config::Element, 5> gradients;  // G.v
   View<typename Config::Element, 4> p, w;
   slope::Slots slots;  // null for no decay
   Decay decay;
@@ -46,7 +46,7 @@ DEVICE void run(const Call<Config>& call) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
-  const auto add_parts = [&](View<const float, 5> parts, int count) {
+  const auto add_parts = [&](View<const typename Config::Element, 5> parts, int count) {
     Quad sum = {};
 #pragma unroll 4
     for (int i = 0; i < count; ++i) {

@@ -1,4 +1,5 @@
-// One token of recurrent attention, as in decoding: q rho, then rho = d (rho + q (x) v).
+// One token, as in decoding: the sum of reader * row over the state's rows, then
+// row = decay * row + key * v. A rule gives those three factors for each row.
 //
 // All that counts is moving the state at full speed. A block owns 64 columns of a run of channels
 // (sweep.cuh); a thread takes one quad of every 16th row, eight rows at a time. It is float32
@@ -16,6 +17,10 @@ struct Shared {
   Quad sums[kRows][kQuads];
 };
 
+struct Factors {
+  float reader, decay, key;
+};
+
 // With kWhole the states' rows are dense and aligned, and hold whole quads.
 template <class Config, class Element>
 DEVICE auto state_row(View<Element, 1> row) {
@@ -26,8 +31,9 @@ DEVICE auto state_row(View<Element, 1> row) {
   }
 }
 
-template <class Config>
-DEVICE void run(const Sweep<Config>& call) {
+// start(slab) returns the rule, a function of (channel, its q).
+template <class Config, class Start>
+DEVICE void run(const Sweep<Config>& call, Start start) {
   const Slab<Config, 4 * kQuads> slab(call);
   const int quad = threadIdx.x % kQuads, row = threadIdx.x / kQuads;
   const int first = slab.first_column + 4 * quad;
@@ -35,32 +41,42 @@ DEVICE void run(const Sweep<Config>& call) {
   const auto query = call.query[slab.batch][slab.head][0];
   const auto state_in = slab.state_in();
   const auto state_out = slab.state_out();
+  if (Config::kWhole && call.state_in.data &&
+      int(threadIdx.x) < min(kDepth * kRows, slab.channels)) {
+    const int columns = min(4 * kQuads, call.columns - slab.first_column);
+    ptx::prefetch_to_l2(state_in[threadIdx.x].data + slab.first_column, 4 * columns);
+  }
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
-  const float decay = call.decay.heads.data ? call.decay.heads.load(slab.head) : 1.f;
+  const auto rule = start(slab);
   const Quad value = common::load_quad(call.value[slab.batch][slab.head][0], first, call.columns);
   Quad sum = {};
-  for (int top = row; top < channels; top += kDepth * kRows) {
+  for (int top = row; top - row < slab.channels; top += kDepth * kRows) {
     // Loaded before any is stored: the compiler must assume that the two states overlap.
     Quad state[kDepth] = {};
-    float q[kDepth];
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      const int l = min(top + i * kRows, channels - 1);
-      q[i] = common::widen(query[slab.first_channel + l]);
-      if (call.state_in.data && l == top + i * kRows) {
-        state[i] = common::load_quad(state_row<Config>(state_in[l]), first, call.columns);
-      }
-    }
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       const int l = top + i * kRows;
-      if (l >= channels) break;
-      add_scaled(sum, q[i], state[i]);
-      add_scaled(state[i], q[i], value);
+      if (call.state_in.data && l < channels) {
+        state[i] = common::load_quad(state_row<Config>(state_in[l]), first, call.columns);
+      }
+    }
+    // Each of a row's 16 threads needs its factors, so they share out the eight rows.
+    const int own = slab.first_channel + min(top + quad % kDepth * kRows, slab.channels - 1);
+    const Factors held = rule(own, common::widen(query[own]));
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const int l = top + i * kRows;
+      const auto of_row = [&](float x) {
+        return __shfl_sync(common::kAllLanes, x, lane() / kQuads * kQuads + i);
+      };
+      const Factors factors = {of_row(held.reader), of_row(held.decay), of_row(held.key)};
+      if (l >= channels) continue;
+      add_scaled(sum, factors.reader, state[i]);
       Quad next = {};
-      add_scaled(next, decay, state[i]);
+      add_scaled(next, factors.key, value);
+      add_scaled(next, factors.decay, state[i]);
       if (call.state_out.data) {
         common::store_quad(state_row<Config>(state_out[l]), first, call.columns, next);
       }
@@ -74,6 +90,15 @@ DEVICE void run(const Sweep<Config>& call) {
 #pragma unroll
   for (int r = 1; r < kRows; ++r) add_scaled(sum, 1.f, sums[r][quad]);
   reinterpret_cast<Quad&>(slab.part()[0][first]) = sum;
+}
+
+// Recurrent attention: rho = d (rho + q (x) v).
+template <class Config>
+DEVICE void run_attention(const Sweep<Config>& call) {
+  run(call, [&](const auto& slab) {
+    const float d = call.decay.heads.data ? call.decay.heads.load(slab.head) : 1.f;
+    return [d](int, float q) { return Factors{q, d, d * q}; };
+  });
 }
 
 }  // namespace recurrent::one_token

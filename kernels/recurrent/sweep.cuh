@@ -8,7 +8,7 @@
 
 namespace recurrent {
 
-// Packed by dragonrt/ops/recurrent/forward.py.
+// Packed by dragonrt/ops/recurrent/sweep.py.
 template <class Config>
 struct Sweep {
   View<const typename Config::Element, 4> query, value;  // [batch, head, token, channel or column]

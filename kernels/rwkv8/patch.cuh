@@ -17,6 +17,12 @@ DEVICE int first_column(const Job& job) {
   return 32 * job.warp + 8 * (lane() % 4);
 }
 
+// Through a shuffle, or addresses made from it would be worked out early and fill the registers.
+template <class Job>
+DEVICE int first_column_anew(const Job& job) {
+  return __shfl_sync(common::kAllLanes, first_column(job), lane());
+}
+
 // A chunk's rows of v or G in the warp's columns, or their transpose.
 template <class Block>
 struct Rows {
@@ -64,12 +70,13 @@ class RowReader {
 
  private:
   DEVICE void fetch(int chunk) {
+    const int first = Config::kWhole ? first_column(job) : first_column_anew(job);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       pieces[r] = {};
       if (job.is_token(chunk, lane() / 4 + 8 * r)) {
-        pieces[r] = Piece::template load<Config::kWhole>({row, {array.stride[3]}},
-                                                         first_column(job), job.sweep.columns);
+        pieces[r] = Piece::template load<Config::kWhole>({row, {array.stride[3]}}, first,
+                                                         job.sweep.columns);
       }
       ptx::walk(row, 8 * Job::kDirection * array.stride[2]);
     }
@@ -111,15 +118,15 @@ struct Patch {
   template <class Input>
   DEVICE void advance(const ChannelValues& decay, const Operands& k, const Rows<Input>& turned_x) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      Accumulator& block = at[i / 2][i % 2];
-      block = make_block([&](int e) { return block.value[e] * decay.of_row(i / 2, e); });
-    }
-#pragma unroll
     for (int a = 0; a < 2; ++a) {
       const Block keys = k.load(a);
 #pragma unroll
-      for (int b = 0; b < 2; ++b) at[a][b] = product(keys, turned_x.block[b], at[a][b]);
+      for (int b = 0; b < 2; ++b) {
+        // Added here, since tensor cores would truncate the state a little with every chunk.
+        const Accumulator added = product(keys, turned_x.block[b]);
+        at[a][b] = make_block(
+            [&](int e) { return fmaf(at[a][b].value[e], decay.of_row(a, e), added.value[e]); });
+      }
     }
   }
 
@@ -137,8 +144,7 @@ struct Patch {
 
   template <class Job, class Element, class Visit>
   DEVICE void each_quad(const Job& job, int slab, View<Element, 4> state, Visit visit) {
-    // Through a shuffle, or these addresses would be worked out early and fill the registers.
-    const int first = __shfl_sync(common::kAllLanes, first_column(job), lane());
+    const int first = first_column_anew(job);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int channel = slab * kSlab + 8 * i + lane() / 4;

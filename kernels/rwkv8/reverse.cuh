@@ -215,7 +215,8 @@ struct ByColumn {
     const Patch<Config> rho(job, slab, call.sweep.rho);
 #pragma unroll
     for (int i = 0; i < 4; ++i) add_slopes(i / 2, i % 2, rho.at[i / 2][i % 2]);
-    shared.slopes[job.warp].at[8 * (lane() % 4) + lane() / 4] =
+    const u32 first = first_column_anew(job);
+    shared.slopes[first / 32].at[first % 32 + lane() / 4] =
         common::sum_lanes_scattered<4>(row_slopes);
     shared.add_slopes();
   }

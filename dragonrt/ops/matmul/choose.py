@@ -6,6 +6,7 @@ Operands are [outer, inner, segment, row, term], as in kernels/matmul/product.cu
 from typing import NamedTuple
 
 from dragonrt.ops.matmul.configs import (
+    GRAM,
     Access,
     Loaded,
     MixedWgmma,
@@ -24,10 +25,10 @@ from dragonrt.runtime.dtypes import FLOAT32, INT8
 SKINNY_ROWS = 16
 # Tiles from the largest to the smallest, with their stages.
 _WGMMA_TILES = {(128, 256): 4, (128, 128): 6, (64, 64): 6}
-_MIXED_TILES = {(128, 256): 3, (64, 64): 4}
+_MIXED_TILES = {(128, 256): (3, 2), (64, 64): (4, 2)}  # and slots of converted codes
 _LOADED_TILES = [(128, 128), (64, 64)]
-# A split has to be worth the kernel that adds it up: this many bytes of terms for each tile row.
-_SPLIT_BYTES_PER_ROW = 32
+# Bytes of terms for each tile row: in a part, and in a sum that is worth a kernel to add it up.
+_PART_BYTES_PER_ROW, _SPLIT_BYTES_PER_ROW = 16, 64
 
 
 class Target(NamedTuple):
@@ -50,8 +51,10 @@ class Operands(NamedTuple):
     def splits(self, rows: int, columns: int, places: int) -> int:
         """Enough to give each of the card's places for a block a tile, if the sum is that long."""
         term_bytes = self.a.shape[2] * self.a.shape[4] * self.a.dtype.itemsize
-        worthwhile = term_bytes // (_SPLIT_BYTES_PER_ROW * rows) if self.may_split else 1
-        return max(1, min(worthwhile, places // max(self.tiles(rows, columns), 1)))
+        if not self.may_split or term_bytes < _SPLIT_BYTES_PER_ROW * rows:
+            return 1
+        most = term_bytes // (_PART_BYTES_PER_ROW * rows)
+        return max(1, min(most, places // max(self.tiles(rows, columns), 1)))
 
     def largest_tile(self, tiles: list[tuple[int, int]], multiprocessors: int) -> tuple[int, int]:
         """The first that is more than half used and still gives most multiprocessors work."""
@@ -94,8 +97,16 @@ def tensor_core_kernel(target: Target, types: Types, x: Operands) -> Tiled:
             return TiledWgmma(*types, *tile, _WGMMA_TILES[tile], *by_rows)
         if (types.left, types.right) == (FLOAT32, INT8):
             tile = x.largest_tile(list(_MIXED_TILES), target.multiprocessors)
-            return MixedWgmma(*types, *tile, _MIXED_TILES[tile], *by_rows)
+            stages, slots = _MIXED_TILES[tile]
+            return MixedWgmma(*types, *tile, stages, *by_rows, slots)
     return _loaded_kernel(TiledMma, target, types, x)
+
+
+def gram_serves(target: Target, a: Layout) -> bool:
+    """Whether GRAM can take a a^T, and has enough terms to make up for its large tiles."""
+    *_, rows, terms = a.shape
+    fits = GRAM.columns - GRAM.rows < rows <= GRAM.columns and terms >= GRAM.columns
+    return target.arch.features["wgmma"] and a.dtype == GRAM.left and tileable(a) and fits
 
 
 def multiply_add_kernel(target: Target, types: Types, x: Operands) -> Tiled:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dragonrt.ops.sizes import round_up
 from dragonrt.runtime.device import KernelConfig
-from dragonrt.runtime.dtypes import INT8, DType
+from dragonrt.runtime.dtypes import BFLOAT16, INT8, DType
 
 _UNLOADER_BYTES = 4 * 16 * 32
 
@@ -144,6 +144,7 @@ class TiledWgmma(Staged):
 @dataclass(frozen=True)
 class MixedWgmma(Staged):
     template = "matmul/mixed_wgmma"
+    slots: int
 
     @property
     def threads(self) -> int:
@@ -159,8 +160,33 @@ class MixedWgmma(Staged):
 
     @property
     def shared_bytes(self) -> int:
-        raw, converted = self.stages * (256 * self.rows + 64 * self.columns), 256 * self.columns
+        raw = self.stages * (256 * self.rows + 64 * self.columns)
+        converted = self.slots * 128 * self.columns
         return raw + converted + self.rows // 16 * _UNLOADER_BYTES + 1024
+
+
+@dataclass(frozen=True)
+class Gram(Tiled):
+    """The lower triangle of a a^T, for `columns` rows or a few less."""
+
+    template = "matmul/gram"
+    threads = 384
+    stages: int
+
+    @property
+    def step_terms(self) -> int:
+        return 64
+
+    @property
+    def boxes(self) -> tuple[Box, ...]:
+        return (Box(64, 64),)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * 6 * 64 * 128 + 1024
+
+
+GRAM = Gram(BFLOAT16, BFLOAT16, BFLOAT16, "matmul::Keep", planes=1, rows=128, columns=512, stages=4)
 
 
 @dataclass(frozen=True)

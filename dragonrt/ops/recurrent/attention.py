@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dragonrt.ops import checks
 from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
 from dragonrt.ops.matmul.choose import Target
-from dragonrt.ops.recurrent import arguments, backward, forward
+from dragonrt.ops.recurrent import arguments, backward, forward, sweep
 from dragonrt.ops.recurrent.steps import Setting
 from dragonrt.ops.script import Ref, Script, refs
 from dragonrt.reference import recurrent as reference
@@ -109,7 +109,7 @@ def _plan_forward(named: NamedLayouts, precision: str, return_state: bool, in_pl
     def script(device: Device) -> Script:
         x = refs(layouts | results)
         after = x["rho"] if in_place else x["rho_out"]
-        arrays = forward.Arrays(x["query"], x["value"], x["out"], x["rho"], after)
+        arrays = sweep.Arrays(x["query"], x["value"], x["out"], x["rho"], after)
         return forward.script(_setting(device, x["query"], x["decay"], precision), arrays)
 
     return Plan.of(problem.device, results, script)

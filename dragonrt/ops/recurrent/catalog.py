@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dragonrt.ops.matmul.catalog import MULTIPROCESSORS
 from dragonrt.ops.matmul.choose import Target
-from dragonrt.ops.recurrent import backward, forward
+from dragonrt.ops.recurrent import backward, forward, sweep
 from dragonrt.ops.recurrent.steps import Setting
 from dragonrt.ops.script import Ref, Script
 from dragonrt.runtime.arch import Arch
@@ -23,7 +23,7 @@ def _script(
     state, decay = array(FLOAT32, 8, 4, 8192, columns), array(FLOAT32, 4)
     setting = Setting(Target(arch, MULTIPROCESSORS), element, element == FLOAT32, decay)
     if not gradients:
-        return forward.script(setting, forward.Arrays(query, value, value, state, state))
+        return forward.script(setting, sweep.Arrays(query, value, value, state, state))
     arrays = backward.Arrays(query, value, value, query, value, state, state, state, decay)
     return backward.script(setting, arrays)
 

@@ -72,5 +72,5 @@ class Finish(OverlappingConfig):
     template = "recurrent/finish"
     threads = 1024
     columns: ClassVar[int] = 256
-    shared_bytes = 16 * 1024 + 512
+    shared_bytes = 16 * 1024 + 512 + 16
     element: DType

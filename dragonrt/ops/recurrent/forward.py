@@ -1,12 +1,10 @@
 """The launches of `recurrent_attention`: chunk after chunk, each in one of three ways."""
 
 import functools
-from typing import NamedTuple
 
 from dragonrt.ops.recurrent.configs import Finish, FusedChunk, OneToken, Sweep
 from dragonrt.ops.recurrent.steps import (
     FROM_START,
-    LONGEST_SUM,
     Setting,
     Steps,
     chunk_length,
@@ -15,17 +13,9 @@ from dragonrt.ops.recurrent.steps import (
     to_end,
     token_shifts,
 )
-from dragonrt.ops.script import Ref, view
-from dragonrt.ops.sizes import ceil_div, round_up
+from dragonrt.ops.recurrent.sweep import Arrays, launch_sweep, whole_states
+from dragonrt.ops.script import Ref
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
-
-
-class Arrays(NamedTuple):
-    query: Ref
-    value: Ref
-    context: Ref
-    state_in: Ref | None
-    state_out: Ref | None
 
 
 def script(setting: Setting, x: Arrays) -> Steps:
@@ -46,10 +36,8 @@ def script(setting: Setting, x: Arrays) -> Steps:
         return _chunk(steps, sweep, Arrays._make((*rows, before, after)))
 
     for start, size in chunks(tokens, length):
-        before, after = (
-            carried if start else x.state_in,
-            carried if start + size < tokens else x.state_out,
-        )
+        before = carried if start else x.state_in
+        after = carried if start + size < tokens else x.state_out
         steps.include(chunk(size, before, after), token_shifts(start, *x[:3]))
     return steps
 
@@ -57,8 +45,7 @@ def script(setting: Setting, x: Arrays) -> Steps:
 def _sweep_kernel(setting: Setting, x: Arrays) -> Sweep | None:
     """The kernel that passes over the state once, if one can serve and pays."""
     (*_, tokens, channels), columns = x.query.shape, x.value.shape[3]
-    states = [state for state in (x.state_in, x.state_out) if state]
-    whole = columns % 4 == 0 and all(state.layout.tileable for state in states)
+    whole, stateful = whole_states(x), bool(x.state_in or x.state_out)
     if tokens == 1:
         return OneToken(setting.element, whole)
     aligned = whole and channels % 8 == 0 and x.query.layout.tileable and x.value.layout.tileable
@@ -67,16 +54,16 @@ def _sweep_kernel(setting: Setting, x: Arrays) -> Sweep | None:
     short = tokens <= FusedChunk.tokens
     # bfloat16 is cheap enough to multiply that longer chunks, with fewer passes, win.
     if setting.element == BFLOAT16:
-        pays = short and bool(states)
+        pays = short and stateful
     else:
-        pays = short or bool(states) or tokens >= 2 * columns
+        pays = short or stateful or tokens >= 2 * columns
     return FusedChunk(setting.element, setting.planes) if pays else None
 
 
 def _chunk(outer: Steps, sweep: Sweep | None, x: Arrays) -> Steps:
     steps, tokens = Steps(outer.setting, outer), x.query.shape[2]
     if sweep:
-        _by_sweep(steps, sweep, x)
+        launch_sweep(steps, steps.setting, (sweep, Finish(sweep.element)), x)
         return steps
     if tokens:
         (weights,) = steps.mask(x.query)
@@ -87,31 +74,3 @@ def _chunk(outer: Steps, sweep: Sweep | None, x: Arrays) -> Steps:
     if x.state_out:
         steps.advance(x.state_in, x.state_out, x.query, x.value, to_end(tokens))
     return steps
-
-
-def _by_sweep(steps: Steps, sweep: Sweep, x: Arrays) -> None:
-    (batch, heads, tokens, channels), columns = x.query.shape, x.value.shape[3]
-    slabs, setting = ceil_div(columns, sweep.columns), steps.setting
-    places = setting.target.multiprocessors * sweep.resident
-    run = round_up(ceil_div(channels, max(1, places // (batch * heads * slabs))), sweep.step)
-    # A shorter run would leave more in `parts` than it reads.
-    run = max(run, 2 * sweep.step, round_up(2 * tokens, sweep.step))
-    if isinstance(sweep, FusedChunk):
-        run = min(run, LONGEST_SUM[setting.exact])
-    splits = ceil_div(channels, run)
-    parts = steps.scratch(FLOAT32, splits, batch, heads, tokens, columns)
-    dots = None
-    if isinstance(sweep, FusedChunk):
-        dots = steps.scratch(FLOAT32, splits * slabs, batch, heads, tokens, sweep.tokens)
-    steps.launch(
-        sweep,
-        batch * heads * splits * slabs,
-        *(x.query, x.value, view(x.state_in, 4), view(x.state_out, 4), parts, view(dots, 5)),
-        *(*steps.decay, heads, tokens, channels, columns, splits, run),
-    )
-    steps.launch(
-        Finish(setting.element),
-        batch * heads * tokens * ceil_div(columns, Finish.columns),
-        *(parts, view(dots, 5), x.value, x.context, *steps.decay),
-        *(splits, splits * slabs, heads, tokens, columns),
-    )

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dragonrt.ops.matmul import choose
-from dragonrt.ops.matmul.configs import Tiled, Types
+from dragonrt.ops.matmul.configs import GRAM, Tiled, Types
 from dragonrt.ops.matmul.product import Product
 from dragonrt.ops.recurrent.configs import Mask, Slope, Weigh
 from dragonrt.ops.script import (
@@ -127,12 +127,15 @@ class Steps(Script):
                 self.multiply(a, b, after)
 
     def parts(self, a: Ref, b: Ref, *, lower: bool = False) -> Ref:
-        """a b^T as float32 parts [splits,B,H,rows,columns]; with `lower`, padded for `mask`."""
+        """a b^T in parts, [splits,B,H,rows,columns]; with `lower`, as `mask` takes them."""
         x = _operands(a, b, summed=False)._replace(may_split=True, lower=lower)
-        config = self._kernel(x, FLOAT32, "matmul::KeepLower" if lower else "matmul::Keep")
+        dtype = self.setting.operand if lower else FLOAT32
+        config: Tiled = GRAM
+        if not (lower and a == b and choose.gram_serves(self.setting.target, x.a)):
+            config = self._kernel(x, dtype, "matmul::KeepLower" if lower else "matmul::Keep")
         splits = self._split_count(config, x)
         rows, columns = (round_up(m.shape[2], Mask.side if lower else 1) for m in (a, b))
-        parts = self.scratch(FLOAT32, splits, *a.shape[:2], rows, columns)
+        parts = self.scratch(dtype, splits, *a.shape[:2], rows, columns)
         self._product(config, x, (a, b, parts), bytes(8))
         return parts
 
@@ -175,10 +178,8 @@ class Steps(Script):
         """What accuracy needs or, if that leaves much of the last wave idle, a few more."""
         steps = ceil_div(x.a.shape[4], config.step_terms)
         places = self.setting.target.multiprocessors * config.resident
-        tiles, filling = (
-            x.tiles(config.rows, config.columns),
-            x.splits(config.rows, config.columns, places),
-        )
+        tiles = x.tiles(config.rows, config.columns)
+        filling = x.splits(config.rows, config.columns, places)
         least = max(filling, ceil_div(steps, LONGEST_SUM[self.setting.exact] // config.step_terms))
         overhead = 8  # of storing and adding a part, in steps
 

@@ -2,13 +2,22 @@
 
 from collections.abc import Iterator
 
-from dragonrt.ops.rwkv8.configs import Combine, Forward, Recall, Reverse, configure
+from dragonrt.ops.rwkv8.configs import (
+    Combine,
+    Forward,
+    Recall,
+    Reverse,
+    Token,
+    TokenFinish,
+    configure,
+)
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.device import KernelConfig
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 
 def kernels(arch: Arch) -> Iterator[KernelConfig]:
+    yield from (Token(FLOAT32, whole=True), Token(BFLOAT16, whole=False), TokenFinish(FLOAT32))
     for problem in ((BFLOAT16, 128, True), (FLOAT32, 256, True), (FLOAT16, 40, False)):
         for kind in (Forward, Recall, Reverse):
             config = configure(kind, arch, *problem)
@@ -18,6 +27,7 @@ def kernels(arch: Arch) -> Iterator[KernelConfig]:
 def choices(arch: Arch) -> dict[str, str]:
     unit = "tensor cores" if arch.features["mma"] else "multiply-adds"
     return {
+        "rwkv8: one token": "rwkv8_token",
         "rwkv8": f"rwkv8_forward on {unit}",
         "rwkv8_backward": f"rwkv8_recall, rwkv8_reverse on {unit}",
     }

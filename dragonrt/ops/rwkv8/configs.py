@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
+from dragonrt.ops.recurrent.configs import Finish, OneToken
 from dragonrt.ops.sizes import ceil_div
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.device import OverlappingConfig
@@ -69,6 +70,16 @@ class Reverse(Sweep):
     @property
     def shared_bytes(self) -> int:
         return super().shared_bytes + 4 * self.threads
+
+
+@dataclass(frozen=True)
+class Token(OneToken):
+    template = "rwkv8/rwkv8_token"
+
+
+@dataclass(frozen=True)
+class TokenFinish(Finish):
+    template = "rwkv8/rwkv8_token_finish"
 
 
 Kind = TypeVar("Kind", bound=Sweep)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from dragonrt.ops.matmul.choose import Target
+from dragonrt.ops.recurrent import sweep
+from dragonrt.ops.recurrent.steps import Setting
 from dragonrt.ops.rwkv8.configs import (
     CHUNK,
     SLAB,
@@ -16,6 +18,8 @@ from dragonrt.ops.rwkv8.configs import (
     Recall,
     Reverse,
     Sweep,
+    Token,
+    TokenFinish,
     configure,
     most_columns,
 )
@@ -40,6 +44,8 @@ _BLOCKS_TO_FILL = 2  # for each multiprocessor
 
 
 def forward(target: Target, arrays: Arrays) -> Script:
+    if arrays["query"].shape[2] == 1 and arrays["query"].shape[0] > 0:
+        return _one_token(target, arrays)
     whole_call = Script()
     for x, _, last in _passes(arrays, most_columns(Forward, target.arch)):
         script = _Pass(target, x, whole_call)
@@ -80,6 +86,17 @@ def backward(target: Target, arrays: Arrays) -> Script:
         script.combine(config, parts, None, x["value_gradient"], decay_parts if last else None)
         whole_call.include(script, {})
     return whole_call
+
+
+def _one_token(target: Target, x: Arrays) -> Script:
+    script, element = Script(), x["query"].layout.dtype
+    value = x["value"].shaped(*x["out"].shape)
+    arrays = sweep.Arrays(x["query"], value, x["out"], x["rho"], x["rho_out"])
+    kernels = Token(element, sweep.whole_states(arrays)), TokenFinish(element)
+    norm, setting = view(x["rho_norm"], 3), Setting(target, element, True, x["decay"])
+    more_fields = (norm,), (x["query"], norm, view(x["rho_norm_out"], 3))
+    sweep.launch_sweep(script, setting, kernels, arrays, more_fields)
+    return script
 
 
 def _passes(arrays: Arrays, width: int) -> Iterator[tuple[Arrays, bool, bool]]:
@@ -133,9 +150,14 @@ class _Pass(Script):
         )
 
     def combine(
-        self, sweep: Sweep, parts: Ref, totals: Ref | None, out: Ref, decay_parts: Ref | None = None
+        self,
+        source: Sweep,
+        parts: Ref,
+        totals: Ref | None,
+        out: Ref,
+        decay_parts: Ref | None = None,
     ) -> None:
-        config, (batch, heads, tokens, columns) = Combine(sweep.element, sweep.part), out.shape
+        config, (batch, heads, tokens, columns) = Combine(source.element, source.part), out.shape
         row_blocks = ceil_div(batch * heads * tokens * ceil_div(columns, 8), config.threads)
         decay_blocks = self._heads * ceil_div(self._channels, config.threads) if decay_parts else 0
         self.launch(

@@ -55,10 +55,20 @@ def test_arguments_left_out(anywhere, shape, backward, missing):
     check(anywhere, ATTENTION, without(ATTENTION.random(np, shape), *missing), backward, **options)
 
 
-@pytest.mark.more
 @both_ways
-def test_a_long_sum_in_large_tiles(backend, backward):
-    x = ATTENTION.random(np, Shape(1, 1, 400, 4160, 8, BFLOAT16), states=False)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(1, 1, 471, 3464, 8, BFLOAT16),
+        more(Shape(2, 2, 1024, 1600, 8, BFLOAT16)),
+        more(Shape(1, 1, 380, 4160, 8, BFLOAT16)),
+    ],
+    ids=str,
+)
+def test_the_longest_chunks(backend, backward, shape):
+    # Without decay and with both signs, every pair of tokens counts and differs from the others.
+    x = without(ATTENTION.random(np, shape, states=False), "decay")
+    x["query"] = (x["query"].astype(FLOAT32) - 0.5).astype(shape.dtype)
     check(backend, ATTENTION, x, backward, **({} if backward else {"return_state": False}))
 
 

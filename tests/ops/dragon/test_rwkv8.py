@@ -18,6 +18,7 @@ MAIN = Shape(2, 2, 150, 70, 40)
     [
         MAIN,
         MAIN._replace(tokens=1),
+        more(Shape(1, 2, 1, 1100, 263, BFLOAT16)),
         MAIN._replace(batch=1, tokens=16, latent=300, value_heads=2),
         more(Shape(1, 2, 289, 64, 128, BFLOAT16)),
         more(Shape(1, 2, 65, 33, 7, FLOAT16)),
@@ -39,9 +40,10 @@ def test_against_float64(anywhere, shape, backward):
     ],
     ids=str,
 )
-def test_arguments_left_out(anywhere, backward, missing):
+@pytest.mark.parametrize("tokens", [1, 33])
+def test_arguments_left_out(anywhere, backward, missing, tokens):
     options = {} if backward or "rho" in missing else {"return_state": False}
-    x = RWKV8.random(np, MAIN._replace(tokens=33))
+    x = RWKV8.random(np, MAIN._replace(tokens=tokens))
     check(anywhere, RWKV8, without(x, *missing), backward, **options)
 
 
