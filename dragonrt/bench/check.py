@@ -172,14 +172,14 @@ def _against_numpy(
 
 
 def _dragon_checks(arch: Arch) -> Iterator[Check]:
-    sweep = "fused_chunk, finish" if arch.features["wgmma"] else "products, mask, weigh"
+    sweep = "fused_chunk, finish" if arch.features["wgmma"] else "products, causal_mask, weigh"
     gram = "gram" if arch.features["wgmma"] else "products"
     for kernels, recurrence, shape, backward in (
         ("one_token, finish", ATTENTION, Shape(1, 2, 1, 300, 72), False),
         (sweep, ATTENTION, Shape(1, 2, 150, 200, 136), False),
-        ("products, mask, weigh", ATTENTION, Shape(1, 2, 150, 72, 40, BFLOAT16), False),
-        (f"{gram}, mask", ATTENTION, Shape(1, 1, 470, 3456, 8, BFLOAT16), False),
-        ("products, mask, slope, slope_total", ATTENTION, Shape(1, 2, 70, 72, 40), True),
+        ("products, causal_mask, weigh", ATTENTION, Shape(1, 2, 150, 72, 40, BFLOAT16), False),
+        (f"{gram}, causal_mask", ATTENTION, Shape(1, 1, 470, 3456, 8, BFLOAT16), False),
+        ("products, causal_mask, slope, slope_total", ATTENTION, Shape(1, 2, 70, 72, 40), True),
         ("rwkv8_token, rwkv8_token_finish", RWKV8, Shape(1, 2, 1, 300, 72), False),
         ("rwkv8_forward, rwkv8_combine", RWKV8, Shape(1, 2, 150, 70, 128), False),
         ("rwkv8_recall, rwkv8_reverse", RWKV8, Shape(1, 2, 150, 70, 128), True),

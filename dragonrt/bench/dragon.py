@@ -44,11 +44,8 @@ class _Way(NamedTuple):
 def attention_inputs(machine: Machine, shape: Shape) -> Arrays:
     """The 16-bit case is a training step's, with no state in or out."""
     x = sawtooth(machine.xp, shape)
-    return (
-        x
-        if shape.dtype == FLOAT32
-        else {name: x[name] for name in ("query", "value", "grad_context")}
-    )
+    names = x if shape.dtype == FLOAT32 else ("query", "value", "grad_context")
+    return {name: x[name] for name in names}
 
 
 def rwkv8_inputs(machine: Machine, shape: Shape) -> Arrays:
@@ -68,7 +65,7 @@ def attention_suite(machine: Machine) -> Suite:
             else:
                 ways += [_Way("fused", "highest")]
             cases.append(_case(machine, ATTENTION, shape, backward, ways))
-    return Suite(partial(measure_cases, machine, cases), max(map(_needed_bytes, ATTENTION_SHAPES)))
+    return Suite(partial(measure_cases, machine, cases), min(map(_needed_bytes, ATTENTION_SHAPES)))
 
 
 def rwkv8_suite(machine: Machine, profile: str = "compact") -> Suite:
@@ -150,4 +147,5 @@ def _case(
         operations=batch * heads * tokens * latent * per_channel * (3 if backward else 1),
         variant_names=[way.name for way in ways],
         make=make,
+        needed_bytes=_needed_bytes(shape),
     )

@@ -46,20 +46,19 @@ class Machine(ABC):
     def pool_bytes(self) -> dict[str, int]:
         return {"reserved_bytes": 0, "used_bytes": 0}
 
-    def require_memory(self, needed_bytes: int) -> None:
+    def shortage(self, needed_bytes: int) -> str | None:
         free = self.free_bytes()
-        if free is not None and needed_bytes > free:
-            raise ValueError(
-                f"this run needs {needed_bytes / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB "
-                "are available. Choose a smaller size"
-            )
+        if free is None or needed_bytes <= free:
+            return None
+        return f"it needs {needed_bytes / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB are free"
 
 
 class Cpu(Machine):
-    def __init__(self, chosen: dict[str, int], reason: str) -> None:
+    def __init__(self, chosen: dict[str, int], reason: str, seconds: float) -> None:
         self.xp = np
         self.settings = Settings(**{"warmup": 0, "samples": 3, "iters": 1, **chosen})
         self.reason = reason
+        self.seconds = seconds  # that a run should end within
 
     def describe(self) -> dict[str, Any]:
         name = f"CPU ({platform.machine()}, {os.cpu_count()} cores)"
@@ -130,13 +129,15 @@ class Gpu(Machine):
         return min(self.settings.iters, -(-3 * self.card.l2_bytes // moved_bytes))
 
 
-def choose_machine(device: str, chosen: dict[str, int], gpu_defaults: dict[str, int]) -> Machine:
+def choose_machine(
+    device: str, chosen: dict[str, int], gpu_defaults: dict[str, int], cpu_seconds: float
+) -> Machine:
     checks.one_of("device", device, ("auto", "cuda", "cpu"))
     if device == "cpu":
-        return Cpu(chosen, "the CPU was asked for")
+        return Cpu(chosen, "the CPU was asked for", cpu_seconds)
     try:
         return Gpu(gpu_defaults | chosen)
     except GpuUnavailableError as error:
         if device == "cuda":
             raise
-        return Cpu(chosen, str(error))
+        return Cpu(chosen, str(error), cpu_seconds)

@@ -29,6 +29,7 @@ _VARIABLES = {"lowbit": {"warmup": "LOW_BIT_BENCH_WARMUP", "samples": "LOW_BIT_B
 _PROFILE_VARIABLE = "BURN_DRAGON_BENCH_PROFILE"
 SUITES = tuple(_SUITES)
 NEED_A_GPU = ("graph",)
+CPU_SECONDS = 120.0
 
 
 def run(
@@ -40,6 +41,7 @@ def run(
     samples: int | None = None,
     iters: int | None = None,
     seed: int = 0,
+    cpu_seconds: float = CPU_SECONDS,
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
@@ -48,10 +50,12 @@ def run(
     Args:
         device: "auto", "cuda" or "cpu". Without a usable GPU, "auto" times the NumPy code.
         warmup, samples, iters: samples thrown away, samples kept, and calls a sample.
+        cpu_seconds: on the CPU, rows are left out that would take the run past this.
         progress: called with (what is next, steps done, steps in all).
         options: the suite's own; "gdn" takes `lengths`, and "lowbit" and "rwkv8" `profile`.
     """
     checks.one_of("suite", suite, SUITES)
+    cpu_seconds = checks.finite_number("cpu_seconds", cpu_seconds)
     for name in options:
         checks.one_of("option", name, list(inspect.signature(_SUITES[suite]).parameters)[1:])
     if suite in NEED_A_GPU:
@@ -63,9 +67,10 @@ def run(
         options = {"profile": profile, **options}
     with architectures.forced(arch):
         chosen = _from_environment(suite) | Settings.given(warmup, samples, iters, seed)
-        machine = choose_machine(device, chosen, _GPU_DEFAULTS.get(suite, {}))
+        machine = choose_machine(device, chosen, _GPU_DEFAULTS.get(suite, {}), cpu_seconds)
         planned = _SUITES[suite](machine, **options)
-        machine.require_memory(planned.needed_bytes)
+        if shortage := machine.shortage(planned.needed_bytes):
+            raise ValueError(f"this run is too large: {shortage}. Choose a smaller size")
         before = machine.pool_bytes()
         rows = planned.measure(progress or (lambda *_: None))
         return Report(

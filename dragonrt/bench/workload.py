@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
-from dragonrt.bench.machine import Gpu, Machine, Unit
+from dragonrt.bench.machine import Cpu, Gpu, Machine, Unit
 from dragonrt.bench.timing import Settings, Timing, captured, device_time, host_time, wall_time
 from dragonrt.reference.accuracy import errors
 from dragonrt.runtime.arrays import Array
@@ -16,7 +16,8 @@ Progress: TypeAlias = Callable[[str, int, int], None]
 Row: TypeAlias = dict[str, Any]
 Results: TypeAlias = Mapping[str, Array]
 
-_CPU_SECONDS = 70  # of a suite's two minutes; the rest goes to inputs and references
+# Of a run's seconds on the CPU; the rest goes to inputs and references.
+_TIMED_SHARE, _SHARE_OF_ONE_CALL = 0.6, 0.25
 _CPU_ROW_SECONDS = 2  # no more samples after this
 _LOOP_SETTINGS = Settings(warmup=1, samples=3, iters=1)
 
@@ -54,6 +55,7 @@ class Case:
     operations: int
     variant_names: Sequence[str]
     make: Callable[[], Workload]
+    needed_bytes: int = 0  # for a case that is left out where it does not fit
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Suite:
 def measure_cases(machine: Machine, cases: Sequence[Case], progress: Progress) -> list[Row]:
     rows: list[Row] = []
     total = sum(len(case.variant_names) for case in cases)
-    budget = _CpuBudget() if not isinstance(machine, Gpu) else None
+    budget = _CpuBudget(machine.seconds) if isinstance(machine, Cpu) else None
 
     def announce(case: Case, variant: str, done: int) -> None:
         progress(f"{case.operation} {case.name} {variant}", len(rows) + done, total)
@@ -81,17 +83,16 @@ class _CpuBudget:
 
     _FIRST_GUESS = 4e9  # operations a second
 
-    def __init__(self) -> None:
-        self._deadline = time.monotonic() + _CPU_SECONDS
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._deadline = time.monotonic() + _TIMED_SHARE * seconds
         self._rates: dict[str, float] = {}
 
     def obstacle(self, case: Case, variant: str) -> str | None:
         seconds = case.operations / self._rates.get(variant, self._FIRST_GUESS)
-        if time.monotonic() + seconds <= self._deadline:
+        if seconds <= min(self._deadline - time.monotonic(), _SHARE_OF_ONE_CALL * self._seconds):
             return None
-        return (
-            f"about {math.ceil(seconds)} s on this CPU, which would take the run past two minutes"
-        )
+        return f"about {math.ceil(seconds)} s on this CPU, in a run of {self._seconds:.0f} s"
 
     def learn(self, case: Case, variant: str, timing: Timing) -> None:
         self._rates[variant] = case.operations / (timing.ms / 1e3)
@@ -105,12 +106,13 @@ def _measure_case(
 ) -> list[Row]:
     rows: list[Row] = []
     workload = expected = baseline = None
+    shortage = machine.shortage(case.needed_bytes)
     for index, name in enumerate(case.variant_names):
         announce(case, name, index)
         row: Row = {"operation": case.operation, "case": case.name, "variant": name}
         row |= {"shape": case.shape, "ms": None}
         rows.append(row)
-        obstacle = budget.obstacle(case, name) if budget else None
+        obstacle = shortage or (budget.obstacle(case, name) if budget else None)
         if obstacle is None:
             workload = workload or case.make()
             variant = workload.variants[index]

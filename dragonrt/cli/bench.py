@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -115,16 +116,18 @@ def _rwkv8(
 @_command("all")
 def _all(common: Common) -> None:
     """Every suite with its defaults; --output-dir gets a folder for each."""
-    from dragonrt.bench.suites import NEED_A_GPU, SUITES
+    from dragonrt.bench.suites import CPU_SECONDS, NEED_A_GPU, SUITES
 
     on_cpu = common.device == Where.CPU or (common.device == Where.AUTO and _why_no_gpu())
-    reports = []
+    reports, end = [], time.monotonic() + CPU_SECONDS
     for suite in SUITES:
         if on_cpu and suite in NEED_A_GPU:
             typer.echo(f"Leaving out the {suite} suite, which needs a GPU.", err=True)
         else:
             folder = common.output_dir and common.output_dir / suite
-            reports.append(_run(suite, dataclasses.replace(common, output_dir=folder)))
+            seconds = (end - time.monotonic()) / 2  # the slow suites come first
+            own = dataclasses.replace(common, output_dir=folder)
+            reports.append(_run(suite, own, cpu_seconds=seconds))
     if common.format == Format.JSON:
         print(json.dumps([report.to_dict() for report in reports], indent=2))
     else:

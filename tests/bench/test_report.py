@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 import dragonrt
-from dragonrt.bench import Report, workload
+from dragonrt.bench import Report, dragon, machine
+from dragonrt.bench.dragon_inputs import Shape
 
 STORED = Path(__file__).with_name("report_schema_1.json")
 
@@ -53,10 +54,25 @@ def test_another_schema_is_refused(tmp_path):
         Report.load(tmp_path)
 
 
-def test_the_cpu_leaves_out_what_would_take_too_long(monkeypatch):
-    monkeypatch.setattr(workload, "_CPU_SECONDS", 0)
-    report = dragonrt.bench.run("gdn", lengths=[64], device="cpu")
-    assert all(row["ms"] is None and "two minutes" in row["skipped"] for row in report.rows)
+def test_the_cpu_leaves_out_what_would_take_too_long():
+    report = dragonrt.bench.run("gdn", lengths=[64], device="cpu", cpu_seconds=0)
+    assert all(row["ms"] is None and "in a run of 0 s" in row["skipped"] for row in report.rows)
+
+
+def test_a_fixed_case_that_does_not_fit_is_left_out(monkeypatch):
+    monkeypatch.setattr(machine.Cpu, "free_bytes", lambda _: 4 * 10**9)
+    monkeypatch.setattr(
+        dragon, "ATTENTION_SHAPES", (Shape(1, 1, 9, 8, 8), Shape(9, 9, 9, 10**6, 8))
+    )
+    rows = dragonrt.bench.run("recurrent", device="cpu").rows
+    assert [row.get("passed") for row in rows] == [True, True, None, None, True, None]
+    assert "GB of memory, and 4.0 GB are free" in rows[-1]["skipped"]
+
+
+def test_the_profile_of_rwkv8_can_come_from_a_variable(monkeypatch):
+    monkeypatch.setenv("BURN_DRAGON_BENCH_PROFILE", "full")
+    report = dragonrt.bench.run("rwkv8", device="cpu", cpu_seconds=0)
+    assert (report.settings["profile"], len(report.rows)) == ("full", 6)
 
 
 @pytest.mark.parametrize(
@@ -89,3 +105,11 @@ def test_the_graph_suite():
 def test_the_lowbit_suite():
     report = dragonrt.bench.run("lowbit", device="cuda", warmup=0, samples=1, iters=1)
     assert (len(report.rows), report.failures) == (2 * 6 + 4 * 5 + 1 + 1, [])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("suite", "rows"), [("recurrent", 2 * 3), ("rwkv8", 2 * 2)])
+def test_the_recurrences_suites(monkeypatch, suite, rows):
+    monkeypatch.setattr(dragon, "ATTENTION_SHAPES", (Shape(1, 1, 128, 1024, 256),))
+    report = dragonrt.bench.run(suite, device="cuda", warmup=0, samples=1, iters=1)
+    assert (len(report.rows), report.failures) == (rows, [])

@@ -8,7 +8,7 @@ import pytest
 import dragonrt
 from dragonrt import cli
 from dragonrt.bench import check as checking
-from dragonrt.bench import gdn, workload
+from dragonrt.bench import gdn, suites
 from dragonrt.ops import catalog
 from dragonrt.runtime.arch import Arch
 from tests.executor import Executor
@@ -77,9 +77,10 @@ def test_wrong_usage_exits_2(run, arguments, message):
 
 
 def test_bench_all_says_what_it_left_out(run, no_driver, monkeypatch):
-    monkeypatch.setattr(workload, "_CPU_SECONDS", 0)
+    monkeypatch.setattr(suites, "CPU_SECONDS", 0)
     code, out, err = run("bench", "all", "--format", "json")
-    assert (code, [report["suite"] for report in json.loads(out)]) == (0, ["gdn", "lowbit"])
+    ran = [report["suite"] for report in json.loads(out)]
+    assert (code, ran) == (0, ["gdn", "recurrent", "rwkv8", "lowbit"])
     assert "Leaving out the graph suite" in err
 
 
@@ -92,6 +93,18 @@ def test_bench_lowbit_reads_its_variables(run, monkeypatch):
     assert [row["passed"] for row in report["rows"]] == [True] * 13
     monkeypatch.setenv("LOW_BIT_BENCH_WARMUP", "many")
     assert "LOW_BIT_BENCH_WARMUP: expected a whole number" in run("bench", "lowbit")[2]
+
+
+def test_bench_rwkv8_takes_its_profile_from_the_option_before_the_variable(run, monkeypatch):
+    monkeypatch.setenv("BURN_DRAGON_BENCH_PROFILE", "huge")
+    assert "BURN_DRAGON_BENCH_PROFILE: expected" in run("bench", "rwkv8")[2]
+    code, out, _ = run(
+        "bench", "rwkv8", "--device", "cpu", "--profile", "compact", "--format", "json"
+    )
+    forward, backward = json.loads(out)["rows"]
+    assert (code, forward["case"], forward["passed"]) == (0, "B1 H2 T16 L16 E32", True)
+    assert list(forward["errors"]) == ["context", "rho", "rho_norm"]
+    assert backward["errors"]["decay"]["limit"] > backward["errors"]["query"]["limit"]
 
 
 def test_a_result_outside_its_limit_exits_1(run, monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 from dragonrt.runtime.render import KERNELS
 from tests.backends import on_executor
 from tests.executor import Executor, KernelFaultError
+from tests.ops.dragon import test_attention, test_rwkv8
 from tests.ops.gdn import test_delta_rule, test_hard_inputs
 from tests.ops.gdn.cases import MAIN
 from tests.ops.lowbit import test_products
@@ -42,6 +43,20 @@ FAULTS = {
         "",
         lambda backend: test_plan.check(backend, 8, 64, 8),
         "before the wait for the previous kernel",
+    ),
+    "square above the diagonal not turned": (
+        "matmul/gram.cuh",
+        "if (above) block = ptx::transpose_matrices(block);",
+        "",
+        lambda backend: test_attention.test_the_longest_chunks(backend, False, test_attention.LONG),
+        "assert",
+    ),
+    "a token reads itself": (
+        "rwkv8/channel.cuh",
+        "j < i && (i ^ j) >> level == 1",
+        "j == i || (j < i && (i ^ j) >> level == 1)",
+        lambda backend: test_rwkv8.test_against_float64(backend, test_rwkv8.MAIN, False),
+        "assert",
     ),
     "wrong index": (
         "gdn/token_warp.cuh",

@@ -16,7 +16,7 @@ class Weigh(OverlappingConfig):
 
 @dataclass(frozen=True)
 class Mask(OverlappingConfig):
-    template = "recurrent/mask"
+    template = "recurrent/causal_mask"
     side: ClassVar[int] = 32
     shared_bytes = 4 * (4 * 32 + 32 * 33 + 8)
     element: DType

@@ -12,6 +12,7 @@ from tests.ops.dragon.cases import both_ways, check, without
 ONE_TOKEN = Shape(2, 2, 1, 300, 72)
 FUSED = Shape(1, 2, 150, 200, 136)
 PRODUCTS = Shape(2, 2, 150, 72, 40, BFLOAT16)
+LONG = Shape(1, 1, 471, 3464, 8, BFLOAT16)
 UNALIGNED = Shape(1, 2, 70, 37, 19, value_heads=2)
 
 
@@ -59,7 +60,7 @@ def test_arguments_left_out(anywhere, shape, backward, missing):
 @pytest.mark.parametrize(
     "shape",
     [
-        Shape(1, 1, 471, 3464, 8, BFLOAT16),
+        LONG,
         more(Shape(2, 2, 1024, 1600, 8, BFLOAT16)),
         more(Shape(1, 1, 380, 4160, 8, BFLOAT16)),
     ],
