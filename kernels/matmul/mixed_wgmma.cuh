@@ -22,7 +22,6 @@
 #include "common/tile.cuh"
 #include "matmul/product.cuh"
 #include "matmul/tensor_map.cuh"
-#include "matmul/unload.cuh"
 #include "ptx/overlap.cuh"
 #include "ptx/registers.cuh"
 
@@ -50,7 +49,6 @@ struct Shared {
     common::Tile::Piece codes[kCodeTiles][64 * 4];  // 64 lines of 64 codes
   } raw[Config::kStages];
   common::Tile codes[Config::kSlots][kCodeTiles];
-  Unloader<float> unloaders[kMultiplyingWarps<Config>];
   common::BarrierRing<Config::kStages> loaded, raw_free;
   common::BarrierRing<Config::kSlots> converted, converted_free;
 };
@@ -91,11 +89,13 @@ DEVICE void load(const Call<Config>& call, Shared<Config>& shared, const ptx::Te
   });
 }
 
-// Lines stay lines: wgmma takes a 16-bit operand either way round.
+// Lines stay lines: wgmma takes a 16-bit operand either way round. But each 16 columns of c are put
+// in the order 0, 1, 4, 5, 8, 9, 12, 13, 2, 3, ..., so that a lane's sums are a quad of neighbours.
 template <class Config>
 DEVICE void convert(const Call<Config>& call, Shared<Config>& shared) {
   constexpr int kPieces = 2 * Shared<Config>::kCodeTiles;
-  const int thread = threadIdx.x % 128;
+  const int thread = threadIdx.x % 128, n = thread / 4;
+  const int line = Config::kRightByRows ? n : n / 16 * 16 + n / 2 % 2 * 8 + n % 16 / 4 * 2 + n % 2;
   each_step(call, [&](const auto&, int, u32 count) {
     shared.loaded.wait(count);
     common::Tile::Piece codes[kPieces];
@@ -110,10 +110,11 @@ DEVICE void convert(const Call<Config>& call, Shared<Config>& shared) {
       common::Tile::Piece pairs;
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
-        pairs.at[p] = common::codes_to_pair(codes[source].at[2 * half + p / 2], p % 2);
+        const int pair = Config::kRightByRows ? 2 * p + half : 4 * half + p;
+        pairs.at[p] = common::codes_to_pair(codes[source].at[pair / 2], pair % 2);
       }
       common::Tile& tile = shared.codes[count % Config::kSlots][source / 2];
-      tile.piece(source % 2 * 32 + thread / 4, thread % 4 * 2 + half) = pairs;
+      tile.piece(source % 2 * 32 + line, thread % 4 * 2 + half) = pairs;
     }
     ptx::fence_async_proxy();
     ptx::arrive(shared.converted[count]);
@@ -145,6 +146,20 @@ DEVICE void load_planes(ptx::Operand (&planes)[4 * Config::kPlanes], const Float
     for (int p = 0; p < Config::kPlanes; ++p) {
       planes[j * Config::kPlanes + p].pair[pair] = common::peel_pair(x.at[0], x.at[1]);
     }
+  }
+}
+
+// Straight from the registers: the main loop leaves shared memory no time to turn them.
+template <bool kWhole, int kBlocks, class Writer>
+DEVICE void store(const ptx::Accumulator (&sums)[kBlocks], int row, int column,
+                  const Writer& writer) {
+#pragma unroll
+  for (int i = 0; i < 2 * kBlocks; ++i) {
+    const int j = i % kBlocks, e = i / kBlocks * 2;
+    const float* x = sums[j].value + e;
+    writer.template write<kWhole>(row + shuffled_row(common::fragment_row(e)),
+                                  column + 16 * j + lane() % 4 * 4,
+                                  common::Quad{x[0], x[1], x[4], x[5]});
   }
 }
 
@@ -191,8 +206,11 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
     }
 #pragma unroll
     for (int n = 0; n < kParts; ++n) {
-      shared.unloaders[warp].unload(sums[n], 16 * warp, n * kPartColumns, writer,
-                                    [](int r) { return shuffled_row(r); });
+      if (writer.whole) {
+        store<true>(sums[n], 16 * warp, n * kPartColumns, writer);
+      } else {
+        store<false>(sums[n], 16 * warp, n * kPartColumns, writer);
+      }
     }
   }
 }

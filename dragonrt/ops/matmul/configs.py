@@ -162,7 +162,7 @@ class MixedWgmma(Staged):
     def shared_bytes(self) -> int:
         raw = self.stages * (256 * self.rows + 64 * self.columns)
         converted = self.slots * 128 * self.columns
-        return raw + converted + self.rows // 16 * _UNLOADER_BYTES + 1024
+        return raw + converted + 1024
 
 
 @dataclass(frozen=True)

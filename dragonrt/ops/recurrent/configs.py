@@ -49,7 +49,7 @@ class Sweep(OverlappingConfig):
 @dataclass(frozen=True)
 class OneToken(Sweep):
     template = "recurrent/one_token"
-    columns, step, resident = 64, 16, 3
+    columns, step, resident = 64, 16, 2
     shared_bytes = 16 * 256
     whole: bool
 
