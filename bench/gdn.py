@@ -4,36 +4,37 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 
 import dragonrt
 from bench import peers
 from bench.measurement import Measurement, microseconds, scratch_megabytes, worst_error
 from dragonrt.bench.gdn import delta_rule_bytes, recurrence_bytes
-from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.bench.gdn_inputs import DeltaRuleInputs, Generator
 from dragonrt.bench.machine import Gpu
 from dragonrt.reference.accuracy import error_limit
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 
-def delta_rule(gpu: Gpu, batch: int, tokens: int, decay: bool) -> Measurement:
-    generator, count = Generator(gpu.xp, 0), gpu.input_sets(delta_rule_bytes(batch, tokens))
-    sets = [generator.delta_rule(batch, tokens, BFLOAT16, decay) for _ in range(count)]
+def timed_delta_rule(gpu: Gpu, sets: Sequence[DeltaRuleInputs]) -> tuple[float, float]:
+    """Microseconds and error."""
     outputs = [(gpu.xp.empty_like(x.v), gpu.xp.empty_like(x.state)) for x in sets]
 
     def call(i: int) -> tuple[object, object]:
-        x, (out, state) = sets[i % count], outputs[i % count]
+        x, (out, state) = sets[i % len(sets)], outputs[i % len(sets)]
         return dragonrt.gated_delta_rule(*x[:5], initial_state=x.state, out=out, state_out=state)
 
     error = worst_error(call(0), sets[0].expected().values())
-    return Measurement(
-        f"`gated_delta_rule` bfloat16, {batch} x {tokens}{'' if decay else ', no decay'}",
-        "us",
-        microseconds(gpu, call),
-        "FlashQLA",
-        1e3 * peers.replayed(peers.flash_qla(sets), gpu.settings).ms,
-        error,
-        error_limit(BFLOAT16),
-    )
+    return microseconds(gpu, call), error
+
+
+def delta_rule(gpu: Gpu, batch: int, tokens: int, decay: bool) -> Measurement:
+    generator, count = Generator(gpu.xp, 0), gpu.input_sets(delta_rule_bytes(batch, tokens))
+    sets = [generator.delta_rule(batch, tokens, BFLOAT16, decay) for _ in range(count)]
+    ours, error = timed_delta_rule(gpu, sets)
+    theirs = 1e3 * peers.replayed(peers.flash_qla(sets), gpu.settings).ms
+    case = f"`gated_delta_rule` bfloat16, {batch} x {tokens}{'' if decay else ', no decay'}"
+    return Measurement(case, "us", ours, "FlashQLA", theirs, error, error_limit(BFLOAT16))
 
 
 def _recurrence(

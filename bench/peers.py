@@ -25,6 +25,12 @@ def fla_token_kernel(sets: Sequence[DeltaRuleInputs]) -> Call:
     return _bind(fused_recurrent_gated_delta_rule, sets)
 
 
+def fla_chunk_kernels(sets: Sequence[DeltaRuleInputs]) -> Call:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    return _bind(chunk_gated_delta_rule, sets)
+
+
 def replayed(call: Call, settings: Settings, stream: Any = None) -> Timing:
     """From a PyTorch graph, between the same events as dragonrt."""
     import torch

@@ -24,6 +24,10 @@ def reversed_second_axis(backend, array):
     return backend.array(array[:, ::-1])[:, ::-1]
 
 
+def reversed_last_axis(backend, array):
+    return backend.array(array[..., ::-1])[..., ::-1]
+
+
 def middle_axes_swapped(backend, array):
     return backend.array(array.swapaxes(1, 2)).swapaxes(1, 2)
 

@@ -11,12 +11,16 @@ from dragonrt import lowbit
 from dragonrt.bench.dragon_inputs import ATTENTION, RWKV8, Recurrence, Shape
 from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.ops.gdn import configs
+from dragonrt.ops.gdn.conv import gdn_conv
 from dragonrt.ops.gdn.delta_rule import gated_delta_rule
+from dragonrt.ops.gdn.gates import gdn_gates
 from dragonrt.ops.gdn.recurrence import gdn_recurrence
+from dragonrt.ops.gdn.step import gated_delta_rule_step
 from dragonrt.ops.lowbit import catalog as lowbit_catalog
 from dragonrt.ops.matmul import catalog as matmul_catalog
 from dragonrt.ops.matmul.plan import MatmulPlan
 from dragonrt.reference import gdn as reference
+from dragonrt.reference import gdn_serving
 from dragonrt.reference.accuracy import error_limit, errors, gradient_error_limit
 from dragonrt.reference.matmul import matmul
 from dragonrt.runtime.arch import Arch
@@ -46,12 +50,13 @@ class Check:
 
 
 def checks(arch: Arch) -> list[Check]:
-    return [*_gdn_checks(arch), *_matmul_checks(arch), *_lowbit_checks(arch), *_dragon_checks(arch)]
+    families = _gdn_checks, _serving_checks, _matmul_checks, _lowbit_checks, _dragon_checks
+    return [check for family in families for check in family(arch)]
 
 
 def _gdn_checks(arch: Arch) -> Iterator[Check]:
     for algorithm in configs.ALGORITHMS:
-        if configs.obstacle(algorithm, arch, BFLOAT16, 128, 128, "fast"):
+        if configs.obstacle(algorithm, arch, BFLOAT16, "fast"):
             continue
         precision = "fast" if algorithm == "chunk_mma" else "highest"
         for dtype in (BFLOAT16, FLOAT16):
@@ -66,10 +71,51 @@ def _gdn_checks(arch: Arch) -> Iterator[Check]:
         )
 
 
+def _serving_checks(arch: Arch) -> Iterator[Check]:
+    if arch.features["mma"]:
+        run = partial(_packed_sequences, "chunk_mma", BFLOAT16, sizes=(96, 192))
+        case = "gated_delta_rule, bfloat16, head sizes 96/192"
+        yield Check("chunk_mma_prepare, chunk_mma_scan", case, error_limit(BFLOAT16), run)
+    for pool in (FLOAT32, BFLOAT16):
+        case = f"gated_delta_rule_step, {pool} pool"
+        yield Check("step", case, error_limit(pool), partial(_step, pool))
+    yield Check("conv", "gdn_conv, float32", error_limit(FLOAT32), _conv)
+    yield Check("gates", "gdn_gates, float32", error_limit(FLOAT32), _gates)
+
+
+def _step(pool: DType, to_device: Callable[[Array], Array]) -> list[tuple[Array, Array]]:
+    generator = Generator(np, 0, key_heads=1, value_heads=2)
+    x = generator.delta_rule(3, 2, pool)._asdict() | {"slots": np.array([2, -1, 0])}
+    x["state"] = x["state"].astype(pool)
+    if pool == BFLOAT16:
+        x |= {"a_log": generator.uniform(-2, 0, 2), "dt_bias": generator.uniform(-1, 1, 2)}
+        x |= {"z": x["v"][::-1], "gamma": generator.uniform(0.5, 2, 128)}
+    moved, state = {name: to_device(y) for name, y in x.items()}, x["state"].astype(np.float64)
+    output = gated_delta_rule_step(**moved)
+    return [(output, gdn_serving.step(**x | {"state": state})), (moved["state"], state)]
+
+
+def _conv(to_device: Callable[[Array], Array]) -> list[tuple[Array, Array]]:
+    shapes = (2, 70, 512), (512, 4), (2, 512, 3)
+    arrays = [Generator(np, seed).uniform(-1, 1, *shape) for seed, shape in enumerate(shapes)]
+    x, weight, history = map(to_device, arrays)
+    h = gdn_conv(x, weight, history, key_heads=1, head_size=128)
+    return [(h, gdn_serving.conv(arrays[0], arrays[1], arrays[2], 1, 128)), (history, arrays[2])]
+
+
+def _gates(to_device: Callable[[Array], Array]) -> list[tuple[Array, Array]]:
+    uniform = Generator(np, 0).uniform
+    arrays = uniform(-9, 9, 70, 6), uniform(-9, 9, 70, 6), uniform(-2, 2, 6), uniform(-1, 1, 6)
+    return list(zip(gdn_gates(*map(to_device, arrays)), gdn_serving.gates(*arrays), strict=True))
+
+
 def _packed_sequences(
-    algorithm: str, dtype: DType, to_device: Callable[[Array], Array]
+    algorithm: str,
+    dtype: DType,
+    to_device: Callable[[Array], Array],
+    sizes: tuple[int, int] = (128, 128),
 ) -> list[tuple[Array, Array]]:
-    generator, offsets = Generator(np, 0, key_heads=1, value_heads=2), [0, 5, 5, 330]
+    generator, offsets = Generator(np, 0, 1, 2, *sizes), [0, 5, 5, 330]
     inputs = generator.delta_rule(1, 340, dtype)[:5]
     state = generator.delta_rule(3, 0, dtype).state
     normalize = dtype == FLOAT16

@@ -100,7 +100,7 @@ def _recurrence_on_gpu(gpu: Gpu, tokens: int) -> Workload:
             return {"y": y, "state": arrays[0]}
 
         arch = gpu.device.arch
-        obstacle = configs.obstacle(algorithm, arch, FLOAT32, HEAD_SIZE, HEAD_SIZE, precision)
+        obstacle = configs.obstacle(algorithm, arch, FLOAT32, precision)
         limit = error_limit(FLOAT32, precision)
         return Variant(
             algorithm,
@@ -135,7 +135,7 @@ def _delta_rule(machine: Machine, batch: int, tokens: int, decay: bool, count: i
         gated_delta_rule(*x[:5], initial_state=x.state, out=out, state_out=state)
         return {"output": out, "state": state}
 
-    tensor_cores = isinstance(machine, Gpu) and machine.device.arch.features["wgmma"]
+    tensor_cores = isinstance(machine, Gpu) and machine.device.arch.features["mma"]
     forward = Variant(
         "forward", call, error_limit(BFLOAT16), Unit.TENSOR_16 if tensor_cores else Unit.FLOAT32
     )

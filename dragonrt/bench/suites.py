@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from dragonrt.bench import dragon, gdn, graph, lowbit
+from dragonrt.bench import decode, dragon, gdn, graph, lowbit
 from dragonrt.bench.machine import choose_machine
 from dragonrt.bench.report import Report
 from dragonrt.bench.timing import Settings
@@ -17,6 +17,7 @@ from dragonrt.runtime import arch as architectures
 _SUITES: dict[str, Callable[..., Suite]] = {
     "gdn": gdn.suite,
     "recurrent": dragon.attention_suite,
+    "decode": decode.suite,
     "rwkv8": dragon.rwkv8_suite,
     "lowbit": lowbit.suite,
     "graph": graph.suite,

@@ -31,7 +31,7 @@ class Variant:
     error_limit: float | Mapping[str, float]  # for all results, or for each
     unit: Unit = Unit.FLOAT32
     obstacle: str | None = None  # why it cannot run here
-    capturable: bool = True  # CuPy refuses cuBLAS during a capture
+    capturable: bool = True  # else it is launched directly; CuPy refuses cuBLAS during a capture
     is_loop: bool = False  # of thousands of launches, so that a few calls say enough
 
 

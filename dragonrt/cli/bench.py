@@ -84,6 +84,12 @@ def _gdn(
     _show(common, _run("gdn", common, **({"lengths": lengths} if lengths else {})))
 
 
+@_command("decode")
+def _decode(common: Common) -> None:
+    """The gated delta rule's decoding step, on float32 and bfloat16 pools."""
+    _show(common, _run("decode", common))
+
+
 @_command("graph")
 def _graph(common: Common) -> None:
     """32 one-row matrix products, launched directly and as a graph."""

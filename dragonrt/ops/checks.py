@@ -110,7 +110,7 @@ def writeable(name: str, tensor: Tensor | None) -> None:
 def apart(name: str, output: Tensor, others: Mapping[str, Tensor | None]) -> None:
     """Catches an output that is another argument. Partial overlaps would cost too much to find."""
     for other_name, other in others.items():
-        if other is not None and other.address == output.address and output.layout.size:
+        if other and other is not output and other.address == output.address and output.layout.size:
             raise ValueError(f"{name}: expected memory of its own, got that of {other_name}")
 
 

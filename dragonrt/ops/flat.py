@@ -27,7 +27,7 @@ class Flat:
         self.spans = ceil_div(layout.size, SPAN)
         self.dense = layout.misalignment == 0 and [s for _, s in axes] == [layout.dtype.itemsize]
         sizes, strides = zip(*axes, *[(1, 0)] * (_MAX_RANK - len(axes)), strict=True)
-        self._rest = struct.pack(f"={2 + 2 * _MAX_RANK}q", self.count, len(axes), *sizes, *strides)
+        self.axes = struct.pack(f"={2 + 2 * _MAX_RANK}q", self.count, len(axes), *sizes, *strides)
 
     def pack(self, address: int) -> bytes:
-        return struct.pack("=Q", address) + self._rest
+        return struct.pack("=Q", address) + self.axes

@@ -82,7 +82,7 @@ def structure(*fields: Field) -> Callable[[Addresses], bytes]:
             places.append((len(constant) // 8, ref.name, ref.offset))
             field = b"".join(map(wide, (0, *strides)))
         constant += field if isinstance(field, bytes) else struct.pack("=i", field)
-    words = array.array("Q", constant + bytes(-len(constant) % 8))
+    words = array.array("q", constant + bytes(-len(constant) % 8))
 
     def packed(addresses: Addresses) -> bytes:
         filled = words[:]
@@ -148,7 +148,7 @@ class Script:
         size = max(self.scratch_bytes, self._needed_bytes)
 
         def run(stream: int, addresses: dict[str, int]) -> None:
-            addresses[SCRATCH], _kept = device.scratch(size)
+            addresses[SCRATCH], _kept = device.scratch(size) if size else (0, None)
             step(stream, addresses)
 
         return run

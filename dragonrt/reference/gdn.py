@@ -129,7 +129,6 @@ def gdn_recurrence(
     dtype: Any = np.float64,
 ) -> tuple[Array, Array]:
     """`dragonrt.gdn_recurrence` computed in `dtype`. Returns y and the new state."""
-    xp = namespace(h)
     size, heads, _ = state.shape
     rows = h.reshape(1, len(h), h.shape[1] // size, size)
     key_heads = (rows.shape[2] - heads) // 2
@@ -144,11 +143,18 @@ def gdn_recurrence(
         form=form,
         dtype=dtype,
     )
-    z = z.astype(dtype)
+    return norm_and_gate(o[0], z, gamma, eps, gate), final[0].swapaxes(0, 1)
+
+
+def norm_and_gate(o: Array, z: Array, gamma: Array, eps: float, gate: str) -> Array:
+    z = z.astype(o.dtype)
+    y = o / namespace(o).sqrt((o * o).mean(-1, keepdims=True) + eps)
+    return y * gamma.astype(o.dtype) * (z if gate == "silu" else 1) * sigmoid(z)
+
+
+def sigmoid(x: Array) -> Array:
     with np.errstate(over="ignore"):
-        opening = (z if gate == "silu" else 1) / (1 + xp.exp(-z))
-    y = o[0] / xp.sqrt((o[0] * o[0]).mean(-1, keepdims=True) + eps)
-    return y * gamma.astype(dtype) * opening, final[0].swapaxes(0, 1)
+        return 1 / (1 + namespace(x).exp(-x))
 
 
 def _in_layout(state: Array, state_layout: str) -> Array:

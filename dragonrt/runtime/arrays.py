@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -50,6 +51,13 @@ class Layout:
         dense = self.shape[-1] == 1 or self.strides[-1] == self.dtype.itemsize
         forwards = all(0 < step < _MAX_TMA_STRIDE for step in outer.steps)
         return self.size == 0 or (dense and forwards and outer.aligned_to(ALIGNMENT))
+
+    @property
+    def holds_quads(self) -> bool:
+        """Whether its rows are dense, and made of aligned groups of four elements."""
+        outer, itemsize = self.view(self.shape[:-1], self.strides[:-1]), self.dtype.itemsize
+        dense = self.shape[-1] % 4 == 0 and self.strides[-1] == itemsize
+        return dense and outer.aligned_to(min(4 * itemsize, ALIGNMENT))
 
     def aligned_to(self, boundary: int) -> bool:
         return self.size == 0 or all(x % boundary == 0 for x in (self.misalignment, *self.steps))
@@ -101,13 +109,14 @@ def describe_numpy(array: Array, device: "Device | None" = None) -> Tensor:
 ADAPTERS: dict[type, Callable[[Array], Tensor]] = {np.ndarray: describe_numpy}
 
 
-# A list for each graph being captured, of the arrays that it must keep alive.
-RECORDINGS: list[list[Array]] = []
+# For each graph being captured: its thread, and the arrays that it must keep alive.
+RECORDINGS: list[tuple[int, list[Array]]] = []
 
 
 def as_tensor(name: str, array: Array) -> Tensor:
-    for touched in RECORDINGS:
-        touched.append(array)
+    for thread, touched in RECORDINGS:
+        if thread == threading.get_ident():
+            touched.append(array)
     adapter = ADAPTERS.get(type(array))
     if adapter is not None:
         return adapter(array)

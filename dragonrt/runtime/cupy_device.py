@@ -14,7 +14,15 @@ from typing import Any
 import numpy as np
 
 from dragonrt.runtime import arch, driver, nvrtc
-from dragonrt.runtime.arrays import ADAPTERS, ALIGNMENT, Array, Layout, Tensor, layout_of
+from dragonrt.runtime.arrays import (
+    ADAPTERS,
+    ALIGNMENT,
+    RECORDINGS,
+    Array,
+    Layout,
+    Tensor,
+    layout_of,
+)
 from dragonrt.runtime.device import (
     Device,
     Dim3,
@@ -80,6 +88,14 @@ class _Handle:
         return 0, self._handle
 
 
+def _require_capture(stream: Any) -> None:
+    """Inside `capture`, work on another stream would run at once and be missing from replays."""
+    if any(thread == threading.get_ident() for thread, _ in RECORDINGS) and not (
+        stream.ptr and stream.is_capturing()
+    ):
+        raise ValueError("stream: expected one that is being captured, inside `capture`")
+
+
 class _Scope:
     """Switches device and stream only where they differ, as they seldom do."""
 
@@ -94,15 +110,19 @@ class _Scope:
         if not self._device.is_current():
             self._previous_device = cupy.cuda.runtime.getDevice()
             cupy.cuda.runtime.setDevice(self._device.index)
-        if self._stream is None:
-            return int(cupy.cuda.get_current_stream(self._device.index).ptr)
         try:
-            self._stream = self._device.cupy_stream(self._stream)
-            self._stream.__enter__()
+            if self._stream is None:
+                stream = _current_stream(self._device.index)
+            else:
+                stream = self._stream = self._device.cupy_stream(self._stream)
+            if RECORDINGS:
+                _require_capture(stream)
+            if self._stream is not None:
+                stream.__enter__()
         except BaseException:
             self._restore_device()
             raise
-        return int(self._stream.ptr)
+        return int(stream.ptr)
 
     def __exit__(self, *error: object) -> None:
         if self._stream is not None:
@@ -132,17 +152,21 @@ class CupyDevice(Device):
         """Comparing contexts, not devices, also catches a new thread that has none yet."""
         return _current_context() == self.context  # type: ignore[no-any-return]
 
+    def owns(self, stream: Any) -> bool:
+        return stream.device_id in self._own_ids
+
     def cupy_stream(self, stream: Stream) -> Any:
         if not isinstance(stream, _Stream | cupy.cuda.ExternalStream):
             return _Stream.from_external(_Handle(stream_handle(stream)))
-        if stream.device_id not in self._own_ids:
+        if not self.owns(stream):
             raise ValueError(f"stream: expected one on {self}, got one on GPU {stream.device_id}")
         return stream
 
     def enqueue(self, submit: Submit, packed: bytes, stream: Stream) -> None:
         if stream is None:
             stream = _current_stream(self.index)
-        if type(stream) is _Stream and stream.device_id in self._own_ids and self.is_current():
+        ours = type(stream) is _Stream and stream.device_id in self._own_ids
+        if ours and not RECORDINGS and self.is_current():
             submit(stream.ptr, packed)
         else:
             super().enqueue(submit, packed, stream)
@@ -169,7 +193,8 @@ class CupyDevice(Device):
         target = (nvrtc.target(program.arch),) if program.arch == arch.HOPPER else ()
         shared_bytes = min(self.card.shared_bytes, arch.Arch(program.arch).shared_bytes)
         functions: dict[str, Function] = {}
-        with self.on(None):
+        with cupy.cuda.Device(self.index):
+            cupy.cuda.runtime.setDevice(self.index)  # a new thread has no context yet
             module = cupy.RawModule(
                 code=program.source,
                 options=(*program.options, *target),

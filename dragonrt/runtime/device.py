@@ -56,6 +56,7 @@ class KernelConfig:
 
     template: ClassVar[str]
     overlaps: ClassVar[bool] = False  # it calls wait_for_previous_kernel before touching memory
+    derived: ClassVar[tuple[str, ...]] = ()  # other attributes that the template sees
 
     @property
     def name(self) -> str:
@@ -70,7 +71,7 @@ class KernelConfig:
         return 0
 
     def render(self, arch: Arch) -> Program:
-        values: dict[str, object] = {"shared_bytes": self.shared_bytes}
+        values = {name: getattr(self, name) for name in ("shared_bytes", *self.derived)}
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             values[field.name] = CUDA_NAMES[value] if isinstance(value, np.dtype) else value

@@ -1,5 +1,6 @@
 """CUDA graphs that own their memory."""
 
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,7 +27,7 @@ class Graph:
         self._stream_type = require_cupy().cuda.Stream
         self._replay: Any = None
         # CuPy's own pool would hand a freed temporary to another array, for replays to overwrite.
-        self._pool = require_cupy().cuda.MemoryPool()
+        self._pool: Any = require_cupy().cuda.MemoryPool()
         self._owned: list[object] = []
         self._release = weakref.finalize(self, _release, device, self._pool, self._owned)
         self._release.atexit = False
@@ -41,7 +42,8 @@ class Graph:
         if replay is None:
             state = "is closed" if self.closed else "is still being captured"
             raise ValueError(f"launch: the graph {state}")
-        if (stream is None or type(stream) is self._stream_type) and self._device.is_current():
+        ours = stream is None or (type(stream) is self._stream_type and self._device.owns(stream))
+        if ours and self._device.is_current():
             replay(stream)
         else:
             with self._device.on(stream):
@@ -49,9 +51,9 @@ class Graph:
 
     def close(self) -> None:
         """Waits for the card, then lets go of the graph's memory. Closing twice is harmless."""
-        if self._replay is None and any(owned is self._owned for owned in RECORDINGS):
+        if self._replay is None and any(owned is self._owned for _, owned in RECORDINGS):
             raise ValueError("close: the graph is still being captured")
-        self._replay = None
+        self._replay = self._pool = None
         self._release()
 
 
@@ -89,21 +91,25 @@ def capture(stream: Stream = None) -> Iterator[Graph]:
 
 @contextmanager
 def _recording(owned: list[object]) -> Iterator[None]:
-    RECORDINGS.append(owned)
+    RECORDINGS.append((threading.get_ident(), owned))
     try:
         yield
     finally:
-        RECORDINGS[:] = [other for other in RECORDINGS if other is not owned]
-        while _postponed and not RECORDINGS:
-            _release(*_postponed.pop())
+        RECORDINGS[:] = [other for other in RECORDINGS if other[1] is not owned]
+        _release_postponed()
 
 
 def _release(device: "CupyDevice", pool: Any, owned: list[object]) -> None:
-    if RECORDINGS:
-        _postponed.append((device, pool, owned))
-        return
-    # A replay may still be running, on any stream, and using these arrays.
-    with require_cupy().cuda.Device(device.index) as card:
-        card.synchronize()
-        owned.clear()
-        pool.free_all_blocks()
+    _postponed.append((device, pool, owned))
+    _release_postponed()
+
+
+def _release_postponed() -> None:
+    cuda = require_cupy().cuda
+    while _postponed and not RECORDINGS and not cuda.get_current_stream().is_capturing():
+        device, pool, owned = _postponed.pop()
+        # A replay may still be running, on any stream, and using these arrays.
+        with cuda.Device(device.index) as card:
+            card.synchronize()
+            owned.clear()
+            pool.free_all_blocks()

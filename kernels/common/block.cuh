@@ -148,7 +148,7 @@ struct SharedBlocks {
 #endif
 
 // The block of which a lane has loaded its elements from two rows: four of each, from `first` on.
-template <class Element>
+template <int kPlanes, class Element>
 DEVICE auto block_of(const Packed<Element, 8> (&rows)[2], int first) {
 #if DRAGONRT_ARCH >= 80
   if constexpr (kSame<Element, BFloat16>) {
@@ -156,7 +156,7 @@ DEVICE auto block_of(const Packed<Element, 8> (&rows)[2], int first) {
     return Block<1>{upper[0], lower[0], upper[1], lower[1]};
   } else
 #endif
-    return Block<2>::of(
+    return Block<(kSame<Element, float> ? kPlanes : 2)>::of(
         make_block([&](int e) { return rows[row_slot(e)][first + column_slot(e)]; }));
 }
 

@@ -6,7 +6,7 @@
 namespace common {
 
 // Rounds two floats to a bfloat16 pair and leaves in them what the rounding missed. Two calls
-// take 16 bits of each and three take all 24, with float32's range throughout.
+// take 16 bits of each and three take all 24, up to bfloat16's largest number; past it, NaN.
 DEVICE u32 peel_pair(float& low, float& high) {
   const u32 pair = ptx::round_pair<BFloat16>(low, high);
   low -= widen_from_pair<BFloat16>(pair, 0);

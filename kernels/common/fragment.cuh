@@ -36,7 +36,7 @@ DEVICE Operand round_block(const Accumulator& block) {
   Operand rounded;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    rounded.pair[i] = ptx::round_pair<Element>(block.value[2 * i], block.value[2 * i + 1]);
+    rounded.pair[i] = narrow_pair<Element>(block.value[2 * i], block.value[2 * i + 1]);
   }
   return rounded;
 }

@@ -61,8 +61,8 @@ struct View<Element, 1> {
     ptx::store_if(condition, (*this)[index], narrow<Element>(x));
   }
 
-  DEVICE bool allows_quads() const {
-    return stride[0] == sizeof(Element) && u64(data) % (4 * sizeof(Element)) == 0;
+  DEVICE bool allows_quads(int first = 0) const {
+    return stride[0] == sizeof(Element) && u64(data + first) % (4 * sizeof(Element)) == 0;
   }
 };
 
@@ -73,11 +73,11 @@ DEVICE Quad widen_quad(Vector<Element, 4> x) {
   return {widen(x.at[0]), widen(x.at[1]), widen(x.at[2]), widen(x.at[3])};
 }
 
-// Elements `first` to `first + 3` of a row, zero from `size` on; `first` is a multiple of four.
+// Elements `first` to `first + 3` of a row, zero from `size` on.
 template <class Element>
 DEVICE Quad load_quad(View<Element, 1> row, int first, int size) {
   Quad wide;
-  if (first + 4 <= size && row.allows_quads()) {
+  if (first + 4 <= size && row.allows_quads(first)) {
     wide = widen_quad(*reinterpret_cast<const Vector<Element, 4>*>(row.data + first));
   } else {
 #pragma unroll
@@ -88,7 +88,7 @@ DEVICE Quad load_quad(View<Element, 1> row, int first, int size) {
 
 template <class Element>
 DEVICE void store_quad(View<Element, 1> row, int first, int size, const Vector<Element, 4>& quad) {
-  if (first + 4 <= size && row.allows_quads()) {
+  if (first + 4 <= size && row.allows_quads(first)) {
     *reinterpret_cast<Vector<Element, 4>*>(row.data + first) = quad;
   } else {
 #pragma unroll
@@ -103,6 +103,15 @@ template <class Element>
 struct WholeRow {
   Element* data;
 };
+
+template <bool kWhole, class Element>
+DEVICE auto quads_of(View<Element, 1> row) {
+  if constexpr (kWhole) {
+    return WholeRow<Element>{row.data};
+  } else {
+    return row;
+  }
+}
 
 template <class Element>
 DEVICE Quad load_quad(WholeRow<Element> row, int first, int) {

@@ -59,10 +59,12 @@ struct Job {
   int first_column;
   int first_token, length;
 
-  DEVICE explicit Job(const Call<Config>& call) : call(call) {
-    first_column = blockIdx.x % kSlabs * kColumns;
-    head = blockIdx.x / kSlabs % call.value_heads;
-    sequence = blockIdx.x / kSlabs / call.value_heads;
+  DEVICE explicit Job(const Call<Config>& call)
+      : Job(call, blockIdx.x / kSlabs / call.value_heads, blockIdx.x / kSlabs % call.value_heads,
+            blockIdx.x % kSlabs * kColumns) {}
+
+  DEVICE Job(const Call<Config>& call, int sequence, int head, int first_column)
+      : call(call), sequence(sequence), head(head), first_column(first_column) {
     key_head =
         call.cyclic_heads ? head % call.key_heads : head / (call.value_heads / call.key_heads);
     if (call.offsets.data) {

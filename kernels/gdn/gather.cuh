@@ -1,7 +1,9 @@
-// Copies q, k or v into the dense 16-bit rows that TMA can load, rounding float32 on the way.
+// Copies q, k or v into the dense 16-bit rows that chunk_mma loads, rounding float32 on the way,
+// and pads them with zeros to eight elements.
 //
-// A block owns 32 tokens of one head. Where tokens lie closer together than channels, as in a
-// transposed projection, it reads along the tokens and turns the tile in shared memory.
+// A block owns 32 tokens of 128 channels of one head. Where tokens lie closer together than
+// channels, as in a transposed projection, it reads along the tokens and turns the tile in shared
+// memory.
 #pragma once
 
 #include "common/view.cuh"
@@ -25,15 +27,18 @@ template <class Config>
 struct Call {
   common::View<const typename Config::Source, 4> source;  // [batch, token, head, channel]
   common::View<typename Config::Target, 4> target;
-  int tokens, heads;
+  int tokens, heads, size;
 };
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   constexpr int kEach = kTokens / kWarps;
   const u32 runs = common::ceil_div(call.tokens, kTokens);
-  const int head = blockIdx.x % call.heads, batch = blockIdx.x / call.heads / runs;
-  const int first_token = blockIdx.x / call.heads % runs * kTokens;
+  const u32 slabs = common::ceil_div(call.size, kChannels), index = blockIdx.x / slabs;
+  const int head = index % call.heads, batch = index / call.heads / runs;
+  const int first_token = index / call.heads % runs * kTokens,
+            left = blockIdx.x % slabs * kChannels;
+  const int first = left + 4 * lane(), padded_size = 8 * common::ceil_div(call.size, 8);
   const int tokens = min(kTokens, call.tokens - first_token), warp = common::warp();
   const auto source = call.source[batch].from(first_token).head(head);
   const auto target = call.target[batch].from(first_token).head(head);
@@ -44,7 +49,8 @@ DEVICE void run(const Call<Config>& call) {
 #pragma unroll
     for (int i = 0; i < kChannels / kWarps; ++i) {
       const int channel = kWarps * i + warp;
-      tile[lane()][channel] = source.head(channel).load_padded(lane(), tokens);
+      const float x = source.head(min(left + channel, call.size - 1)).load_padded(lane(), tokens);
+      tile[lane()][channel] = left + channel < call.size ? x : 0.f;
     }
     __syncthreads();
 #pragma unroll
@@ -55,14 +61,13 @@ DEVICE void run(const Call<Config>& call) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       // Past the end the last row is read again, which keeps the loads free of branches.
-      quads[i] =
-          common::load_quad(source[min(kWarps * i + warp, tokens - 1)], 4 * lane(), kChannels);
+      quads[i] = common::load_quad(source[min(kWarps * i + warp, tokens - 1)], first, call.size);
     }
   }
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const int t = kWarps * i + warp;
-    if (t < tokens) common::store_rounded(target[t], 4 * lane(), kChannels, quads[i]);
+    if (t < tokens) common::store_rounded(target[t], first, padded_size, quads[i]);
   }
 }
 

@@ -25,42 +25,53 @@ struct Call {
   float scale, eps;
 };
 
-template <class Config>
+template <bool kSilu>
 DEVICE float gate(float z) {
-  return __fdividef(Config::kSilu ? z : 1.f, 1.f + __expf(-z));
+  return __fdividef(kSilu ? z : 1.f, 1.f + __expf(-z));
 }
 
-template <class Config>
-DEVICE void run(const Call<Config>& call) {
-  constexpr int kSize = Config::kSize, kQuads = common::ceil_div(kSize, 4 * 32);
-  const u32 row = blockIdx.x * kWarps + common::warp();
-  if (row >= u32(call.rows)) return;
-  const int token = row / call.heads, head = row % call.heads;
-
+// One row, by a whole warp. gamma(first) gives a quad, and store(first, y) takes one.
+template <int kSize, bool kSilu, class Raw, class Z, class Gamma, class Store>
+DEVICE void finish_row(Raw raw, Z z_row, float scale, float eps, Gamma gamma, Store store) {
+  constexpr int kQuads = common::ceil_div(kSize, 4 * 32);
   common::Quad o[kQuads], z[kQuads];
 #pragma unroll
   for (int j = 0; j < kQuads; ++j) {
     const int first = 4 * (32 * j + common::lane());
-    o[j] = common::load_quad(call.raw[token][head], first, kSize);
-    z[j] = common::load_quad(call.z[token][head], first, kSize);
+    o[j] = common::load_quad(raw, first, kSize);
+    z[j] = common::load_quad(z_row, first, kSize);
   }
   float squares = 0.f;
 #pragma unroll
   for (int i = 0; i < 4 * kQuads; ++i) {
     float& x = o[i / 4].at[i % 4];
-    x *= call.scale;
+    x *= scale;
     squares = fmaf(x, x, squares);
   }
-  const float inverse_rms = rsqrtf(common::sum_lanes(squares) * (1.f / kSize) + call.eps);
+  const float inverse_rms = rsqrtf(common::sum_lanes(squares) * (1.f / kSize) + eps);
 #pragma unroll
   for (int j = 0; j < kQuads; ++j) {
     const int first = 4 * (32 * j + common::lane());
-    common::Quad y = common::load_quad(call.gamma, first, kSize);
+    common::Quad y = gamma(first);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) y.at[i] *= o[j].at[i] * inverse_rms * gate<Config>(z[j].at[i]);
-    common::store_rounded(call.y[token][head], first, kSize, y);
-    common::store_rounded(call.y16[token][head], first, kSize, y);
+    for (int i = 0; i < 4; ++i) y.at[i] *= o[j].at[i] * inverse_rms * gate<kSilu>(z[j].at[i]);
+    store(first, y);
   }
+}
+
+template <class Config>
+DEVICE void run(const Call<Config>& call) {
+  constexpr int kSize = Config::kSize;
+  const u32 row = blockIdx.x * kWarps + common::warp();
+  if (row >= u32(call.rows)) return;
+  const int token = row / call.heads, head = row % call.heads;
+  finish_row<kSize, Config::kSilu>(
+      call.raw[token][head], call.z[token][head], call.scale, call.eps,
+      [&](int first) { return common::load_quad(call.gamma, first, kSize); },
+      [&](int first, const common::Quad& y) {
+        common::store_rounded(call.y[token][head], first, kSize, y);
+        common::store_rounded(call.y16[token][head], first, kSize, y);
+      });
 }
 
 }  // namespace gdn::norm_gate

@@ -21,16 +21,6 @@ struct Factors {
   float reader, decay, key;
 };
 
-// With kWhole the states' rows are dense and aligned, and hold whole quads.
-template <class Config, class Element>
-DEVICE auto state_row(View<Element, 1> row) {
-  if constexpr (Config::kWhole) {
-    return common::WholeRow<Element>{row.data};
-  } else {
-    return row;
-  }
-}
-
 // start(slab) returns the rule, a function of (channel, its q).
 template <class Config, class Start>
 DEVICE void run(const Sweep<Config>& call, Start start) {
@@ -59,7 +49,8 @@ DEVICE void run(const Sweep<Config>& call, Start start) {
     for (int i = 0; i < kDepth; ++i) {
       const int l = top + i * kRows;
       if (call.state_in.data && l < channels) {
-        state[i] = common::load_quad(state_row<Config>(state_in[l]), first, call.columns);
+        state[i] =
+            common::load_quad(common::quads_of<Config::kWhole>(state_in[l]), first, call.columns);
       }
     }
     // Each of a row's 16 threads needs its factors, so they share out the eight rows.
@@ -78,7 +69,8 @@ DEVICE void run(const Sweep<Config>& call, Start start) {
       add_scaled(next, factors.key, value);
       add_scaled(next, factors.decay, state[i]);
       if (call.state_out.data) {
-        common::store_quad(state_row<Config>(state_out[l]), first, call.columns, next);
+        common::store_quad(common::quads_of<Config::kWhole>(state_out[l]), first, call.columns,
+                           next);
       }
     }
   }

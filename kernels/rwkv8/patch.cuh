@@ -62,8 +62,9 @@ class RowReader {
   }
 
   DEVICE auto take(int chunk) {
-    using Block = decltype(common::block_of(pieces, 0));
-    const Rows<Block> rows = {common::block_of(pieces, 0), common::block_of(pieces, 4)};
+    using Block = decltype(common::block_of<Config::kPlanes>(pieces, 0));
+    const Rows<Block> rows = {common::block_of<Config::kPlanes>(pieces, 0),
+                              common::block_of<Config::kPlanes>(pieces, 4)};
     fetch(chunk + 1);
     return rows;
   }

@@ -26,7 +26,8 @@ struct Call {
   View<typename Config::Part, 5> parts;  // of dv: [split, batch, head, token, column]
   View<float, 4> rho_gradient;           // null when unwanted
   View<float, 3> rho_norm_gradient, decay_parts;
-  i64 adds;  // earlier columns have left their share in what has no column axis
+  int adds;      // earlier columns have left their share in what has no column axis
+  int summands;  // the slabs whose `sums` make up a token's
 };
 
 template <class Config>
@@ -161,7 +162,7 @@ class ByChannel {
     for (int j = 0; j < kChunk / 4; ++j) next_p[j] = recalled[slab].p[j][lane()];
     next_norm = recalled[slab].norm[lane()];
 #pragma unroll 4
-    for (int each = 0; each < call.sweep.slabs; ++each) next_sum += recalled[each].sums[lane()];
+    for (int each = 0; each < call.summands; ++each) next_sum += recalled[each].sums[lane()];
   }
 };
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import dragonrt
-from dragonrt.bench import Report, dragon, machine
+from dragonrt.bench import Report, decode, dragon, machine
 from dragonrt.bench.dragon_inputs import Shape
 
 STORED = Path(__file__).with_name("report_schema_1.json")
@@ -69,6 +69,15 @@ def test_a_fixed_case_that_does_not_fit_is_left_out(monkeypatch):
     assert "GB of memory, and 4.0 GB are free" in rows[-1]["skipped"]
 
 
+def test_the_decode_suite(monkeypatch):
+    monkeypatch.setattr(decode, "BATCHES", (2,))
+    rows = dragonrt.bench.run("decode", device="cpu").rows
+    assert [(row["case"], row["passed"]) for row in rows] == [
+        ("B=2, float32 pool", True),
+        ("B=2, bfloat16 pool", True),
+    ]
+
+
 def test_the_profile_of_rwkv8_can_come_from_a_variable(monkeypatch):
     monkeypatch.setenv("BURN_DRAGON_BENCH_PROFILE", "full")
     report = dragonrt.bench.run("rwkv8", device="cpu", cpu_seconds=0)
@@ -108,8 +117,11 @@ def test_the_lowbit_suite():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("suite", "rows"), [("recurrent", 2 * 3), ("rwkv8", 2 * 2)])
+@pytest.mark.parametrize(
+    ("suite", "rows"), [("recurrent", 2 * 3), ("rwkv8", 2 * 2), ("decode", 2 * 2)]
+)
 def test_the_recurrences_suites(monkeypatch, suite, rows):
     monkeypatch.setattr(dragon, "ATTENTION_SHAPES", (Shape(1, 1, 128, 1024, 256),))
+    monkeypatch.setattr(decode, "BATCHES", (2,))
     report = dragonrt.bench.run(suite, device="cuda", warmup=0, samples=1, iters=1)
     assert (len(report.rows), report.failures) == (rows, [])

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -36,8 +37,9 @@ def test_arch_without_a_driver(run, no_driver):
     facts = json.loads(run("arch", "--arch", "80", "--format", "json")[1])
     assert (facts["arch"], facts["source"], facts["card"]) == ("compute_80", "--arch", None)
     assert facts["features"] == {"dp4a": True, "mma": True, "wgmma": False, "tma": False}
-    assert "chunk_mma" in out
-    assert "chunk_mma" not in facts["kernels"].values()
+    call = "gated_delta_rule, gdn_recurrence: 16-bit, head size 128"
+    assert facts["kernels"][call] == "chunk_mma_prepare, chunk_mma_scan"
+    assert re.search(f"{call} +chunk_mma\n", out)
 
 
 def test_bench_falls_back_to_the_cpu_and_says_why(run, no_driver, tmp_path):
@@ -80,7 +82,7 @@ def test_bench_all_says_what_it_left_out(run, no_driver, monkeypatch):
     monkeypatch.setattr(suites, "CPU_SECONDS", 0)
     code, out, err = run("bench", "all", "--format", "json")
     ran = [report["suite"] for report in json.loads(out)]
-    assert (code, ran) == (0, ["gdn", "recurrent", "rwkv8", "lowbit"])
+    assert (code, ran) == (0, ["gdn", "recurrent", "decode", "rwkv8", "lowbit"])
     assert "Leaving out the graph suite" in err
 
 

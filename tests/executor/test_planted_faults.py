@@ -1,17 +1,18 @@
 """The kernel tests can fail: each fault below, planted in a header, is caught by one of them."""
 
+import numpy as np
 import pytest
 
 from dragonrt.runtime.render import KERNELS
 from tests.backends import on_executor
 from tests.executor import Executor, KernelFaultError
 from tests.ops.dragon import test_attention, test_rwkv8
-from tests.ops.gdn import test_delta_rule, test_hard_inputs
+from tests.ops.gdn import test_delta_rule, test_hard_inputs, test_layer, test_step
 from tests.ops.gdn.cases import MAIN
 from tests.ops.lowbit import test_products
 from tests.ops.matmul import test_plan
 
-PIPE, WARP, FAST, FMA, MMA = MAIN
+PIPE, WARP, FAST, FMA, MMA, _ = MAIN
 
 
 def batch(variant):
@@ -56,6 +57,29 @@ FAULTS = {
         "j < i && (i ^ j) >> level == 1",
         "j == i || (j < i && (i ^ j) >> level == 1)",
         lambda backend: test_rwkv8.test_against_float64(backend, test_rwkv8.MAIN, False),
+        "assert",
+    ),
+    "stage overwritten while it is read": (
+        "gdn/ampere/scan.cuh",
+        "__syncthreads();",
+        "",
+        lambda backend: test_delta_rule.test_other_head_sizes_on_tensor_cores(
+            backend, (96, 192), MMA.dtype
+        ),
+        "assert",
+    ),
+    "slot past the pool": (
+        "gdn/pool.cuh",
+        "u64(slot) < u64(pool_size)",
+        "u64(slot) <= u64(pool_size)",
+        lambda backend: test_step.test_padding_rows_and_unnamed_slots(backend, np.int32, False),
+        "outside every array",
+    ),
+    "history from the first run's end": (
+        "gdn/conv.cuh",
+        "if (last_token < call.tokens)",
+        "if (false)",
+        lambda backend: test_layer.test_conv(backend, 33),
         "assert",
     ),
     "wrong index": (

@@ -5,22 +5,25 @@ import pytest
 from dragonrt.ops import catalog
 from dragonrt.runtime import nvrtc
 from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.install import OLDEST_CARD
 from dragonrt.runtime.render import KERNELS
 
 
 def cases():
     seen = set()
-    for number in (90, 75, 80, 89, 100, 120):
+    for number in (90, 75, 80, 89, 100, 120, 61, 70):
         for index, config in enumerate(catalog.kernels(Arch(number))):
             marks = [pytest.mark.more] if config.name in seen else []
             seen.add(config.name)
             yield pytest.param(
-                Arch(number), config, marks=marks, id=f"{number}-{config.name}-{index}"
+                Arch(number), config, marks=marks, id=f"{Arch(number)}-{config.name}-{index}"
             )
 
 
 @pytest.mark.parametrize(("arch", "config"), list(cases()))
 def test_compiles_cleanly(needs_nvrtc, arch, config):
+    if arch.number < OLDEST_CARD[nvrtc.version()[0]]:
+        pytest.skip('needs NVRTC 12: pip install ".[cuda12]"')
     log = nvrtc.build(config.render(arch)).log
     used = nvrtc.resources(log, config.name)
     assert used.registers > 0

@@ -1,6 +1,7 @@
 """`dragonrt.capture`."""
 
 import gc
+import threading
 import weakref
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import dragonrt
 from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.runtime import arrays
 from dragonrt.runtime.dtypes import FLOAT16
 
 ADD = """extern "C" __global__ void add(float* x, const float* y) {
@@ -22,6 +24,16 @@ def add(x, y, factor=1):
 def test_needs_a_gpu(no_driver):
     with pytest.raises(dragonrt.GpuUnavailableError), dragonrt.capture():
         pytest.fail("the block ran")
+
+
+def test_another_threads_arrays_are_not_kept(monkeypatch):
+    kept, mine = [], np.ones(4, "f")
+    monkeypatch.setattr(arrays, "RECORDINGS", [(threading.get_ident(), kept)])
+    other = threading.Thread(target=dragonrt.lowbit.quantize, args=[np.ones(4, "f")])
+    other.start()
+    other.join()
+    dragonrt.lowbit.quantize(mine)
+    assert [array is mine for array in kept] == [True]
 
 
 @pytest.mark.gpu
@@ -102,6 +114,27 @@ class TestOnTheGpu:
             graph.launch()
         with pytest.raises(ValueError, match="got the default stream"):
             dragonrt.capture(0).__enter__()
+
+    def test_a_call_on_another_stream_is_refused(self, cupy):
+        x, other = cupy.ones(4, "f"), cupy.cuda.Stream(non_blocking=True)
+        kernel = dragonrt.compile(source=ADD, factor=1)["add"]
+        with dragonrt.capture():
+            for stream in (other, cupy.cuda.Stream.null):
+                with pytest.raises(ValueError, match="stream: expected one that is being captured"):
+                    kernel.launch(1, 4, x, x, stream=stream)
+        assert x.tolist() == [1] * 4
+
+    def test_a_graph_dropped_during_a_capture_by_cupy(self, cupy):
+        x = cupy.ones(4, "f")
+        with dragonrt.capture() as old:
+            add(x, x * 2)
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            del old
+            add(x, x)
+            new = stream.end_capture()
+        new.launch()
+        assert x.tolist() == [2] * 4
 
     def test_a_graph_dropped_during_another_capture(self, cupy):
         x = cupy.ones(4, "f")

@@ -1,12 +1,16 @@
 """The GDN kernels as `dragonrt compile` and `dragonrt arch` list them."""
 
+import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from dragonrt.ops.gdn import configs
-from dragonrt.ops.gdn.configs import Gather, NormGate, Problem, ZeroTail
+from dragonrt.ops.gdn.configs import ChunkMmaScan, Gather, NormGate, Problem, ZeroTail
+from dragonrt.ops.gdn.serving_configs import Conv, Gates, Step
 from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.arrays import dense_layout
 from dragonrt.runtime.device import KernelConfig
-from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
 _PROBLEMS = (
     Problem(BFLOAT16, FLOAT32, FLOAT32, BFLOAT16, 128, 128, normalize=False),
@@ -14,14 +18,42 @@ _PROBLEMS = (
     Problem(FLOAT16, FLOAT32, FLOAT16, FLOAT16, 128, 128, normalize=True),
     Problem(BFLOAT16, FLOAT32, BFLOAT16, BFLOAT16, 256, 256, normalize=True),
 )
+_OTHER_HEAD_SIZES = (64, 64), (96, 192), (45, 70)
+
+
+def _configure(algorithm: str, arch: Arch, x: Problem) -> list[KernelConfig]:
+    if configs.obstacle(algorithm, arch, x.element, "fast"):
+        return []
+    config = configs.configure(algorithm, arch, x, dense_layout(None, (1, x.value_size), x.output))
+    return [config.preparation, config] if isinstance(config, ChunkMmaScan) else [config]
+
+
+def _steps() -> Iterator[Step]:
+    for x, state, keys_dense, whole, fused in (
+        (_PROBLEMS[0], FLOAT32, False, True, False),
+        (_PROBLEMS[2], BFLOAT16, True, True, True),
+        (_PROBLEMS[3], FLOAT32, False, True, True),
+        (_PROBLEMS[1], BFLOAT16, False, False, False),
+    ):
+        flags: dict[str, Any] = {"keys_dense": keys_dense, "whole_pool": whole, "whole_keys": whole}
+        flags |= dict.fromkeys(("logits", "gated", "silu"), fused)
+        yield Step(**(vars(x) | flags), state=state)
 
 
 def kernels(arch: Arch) -> Iterator[KernelConfig]:
     """Every kernel, in configurations that between them reach all of its code."""
     for algorithm in configs.ALGORITHMS:
         for x in _PROBLEMS:
-            if not configs.obstacle(algorithm, arch, x.element, x.key_size, x.value_size, "fast"):
-                yield configs.configure(algorithm, arch, x, tileable_output=True)
+            yield from _configure(algorithm, arch, x)
+    for key_size, value_size in _OTHER_HEAD_SIZES:
+        x = dataclasses.replace(_PROBLEMS[0], key_size=key_size, value_size=value_size)
+        yield from _configure("chunk_mma", arch, x)
+    yield from _steps()
+    yield Conv(BFLOAT16, BFLOAT16, BFLOAT16, taps=4, head_size=128, whole=True)
+    yield Conv(FLOAT32, FLOAT32, FLOAT32, taps=4, head_size=256, whole=True)
+    yield Conv(FLOAT16, FLOAT32, FLOAT32, taps=3, head_size=45, whole=False)
+    yield Gates(BFLOAT16, BFLOAT16, dense=False)
+    yield Gates(FLOAT32, FLOAT32, dense=True)
     yield Gather(FLOAT32, FLOAT16)
     yield Gather(BFLOAT16, BFLOAT16)
     yield NormGate(FLOAT32, FLOAT32, FLOAT32, 128, silu=False)
@@ -29,17 +61,23 @@ def kernels(arch: Arch) -> Iterator[KernelConfig]:
     yield ZeroTail(BFLOAT16)
 
 
+def _automatic(arch: Arch, dtype: DType, size: int, precision: str) -> str:
+    algorithm = configs.resolve("auto", arch, dtype, size, precision)
+    problem = Problem(dtype, FLOAT32, FLOAT32, dtype, size, size, normalize=False)
+    return ", ".join(config.name for config in _configure(algorithm, arch, problem))
+
+
 def choices(arch: Arch) -> dict[str, str]:
     """What "auto" picks."""
     calls = {
         "16-bit, head size 128": (BFLOAT16, 128, "highest"),
+        "16-bit, other head sizes": (BFLOAT16, 64, "highest"),
         'float32 "fast", head size 128': (FLOAT32, 128, "fast"),
         'float32 "highest"': (FLOAT32, 128, "highest"),
-        "other head sizes": (BFLOAT16, 64, "highest"),
     }
     return {
-        f"gated_delta_rule, gdn_recurrence: {call}": configs.resolve(
-            "auto", arch, dtype, size, size, precision
-        )
-        for call, (dtype, size, precision) in calls.items()
+        **{f"gated_delta_rule, gdn_recurrence: {x}": _automatic(arch, *calls[x]) for x in calls},
+        "gated_delta_rule_step": "step",
+        "gdn_conv": "conv",
+        "gdn_gates": "gates",
     }

@@ -4,13 +4,15 @@ import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar
 
-from dragonrt.ops.sizes import round_up
+from dragonrt.ops.sizes import ceil_div, round_up
 from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.arrays import Layout
 from dragonrt.runtime.device import KernelConfig
 from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, DType
 
 ALGORITHMS = ("token_pipe", "token_warp", "token_fast", "chunk_fma", "chunk_mma")
 MAX_HEAD_SIZE = 256
+_LEAST_TENSOR_CORE_COLUMNS = 32  # with fewer, the records would outweigh the call's own arrays
 
 
 @dataclass(frozen=True)
@@ -92,15 +94,60 @@ class ChunkMma(Problem):
 
 
 @dataclass(frozen=True)
-class Gather(KernelConfig):
-    template = "gdn/gather"
-    block_tokens: ClassVar[int] = 32
-    source: DType
-    target: DType
+class ChunkMmaPrepare(Problem):
+    template = "gdn/chunk_mma_prepare"
+    derived = ("record_bytes",)
+    threads = 128
+    chunk: ClassVar[int] = 32
+    record_bytes: ClassVar[int] = 3472
+
+
+@dataclass(frozen=True)
+class ChunkMmaScan(Problem):
+    template = "gdn/chunk_mma_scan"
+    derived = "warps", "stages"
+    whole_output: bool  # it holds aligned quads
+
+    @property
+    def preparation(self) -> ChunkMmaPrepare:
+        return ChunkMmaPrepare(*(getattr(self, x.name) for x in dataclasses.fields(Problem)))
+
+    @property
+    def warps(self) -> int:
+        """Two blocks a head."""
+        return max(2, ceil_div(self.value_size, 32))
+
+    @property
+    def block_columns(self) -> int:
+        return 16 * self.warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def stages(self) -> int:
+        """As many as leave room for a second block on an A100."""
+        return max(2, min(6, 80 * 1024 // self._stage_bytes))
 
     @property
     def shared_bytes(self) -> int:
-        return 4 * self.block_tokens * (ChunkMma.head_size + 1)
+        return self.stages * self._stage_bytes
+
+    @property
+    def _stage_bytes(self) -> int:
+        pieces = 2 * (2 * ceil_div(self.key_size, 16) + 1) + (2 * self.warps | 2)
+        return 16 * ChunkMmaPrepare.chunk * pieces + ChunkMmaPrepare.record_bytes
+
+
+@dataclass(frozen=True)
+class Gather(KernelConfig):
+    template = "gdn/gather"
+    tokens: ClassVar[int] = 32
+    channels: ClassVar[int] = 128
+    shared_bytes = 4 * tokens * (channels + 1)
+    source: DType
+    target: DType
 
 
 @dataclass(frozen=True)
@@ -120,29 +167,24 @@ class ZeroTail(KernelConfig):
     output: DType
 
 
-def obstacle(
-    algorithm: str, arch: Arch, element: DType, key_size: int, value_size: int, precision: str
-) -> str | None:
+def obstacle(algorithm: str, arch: Arch, element: DType, precision: str) -> str | None:
     """Why `algorithm` cannot serve such a call, if it cannot."""
     if algorithm != "chunk_mma":
         return None
-    if not arch.features["wgmma"]:
-        return f"it needs compute_90, and the architecture is {arch}"
-    if not key_size == value_size == ChunkMma.head_size:
-        return f"it needs head sizes of 128, got K = {key_size} and V = {value_size}"
+    if not arch.features["mma"]:
+        return f"it needs compute_80, and the architecture is {arch}"
     if element == FLOAT32 and precision != "fast":
         return 'it rounds float32 to float16, which needs precision="fast"'
     return None
 
 
-def resolve(
-    algorithm: str, arch: Arch, element: DType, key_size: int, value_size: int, precision: str
-) -> str:
+def resolve(algorithm: str, arch: Arch, element: DType, value_size: int, precision: str) -> str:
     """Never looks at lengths or the batch, so a sequence's bits do not depend on them."""
     if algorithm == "auto":
-        blocked = obstacle("chunk_mma", arch, element, key_size, value_size, precision)
+        narrow = value_size < _LEAST_TENSOR_CORE_COLUMNS
+        blocked = narrow or obstacle("chunk_mma", arch, element, precision)
         return "token_fast" if blocked else "chunk_mma"
-    reason = obstacle(algorithm, arch, element, key_size, value_size, precision)
+    reason = obstacle(algorithm, arch, element, precision)
     if reason:
         raise ValueError(f"algorithm: {algorithm!r} cannot serve this call: {reason}")
     return algorithm
@@ -152,16 +194,18 @@ def tensor_core_type(element: DType) -> DType:
     return FLOAT16 if element == FLOAT32 else element
 
 
-def configure(algorithm: str, arch: Arch, problem: Problem, *, tileable_output: bool) -> Problem:
-    fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
+def configure(algorithm: str, arch: Arch, problem: Problem, out: Layout) -> Problem:
+    """The kernel that walks the sequence."""
+    fields = dict(vars(problem))
     if algorithm == "token_pipe":
         return TokenPipe(**fields)
     if algorithm == "token_warp":
         return TokenWarp(**fields)
     if algorithm == "chunk_mma":
         fields["element"] = tensor_core_type(problem.element)
-        tiled_output = tileable_output and problem.output == fields["element"]
-        return ChunkMma(**fields, tiled_output=tiled_output)
+        if arch.features["wgmma"] and problem.key_size == problem.value_size == ChunkMma.head_size:
+            return ChunkMma(**fields, tiled_output=out.tileable and out.dtype == fields["element"])
+        return ChunkMmaScan(**fields, whole_output=out.holds_quads)
     kind = TokenFast if algorithm == "token_fast" else ChunkFma
     # At most 64 registers of state a thread, and the longer run where its buffers fit.
     config = kind(**fields, lane_columns=4 if problem.key_size <= 128 else 2, run_tokens=16)

@@ -86,7 +86,7 @@ def gated_delta_rule(
         stream: CuPy's current stream by default. The call only enqueues.
     """
     validate.options(head_map, precision, algorithm)
-    checks.one_of("state_layout", state_layout, ("kv", "vk"))
+    checks.one_of("state_layout", state_layout, validate.STATE_LAYOUTS)
     inputs = (
         as_tensor("q", q),
         as_tensor("k", k),
@@ -165,18 +165,8 @@ def _check(
     device = checks.common_device(
         {"q": q, "k": k, "v": v, "g": g, "beta": beta, "out": out, "cu_seqlens": offsets, **states}
     )
-    checks.floating("q", q)
-    batch, tokens, key_heads, key_size = checks.rank("q", q, "B,T,Hk,K")
-    heads, value_size = checks.rank("v", v, "B,T,Hv,V")[2:]
-    checks.dtype("k", k, q.dtype)
-    checks.dtype("v", v, q.dtype)
-    checks.shape("k", k, "B,T,Hk,K", q.shape)
-    checks.shape("v", v, "B,T,Hv,V", (batch, tokens, heads, value_size))
-    validate.token_count("q", tokens)
-    validate.head_size("q", key_size)
-    validate.head_size("v", value_size)
-    validate.head_counts("v", key_heads, heads)
-    validate.gates(g, beta, "B,T,Hv", v.shape[:3])
+    validate.sequences(q, k, v, g, beta)
+    key_size, (batch, _, heads, value_size) = q.shape[3], v.shape
 
     sequences = batch if offsets is None else _count_sequences(offsets, batch)
     swapped = options.state_layout == "vk"
@@ -201,7 +191,7 @@ def _check(
     if device is None:
         return _Checked(None, out, state, None)
     algorithm = configs.resolve(
-        options.algorithm, device.arch, q.dtype, key_size, value_size, options.precision
+        options.algorithm, device.arch, q.dtype, value_size, options.precision
     )
     kv_in, kv_out = (
         x.transposed(0, 1, 3, 2) if x and swapped else x

@@ -74,10 +74,8 @@ def gdn_recurrence(
         out, out16: arrays to receive y and y16.
     """
     validate.options(head_map, precision, algorithm)
-    checks.one_of("gate", gate, ("sigmoid", "silu"))
-    eps = checks.finite_number("eps", eps)
-    if eps < 0:
-        raise ValueError(f"eps: expected a number of at least 0, got {eps}")
+    checks.one_of("gate", gate, validate.GATES)
+    eps = validate.epsilon(eps)
     arrays = {"state": state, "h": h, "g": g, "beta": beta, "z": z, "gamma": gamma}
     inputs = {name: as_tensor(name, array) for name, array in arrays.items()}
     y = None if out is None else as_tensor("out", out)
@@ -119,7 +117,7 @@ class _Kernels:
     def __init__(self, device: Device, x: _Layouts, options: _Options, key_heads: int) -> None:
         tokens, heads, size = x.z.shape
         algorithm = configs.resolve(
-            options.algorithm, device.arch, x.h.dtype, size, size, options.precision
+            options.algorithm, device.arch, x.h.dtype, size, options.precision
         )
         self.device = device
         self._raw_in_y16 = algorithm == "chunk_mma"

@@ -10,6 +10,8 @@ from dragonrt.runtime.arrays import Layout, Shape
 from dragonrt.runtime.dtypes import INT64
 
 HEAD_MAPS = ("grouped", "cyclic")
+STATE_LAYOUTS = ("kv", "vk")
+GATES = ("sigmoid", "silu")
 _CHOICES = ("auto", *ALGORITHMS)
 _MAX_TOKENS = 2**31 - 256  # kernels count a sequence's tokens in 32 bits
 
@@ -18,6 +20,27 @@ def options(head_map: str, precision: str, algorithm: str) -> None:
     checks.one_of("head_map", head_map, HEAD_MAPS)
     checks.one_of("precision", precision, checks.PRECISIONS)
     checks.one_of("algorithm", algorithm, _CHOICES)
+
+
+def epsilon(eps: float) -> float:
+    if (eps := checks.finite_number("eps", eps)) < 0:
+        raise ValueError(f"eps: expected a number of at least 0, got {eps}")
+    return eps
+
+
+def sequences(q: Layout, k: Layout, v: Layout, g: Layout, beta: Layout) -> None:
+    checks.floating("q", q)
+    batch, tokens, key_heads, key_size = checks.rank("q", q, "B,T,Hk,K")
+    heads, value_size = checks.rank("v", v, "B,T,Hv,V")[2:]
+    checks.dtype("k", k, q.dtype)
+    checks.dtype("v", v, q.dtype)
+    checks.shape("k", k, "B,T,Hk,K", q.shape)
+    checks.shape("v", v, "B,T,Hv,V", (batch, tokens, heads, value_size))
+    token_count("q", tokens)
+    head_size("q", key_size)
+    head_size("v", value_size)
+    head_counts("v", key_heads, heads)
+    gates(g, beta, "B,T,Hv", v.shape[:3])
 
 
 def head_size(name: str, size: int) -> None:

@@ -18,7 +18,7 @@ from dragonrt.ops.lowbit.weights import (
     take_decoder_weight,
     take_lowrank_weight,
 )
-from dragonrt.ops.matmul.product import SplitProduct
+from dragonrt.ops.matmul.product import MAX_SIZE, SplitProduct
 from dragonrt.reference import lowbit as reference
 from dragonrt.runtime.arrays import Array, Layout, Tensor, as_tensor, dense_layout
 from dragonrt.runtime.device import Stream, cached_plan
@@ -75,7 +75,8 @@ def decoder_tail(
     """
     checks.one_of("algorithm", algorithm, ALGORITHMS)
     left = take_quantized("y", y)
-    weight = take_decoder_weight(u, checks.rank("y", left[0].layout, "B,H,T,L")[1])
+    heads = checks.integer("y's heads", checks.rank("y", left[0].layout, "B,H,T,L")[1], 1, MAX_SIZE)
+    weight = take_decoder_weight(u, heads)
     return _run(DECODER, left, weight, algorithm, out, out_dtype, stream)
 
 
@@ -141,6 +142,9 @@ def _run(
     )
     if result is not None:
         checks.apart("out", result, dict(zip(kind.names, (a, b), strict=True)))
+        checks.apart(
+            "out", result, {"a scale": a_scale.tensor, "the weight's scale": b_scale.tensor}
+        )
 
     if layout.device is None or product is None:
         checks.writeable("out", result)

@@ -45,7 +45,7 @@ def lowrank_grad_input(
     """w.scale * sum_l grad w as float32 [B,input_heads,T,E], summed over heads if that is 1.
 
     grad is [B,H,T,L] and w [H,E,L]. `precision="fast"` rounds a float32 gradient to 16 bits of
-    mantissa, with its whole range. `algorithm` is "auto", "fma" or "mma".
+    mantissa, with bfloat16's range. `algorithm` is "auto", "fma" or "mma".
     """
     gradient, (codes, scale) = _take_gradient(grad, "B,H,T,L"), take_lowrank_weight(w)
     (batch, _, tokens, _), (heads, size, latent) = gradient.layout.shape, codes.layout.shape

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterable
 
 from dragonrt.ops import checks
 from dragonrt.ops.flat import Flat
@@ -52,6 +53,8 @@ def unpack_state(packed: PackedState, *, stream: Stream = None) -> Array:
     if not isinstance(packed, tuple) or len(packed) != 4:
         raise TypeError(f"packed: expected a PackedState, got {type(packed).__name__}")
     codes, scales = as_tensor("packed.codes", packed[0]), as_tensor("packed.scales", packed[1])
+    if not isinstance(packed[2], Iterable):
+        raise TypeError(f"packed.shape: expected a tuple of sizes, got {packed[2]!r}")
     shape = tuple(checks.integer("packed.shape", n, 0, _LONGEST_BLOCK) for n in packed[2])
     block = checks.integer("packed.block", packed[3], 1, _LONGEST_BLOCK)
     device = checks.common_device({"packed.codes": codes.layout, "packed.scales": scales.layout})

@@ -9,14 +9,14 @@ from dragonrt.ops.lowbit.configs import Relayout
 from dragonrt.ops.lowbit.operands import Quantized, Scale, take_quantized
 from dragonrt.ops.matmul.product import MAX_SIZE
 from dragonrt.ops.sizes import ceil_div, round_up
-from dragonrt.runtime.arrays import ALIGNMENT, Array, Layout, Tensor, dense_layout
+from dragonrt.runtime.arrays import ALIGNMENT, Layout, Tensor, dense_layout
 from dragonrt.runtime.device import Device, Stream
 from dragonrt.runtime.dtypes import INT8
 
 
 @dataclass(frozen=True, eq=False)
 class PreparedWeight:
-    """A copy of a weight's codes, laid out for the kernels. Opaque, and not for storing."""
+    """A copy of a weight, laid out for the kernels. Opaque, and not for storing."""
 
     kind: str
     _quantized: Quantized = field(repr=False)  # [head, term, column], with dense terms
@@ -98,12 +98,11 @@ def _opened(name: str, weight: Any, kind: str) -> Any:
 def _prepare(kind: str, weight: Weight, stream: Stream) -> PreparedWeight:
     codes, scale = weight
     device, terms = codes.layout.device, codes.layout.shape[1]
-    turned: Array
     if device is None:
         turned = codes.array.swapaxes(1, 2).copy()
-    else:
-        copier = TermsDense(device, codes.layout)
-        with device.on(stream) as handle:
-            turned = copier.enqueue(handle, codes.address).array[:, :, :terms]
-    kept_scale = scale.tensor.array if scale.tensor else scale.value
+        return PreparedWeight(kind, Quantized(turned.swapaxes(1, 2), scale.on_host()))
+    copier = TermsDense(device, codes.layout)
+    with device.on(stream) as handle:
+        turned = copier.enqueue(handle, codes.address).array[:, :, :terms]
+        kept_scale = scale.tensor.array.copy() if scale.tensor else scale.value
     return PreparedWeight(kind, Quantized(turned.swapaxes(1, 2), kept_scale))

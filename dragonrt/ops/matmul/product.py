@@ -10,7 +10,7 @@ from dragonrt.runtime.arrays import ALIGNMENT, Layout, dense_layout
 from dragonrt.runtime.device import Device, TensorMapShape
 from dragonrt.runtime.dtypes import FLOAT32, INT8, INT32
 
-MAX_SIZE = 2**31 - 1024  # kernels count rows, columns, terms and tiles in 32 bits
+MAX_SIZE = 2**31 - 4096  # kernels count rows, columns, terms and tiles in 32 bits
 
 _CALL = struct.Struct("=Q5qQ5qQ5q8i")
 _ADD_CALL = struct.Struct("=Q5qQ4q5i4x")

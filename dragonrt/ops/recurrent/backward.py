@@ -25,7 +25,7 @@ from dragonrt.ops.recurrent.steps import (
     token_shifts,
 )
 from dragonrt.ops.script import Ref, any_floats, wide
-from dragonrt.runtime.dtypes import FLOAT32
+from dragonrt.runtime.dtypes import FLOAT16, FLOAT32
 
 
 class Arrays(NamedTuple):
@@ -43,7 +43,8 @@ class Arrays(NamedTuple):
 def script(setting: Setting, x: Arrays) -> Steps:
     (batch, heads, tokens, channels), columns = x.query.shape, x.value.shape[3]
     steps, state_shape = Steps(setting), (batch, heads, channels, columns)
-    pieces = list(chunks(tokens, chunk_length(tokens, channels, columns))) if batch else []
+    length = chunk_length(tokens, channels, columns)
+    pieces = list(chunks(tokens, length)) if batch else []
     slots = None
     if x.decay_gradient:
         slots = steps.scratch(FLOAT32, batch, heads, SlopeTotal.slots)
@@ -62,7 +63,8 @@ def script(setting: Setting, x: Arrays) -> Steps:
     @functools.cache
     def backward(size: int, rho: Ref | None, after: Ref | None, before: Ref | None) -> Steps:
         rows = [first_tokens(array, size, heads) for array in x[:4]]
-        inner, value_gradient = Steps(setting, steps), first_tokens(x.value_gradient, size)
+        like = backward(length, rho, after, before) if size < length < tokens else None
+        inner, value_gradient = Steps(setting, steps, like), first_tokens(x.value_gradient, size)
         _chunk(inner, Arrays._make((*rows, value_gradient, rho, after, before, None)), slots)
         return inner
 
@@ -90,21 +92,25 @@ def _chunk(steps: Steps, x: Arrays, slots: Ref | None) -> None:
     query, value, grad, tokens = x.query, x.value, x.grad_context, x.query.shape[2]
     if tokens:
         weights, mixing = steps.mask(query, steps.parts(grad, value, lower=True), slots)
-        steps.multiply(mixing, query.turned(), x.query_gradient)
-        if x.grad_rho:
-            later = steps.operand(x.grad_rho)
-            steps.multiply(steps.operand(value, to_end(tokens)), later, x.query_gradient, add=True)
-            sent = steps.parts(query, later.turned())
-            steps.weigh(sent, x.value_gradient, to_end(tokens))
-            if slots:
-                steps.slope(sent, value, to_end(tokens), slots)
-        steps.multiply(weights.turned(), grad.turned(), x.value_gradient, add=bool(x.grad_rho))
-        if x.rho:
-            rho = steps.operand(x.rho)
-            steps.multiply(steps.operand(grad, FROM_START), rho, x.query_gradient, add=True)
-            if slots:
-                steps.slope(steps.parts(query, rho.turned()), grad, FROM_START, slots)
-                if x.grad_rho:
-                    steps.slope(x.grad_rho, rho, Ramp(tokens), slots)
+        rho, later = (steps.operand(state) if state else None for state in (x.rho, x.grad_rho))
+        # This one is large, so it is widened only where a term might pass the type's range.
+        wide = steps.setting.element == FLOAT16 and bool(rho or later)
+        with steps.summed(x.query_gradient, wide=wide) as total:
+            steps.multiply(mixing, query.turned(), total)
+            if later:
+                steps.multiply(steps.operand(value, to_end(tokens)), later, total, add=True)
+            if rho:
+                steps.multiply(steps.operand(grad, FROM_START), rho, total, add=True)
+        with steps.summed(x.value_gradient, wide=bool(later)) as total:
+            if later:
+                sent = steps.parts(query, later.turned())
+                steps.weigh(sent, total, to_end(tokens))
+                if slots:
+                    steps.slope(sent, value, to_end(tokens), slots)
+            steps.multiply(weights.turned(), grad.turned(), total, add=bool(later))
+        if rho and slots:
+            steps.slope(steps.parts(query, rho.turned()), grad, FROM_START, slots)
+            if x.grad_rho:
+                steps.slope(x.grad_rho, rho, Ramp(tokens), slots)
     if x.rho_gradient:
         steps.advance(x.grad_rho, x.rho_gradient, query, grad, FROM_START)

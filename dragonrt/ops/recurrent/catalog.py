@@ -13,9 +13,11 @@ from dragonrt.runtime.device import KernelConfig
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
 
-def _script(
+def script(
     arch: Arch, element: DType, tokens: int, gradients: bool = False, columns: int = 256
 ) -> Script:
+    """For BDH's sizes, with a state in and out."""
+
     def array(dtype: DType, *shape: int) -> Ref:
         return Ref("any", dense_layout(None, shape, dtype))
 
@@ -29,21 +31,21 @@ def _script(
 
 
 def kernels(arch: Arch) -> Iterator[KernelConfig]:
-    yield from _script(arch, FLOAT32, 1).configs
-    yield from _script(arch, FLOAT16, 1, columns=255).configs
-    yield from _script(arch, FLOAT32, 128).configs
-    yield from _script(arch, BFLOAT16, 128).configs
-    yield from _script(arch, BFLOAT16, 512, gradients=True).configs
+    yield from script(arch, FLOAT32, 1).configs
+    yield from script(arch, FLOAT16, 1, columns=255).configs
+    yield from script(arch, FLOAT32, 128).configs
+    yield from script(arch, BFLOAT16, 128).configs
+    yield from script(arch, BFLOAT16, 512, gradients=True).configs
     if arch.features["wgmma"]:  # elsewhere the forward pass has shown float32's products
-        yield from _script(arch, FLOAT32, 512, gradients=True).configs
+        yield from script(arch, FLOAT32, 512, gradients=True).configs
 
 
 def choices(arch: Arch) -> dict[str, str]:
     calls = {
-        "recurrent_attention: one token": _script(arch, FLOAT32, 1),
-        "recurrent_attention: float32": _script(arch, FLOAT32, 512),
-        "recurrent_attention: bfloat16": _script(arch, BFLOAT16, 512),
-        "recurrent_attention_backward: float32": _script(arch, FLOAT32, 512, gradients=True),
-        "recurrent_attention_backward: bfloat16": _script(arch, BFLOAT16, 512, gradients=True),
+        "recurrent_attention: one token": script(arch, FLOAT32, 1),
+        "recurrent_attention: float32": script(arch, FLOAT32, 512),
+        "recurrent_attention: bfloat16": script(arch, BFLOAT16, 512),
+        "recurrent_attention_backward: float32": script(arch, FLOAT32, 512, gradients=True),
+        "recurrent_attention_backward: bfloat16": script(arch, BFLOAT16, 512, gradients=True),
     }
-    return {call: next(iter(script.configs)).name for call, script in calls.items()}
+    return {call: next(iter(steps.configs)).name for call, steps in calls.items()}

@@ -33,7 +33,8 @@ def script(setting: Setting, x: Arrays) -> Steps:
     @functools.cache
     def chunk(size: int, before: Ref | None, after: Ref | None) -> Steps:
         rows = (first_tokens(array, size, heads) for array in x[:3])
-        return _chunk(steps, sweep, Arrays._make((*rows, before, after)))
+        like = chunk(length, before, after) if size < length < tokens else None
+        return _chunk(Steps(setting, steps, like), sweep, Arrays._make((*rows, before, after)))
 
     for start, size in chunks(tokens, length):
         before = carried if start else x.state_in
@@ -60,17 +61,18 @@ def _sweep_kernel(setting: Setting, x: Arrays) -> Sweep | None:
     return FusedChunk(setting.element, setting.planes) if pays else None
 
 
-def _chunk(outer: Steps, sweep: Sweep | None, x: Arrays) -> Steps:
-    steps, tokens = Steps(outer.setting, outer), x.query.shape[2]
+def _chunk(steps: Steps, sweep: Sweep | None, x: Arrays) -> Steps:
+    tokens = x.query.shape[2]
     if sweep:
         launch_sweep(steps, steps.setting, (sweep, Finish(sweep.element)), x)
         return steps
     if tokens:
         (weights,) = steps.mask(x.query)
-        if x.state_in:
-            recalled = steps.parts(x.query, steps.operand(x.state_in).turned())
-            steps.weigh(recalled, x.context, FROM_START)
-        steps.multiply(weights, x.value.turned(), x.context, add=x.state_in is not None)
+        with steps.summed(x.context, wide=bool(x.state_in)) as context:
+            if x.state_in:
+                recalled = steps.parts(x.query, steps.operand(x.state_in).turned())
+                steps.weigh(recalled, context, FROM_START)
+            steps.multiply(weights, x.value.turned(), context, add=bool(x.state_in))
     if x.state_out:
         steps.advance(x.state_in, x.state_out, x.query, x.value, to_end(tokens))
     return steps

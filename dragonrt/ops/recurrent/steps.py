@@ -6,13 +6,15 @@ Every array is a batch of matrices, [B,H,rows,columns].
 import math
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from dragonrt.ops.matmul import choose
-from dragonrt.ops.matmul.configs import GRAM, Tiled, Types
+from dragonrt.ops.matmul.configs import GRAM, Access, Loaded, Tiled, Types
 from dragonrt.ops.matmul.product import Product
 from dragonrt.ops.recurrent.configs import Mask, Slope, Weigh
 from dragonrt.ops.script import (
+    SCRATCH,
     Addresses,
     Field,
     Moves,
@@ -84,8 +86,13 @@ def token_shifts(start: int, *arrays: Ref) -> Moves:
 
 
 class Steps(Script):
-    def __init__(self, setting: Setting, outer: Script | None = None) -> None:
+    def __init__(
+        self, setting: Setting, outer: Script | None = None, like: "Steps | None" = None
+    ) -> None:
+        """A short chunk takes the kernels of the whole one that it is `like`."""
         super().__init__(outer)
+        self.products: list[Tiled] = []
+        self._like = like
         self.setting = setting
         self.decay = any_floats(setting.decay)
         self._operands: dict[tuple[Ref, Ramp], Ref] = {}
@@ -114,6 +121,16 @@ class Steps(Script):
         """out (+)= a b^T, summed over heads that out lacks."""
         self._multiply(a, b, out, "matmul::Blend", struct.pack("=2f", 1, add))
 
+    @contextmanager
+    def summed(self, out: Ref, *, wide: bool) -> Iterator[Ref]:
+        """Where to add up out's terms. With `wide`, that is in float32, to be rounded once."""
+        if wide and out.layout.dtype != FLOAT32:
+            total = self.scratch(FLOAT32, *out.shape)
+            yield total
+            self.weigh(total, out)
+        else:
+            yield out
+
     def advance(self, before: Ref | None, after: Ref, query: Ref, rows: Ref, ramp: Ramp) -> None:
         """after = d^n before + query^T (weighed rows). The two states may be one."""
         tokens = query.shape[2]
@@ -133,6 +150,7 @@ class Steps(Script):
         config: Tiled = GRAM
         if not (lower and a == b and choose.gram_serves(self.setting.target, x.a)):
             config = self._kernel(x, dtype, "matmul::KeepLower" if lower else "matmul::Keep")
+        config = self._settle(config, x, (a, b))
         splits = self._split_count(config, x)
         rows, columns = (round_up(m.shape[2], Mask.side if lower else 1) for m in (a, b))
         parts = self.scratch(dtype, splits, *a.shape[:2], rows, columns)
@@ -162,7 +180,7 @@ class Steps(Script):
 
     def _multiply(self, a: Ref, b: Ref, out: Ref, epilogue: str, *fields: Field) -> None:
         x = _operands(a, b, summed=out.shape[1] < a.shape[1])
-        config = self._kernel(x, out.layout.dtype, epilogue)
+        config = self._settle(self._kernel(x, out.layout.dtype, epilogue), x, (a, b))
         self._product(config, x, (a, b, out.shaped(1, *out.shape)), *fields)
 
     def _kernel(self, x: choose.Operands, output: DType, epilogue: str) -> Tiled:
@@ -173,6 +191,17 @@ class Steps(Script):
         if target.arch.features["mma"]:
             return choose.tensor_core_kernel(target, types, x)
         return choose.multiply_add_kernel(target, types, x)
+
+    def _settle(self, own: Tiled, x: choose.Operands, arrays: tuple[Ref, Ref]) -> Tiled:
+        config = self._like.products[len(self.products)] if self._like else own
+        if isinstance(config, Loaded):
+            # A vector may reach past the last token, which only scratch arrays pad with zeros.
+            accesses = config.left_access, config.right_access
+            for access, operand, array in zip(accesses, (x.a, x.b), arrays, strict=True):
+                if access == Access.VECTORS != choose.access(operand) and array.name != SCRATCH:
+                    config = own
+        self.products.append(config)
+        return config
 
     def _split_count(self, config: Tiled, x: choose.Operands) -> int:
         """What accuracy needs or, if that leaves much of the last wave idle, a few more."""

@@ -18,7 +18,7 @@ from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 def kernels(arch: Arch) -> Iterator[KernelConfig]:
     yield from (Token(FLOAT32, whole=True), Token(BFLOAT16, whole=False), TokenFinish(FLOAT32))
-    for problem in ((BFLOAT16, 128, True), (FLOAT32, 256, True), (FLOAT16, 40, False)):
+    for problem in ((BFLOAT16, 128, True), (FLOAT32, 256, True, True), (FLOAT16, 40, False)):
         for kind in (Forward, Recall, Reverse):
             config = configure(kind, arch, *problem)
             yield from (config, Combine(config.element, config.part))

@@ -91,9 +91,15 @@ def most_columns(kind: type[Sweep], arch: Arch) -> int:
     return kind.most_patches * (32 if fits else 16)
 
 
-def configure(kind: type[Kind], arch: Arch, element: DType, columns: int, whole: bool) -> Kind:
-    # The gradients are differences of nearly equal sums, so even bfloat16 needs two planes there.
-    planes = 1 if kind is Forward and element == BFLOAT16 and arch.features["mma"] else 2
+def configure(
+    kind: type[Kind], arch: Arch, element: DType, columns: int, whole: bool, exact: bool = False
+) -> Kind:
+    """`exact` asks for float32's accuracy."""
+    planes = 2
+    if arch.features["mma"]:
+        # The gradients are differences of nearly equal sums, so they need a plane more.
+        planes = 1 if element == BFLOAT16 else 2
+        planes += kind is not Forward and (exact or element == BFLOAT16)
     part = BFLOAT16 if element == BFLOAT16 else FLOAT32
     patches = ceil_div(min(columns, most_columns(kind, arch)), 32)
     config = kind(element, part, planes, patches, _MOST_CHUNKS, whole)

@@ -8,7 +8,7 @@ from typing import Any
 
 from dragonrt.ops.matmul.choose import Target
 from dragonrt.ops.recurrent import sweep
-from dragonrt.ops.recurrent.steps import Setting
+from dragonrt.ops.recurrent.steps import Setting, Steps
 from dragonrt.ops.rwkv8.configs import (
     CHUNK,
     SLAB,
@@ -23,7 +23,7 @@ from dragonrt.ops.rwkv8.configs import (
     configure,
     most_columns,
 )
-from dragonrt.ops.script import Field, Pointer, Ref, Script, any_floats, view, wide
+from dragonrt.ops.script import Field, Pointer, Ref, Script, any_floats, view
 from dragonrt.ops.sizes import ceil_div
 from dragonrt.runtime.dtypes import FLOAT32
 
@@ -40,6 +40,7 @@ _WITH_COLUMNS = (
     "rho_gradient",
 )
 _RECALLED = (CHUNK + 2) * SLAB  # floats in rwkv8::Recalled
+_MOST_SUMMANDS = 16
 _BLOCKS_TO_FILL = 2  # for each multiprocessor
 
 
@@ -60,28 +61,22 @@ def forward(target: Target, arrays: Arrays) -> Script:
     return whole_call
 
 
-def backward(target: Target, arrays: Arrays) -> Script:
+def backward(target: Target, arrays: Arrays, exact: bool) -> Script:
     whole_call, (batch, heads, tokens, channels) = Script(), arrays["query"].shape
     decay_parts = whole_call.scratch(FLOAT32, batch, heads, channels)
     for x, first, last in _passes(arrays, most_columns(Reverse, target.arch)):
         script, chunks = _Pass(target, x, whole_call), ceil_div(tokens, CHUNK)
-        recalled = Pointer(
-            script.scratch(FLOAT32, batch * heads * chunks * script.slabs, _RECALLED)
-        )
-        grad, config = x["grad_context"], script.configure(Reverse)
-        script.sweep(script.configure(Recall), script.slabs, grad, recalled)
-        parts = script.parts(config)
+        recalled = script.scratch(FLOAT32, batch, heads, chunks, script.slabs, _RECALLED)
+        grad, config = x["grad_context"], script.configure(Reverse, exact)
+        script.sweep(script.configure(Recall, exact), script.slabs, grad, Pointer(recalled))
+        summands, parts = script.total(recalled), script.parts(config)
+        gradients = view(x["grad_rho"], 4), view(x["grad_rho_norm"] if first else None, 3)
         script.sweep(
             config,
             parts.shape[0],
-            *(
-                grad,
-                recalled,
-                view(x["grad_rho"], 4),
-                view(x["grad_rho_norm"] if first else None, 3),
-            ),
+            *(grad, Pointer(recalled), *gradients),
             *(x["query_gradient"], parts, view(x["rho_gradient"], 4)),
-            *(view(x["rho_norm_gradient"], 3), decay_parts, wide(not first)),
+            *(view(x["rho_norm_gradient"], 3), decay_parts, not first, summands),
         )
         script.combine(config, parts, None, x["value_gradient"], decay_parts if last else None)
         whole_call.include(script, {})
@@ -120,10 +115,22 @@ class _Pass(Script):
         self._columns = x["value"].shape[3]
         self.slabs: int = ceil_div(self._channels, SLAB)
 
-    def configure(self, kind: type[Kind]) -> Kind:
+    def configure(self, kind: type[Kind], exact: bool = False) -> Kind:
         rows = [x.layout for name in ("value", "grad_context") if (x := self._x[name])]
         whole = self._columns % 8 == 0 and all(layout.tileable for layout in rows)
-        return configure(kind, self._target.arch, rows[0].dtype, self._columns, whole)
+        return configure(kind, self._target.arch, rows[0].dtype, self._columns, whole, exact)
+
+    def total(self, recalled: Ref) -> int:
+        """The slabs whose `sums` every slab must add up. If they are many, the first gets all."""
+        if self.slabs <= _MOST_SUMMANDS:
+            return self.slabs
+        by_slab = recalled.layout.transposed(3, 0, 1, 2, 4)
+        shape, offset = (*by_slab.shape[:4], 2 * CHUNK), 4 * (_RECALLED - 2 * CHUNK)
+        sums = Ref(recalled.name, by_slab.view(shape, by_slab.strides), recalled.offset + offset)
+        steps = Steps(Setting(self._target, FLOAT32, True, None), self)
+        steps.weigh(sums, sums._replace(layout=by_slab.view(shape[1:], by_slab.strides[1:])))
+        self.include(steps, {})
+        return 1
 
     def parts(self, config: Sweep) -> Ref:
         """One for each block of a head: enough to fill the card, within the scratch allowed."""
@@ -160,15 +167,10 @@ class _Pass(Script):
         config, (batch, heads, tokens, columns) = Combine(source.element, source.part), out.shape
         row_blocks = ceil_div(batch * heads * tokens * ceil_div(columns, 8), config.threads)
         decay_blocks = self._heads * ceil_div(self._channels, config.threads) if decay_parts else 0
+        decay_fields = view(decay_parts, 3), *any_floats(self._x["decay_gradient"])
         self.launch(
             config,
             row_blocks + decay_blocks,
-            *(
-                parts,
-                view(totals, 4),
-                out,
-                view(decay_parts, 3),
-                *any_floats(self._x["decay_gradient"]),
-            ),
+            *(parts, view(totals, 4), out, *decay_fields),
             *(parts.shape[0], self._heads // heads, *out.shape, self._channels, row_blocks),
         )

@@ -1,6 +1,7 @@
 """`dragonrt.rwkv8` and its backward pass."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from dragonrt.ops import checks
@@ -12,6 +13,7 @@ from dragonrt.ops.script import Script, refs
 from dragonrt.reference import rwkv8 as reference
 from dragonrt.runtime.arrays import Array, Layout
 from dragonrt.runtime.device import Device, Stream, cached_plan
+from dragonrt.runtime.dtypes import FLOAT32
 
 _INPUTS = "query", "value", "decay", "rho", "rho_norm"
 
@@ -56,7 +58,7 @@ def rwkv8(
         value: [B,1 or H,T,E], of the same type. The context is [B,H,T,E].
         decay: [H,L] or [1,H,L], factors from 0 to 1.
         rho, rho_norm: float32 [B,H,L,E] and [B,H,L]; zeros by default.
-        precision: "highest" or "fast", which run the same kernels today.
+        precision: "highest" or "fast", which differ in the backward pass alone.
         return_state: if false, the final states are not written, and are None.
         out, rho_out, rho_norm_out: arrays to write to. The last two may be the incoming states.
         stream: CuPy's current stream by default. The call only enqueues.
@@ -101,7 +103,7 @@ def rwkv8_backward(
         grad_rho=grad_rho,
         grad_rho_norm=grad_rho_norm,
     )
-    plan = _plan_backward(layouts_of(tensors))
+    plan = _plan_backward(layouts_of(tensors), precision)
     return Rwkv8Gradients(*plan.execute(tensors, stream, _backward_on_host))
 
 
@@ -140,10 +142,12 @@ def _plan_forward(named: NamedLayouts, return_state: bool) -> Plan:
 
 
 @cached_plan
-def _plan_backward(named: NamedLayouts) -> Plan:
+def _plan_backward(named: NamedLayouts, precision: str) -> Plan:
     layouts = dict(named)
     problem = _check(layouts)
-    return _plan(problem.device, layouts, problem.gradients(layouts, _INPUTS), launches.backward)
+    exact = layouts["query"].dtype == FLOAT32 and precision == "highest"
+    write = partial(launches.backward, exact=exact)
+    return _plan(problem.device, layouts, problem.gradients(layouts, _INPUTS), write)
 
 
 def _forward_on_host(arrays: Mapping[str, Array]) -> tuple[Array, ...]:

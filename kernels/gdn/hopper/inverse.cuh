@@ -5,18 +5,9 @@
 // power series I + N + N^2 + ... is shorter, but its terms reach 1e18 on a repeated key.
 #pragma once
 
-#include "common/fragment.cuh"
-#include "ptx/matrix.cuh"
-#include "ptx/mma.cuh"
+#include "gdn/chunk.cuh"
 
 namespace gdn::hopper {
-
-using common::Accumulator;
-using common::fragment_column;
-using common::fragment_row;
-using common::make_block;
-using common::Operand;
-using common::round_block;
 
 // What the warps exchange: N's blocks below the diagonal, and T's blocks on it.
 struct TriangleBlocks {
@@ -31,29 +22,6 @@ struct TriangleBlocks {
  private:
   DEVICE void* row(int i, int j) { return &rows[i * (i + 1) / 2 + j][common::lane()]; }
 };
-
-// Whether an element couples the two halves of a diagonal square of size 2 << level.
-DEVICE bool couples(int element, int level) {
-  return (fragment_row(element) ^ fragment_column(element)) >> level == 1;
-}
-
-// Inverts a diagonal block by doubling: with X the inverse of the squares of one size and C what
-// couples them in pairs, X + X C X is the inverse of the next size. `n` is zero above the
-// diagonal; the diagonal itself is ignored.
-DEVICE Accumulator invert_diagonal_block(const Accumulator& n) {
-  Accumulator inverse = make_block([&](int e) {
-    return fragment_row(e) == fragment_column(e) ? 1.f : couples(e, 0) ? n.value[e] : 0.f;
-  });
-#pragma unroll
-  for (int level = 1; level < 4; ++level) {
-    const Operand coupling = ptx::transpose_matrices(
-        round_block<Half>(make_block([&](int e) { return couples(e, level) ? n.value[e] : 0.f; })));
-    const Operand x = round_block<Half>(inverse);
-    inverse = ptx::mma<Half>(round_block<Half>(ptx::mma<Half>(x, coupling)),
-                             ptx::transpose_matrices(x), inverse);
-  }
-  return inverse;
-}
 
 // Solves T (I - N) = I for one block row, from the diagonal leftwards:
 //     T[w][j] = (sum_{m > j} T[w][m] N[m][j]) T[j][j]

@@ -28,9 +28,7 @@ DEVICE void compute_norms(Shared& shared, Stage& stage, int thread) {
     }
   }
   const float sum = (squares[0] + squares[1]) + (squares[2] + squares[3]);
-  // A row of zeros needs no scale, and its scale of 1000 could overflow a Half operand.
-  (thread < kChunk ? shared.key_scale : shared.query_scale)[t] =
-      sum == 0.f ? 0.f : inverse_norm(sum);
+  (thread < kChunk ? shared.key_scale : shared.query_scale)[t] = row_scale(sum);
 }
 
 template <class Config>

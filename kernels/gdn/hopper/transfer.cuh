@@ -62,13 +62,6 @@ DEVICE void move_values(const Job<Config>& job, Shared& shared, const ptx::Tenso
   }
 }
 
-// A reset counts as a decay of 2^-128, which exp2 flushes to zero. Unclamped, it would swallow the
-// small gates after it in the running sum. A NaN passes.
-DEVICE float clamped_log2(float gate) {
-  constexpr float kLog2E = 1.44269504f, kLowest = -128.f;
-  return gate * kLog2E < kLowest ? kLowest : gate * kLog2E;
-}
-
 // Lane l takes tokens 2l and 2l + 1. Those past the end get g = 0 and beta = 0.
 template <class Config>
 DEVICE void load_gates(const Job<Config>& job, Shared& shared) {

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 from dragonrt.bench.dragon_inputs import ATTENTION, Shape, sawtooth
+from dragonrt.ops.recurrent import catalog
+from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tests import views
 from tests.backends import on_executor
 from tests.comparisons import more
-from tests.ops.dragon.cases import both_ways, check, without
+from tests.ops.dragon.cases import both_ways, check, run, without
 
 ONE_TOKEN = Shape(2, 2, 1, 300, 72)
 FUSED = Shape(1, 2, 150, 200, 136)
@@ -103,3 +106,32 @@ def test_the_state_is_passed_over_once(executor, monkeypatch, shape, kernels):
     executor.launched.clear()
     check(on_executor(executor), ATTENTION, ATTENTION.random(np, shape))
     assert {name for name, _ in executor.launched} == kernels
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, more(FLOAT16)], ids=str)
+def test_the_state_and_the_chunk_cancel_in_float32(anywhere, dtype):
+    x = {
+        name: np.zeros_like(y)
+        for name, y in ATTENTION.random(np, Shape(1, 1, 2, 7, 8, dtype)).items()
+    }
+    x["query"][..., :2], x["value"][...], x["rho"][:, :, 0], x["rho"][:, :, 1] = 1, -2048, 4096, 2
+    assert (run(anywhere, ATTENTION, without(x, "decay"))["context"][:, :, 1] == 2).all()
+
+
+@both_ways
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+def test_new_lengths_need_no_new_kernel(arch, dtype, backward):
+    first, *later = (
+        catalog.script(Arch(arch), dtype, t, backward) for t in (1024, 1025, 1100, 512)
+    )
+    assert all(script.configs.keys() <= first.configs.keys() for script in later)
+
+
+@pytest.mark.more
+@pytest.mark.older_architectures
+@both_ways
+@pytest.mark.parametrize("view", [views.dense, views.transposed])
+def test_a_last_chunk_of_one_token(backend, backward, view):
+    x = ATTENTION.random(np, Shape(8, 1, 65, 72, 40, BFLOAT16))
+    check(backend, ATTENTION, x, backward, view, **({} if backward else {"return_state": False}))

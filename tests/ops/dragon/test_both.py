@@ -54,6 +54,7 @@ def test_a_state_carried_in_place_across_any_cuts(anywhere, recurrence, cuts):
         views.every_second,
         views.from_element_one,
         views.reversed_second_axis,
+        views.reversed_last_axis,
         views.padded_rows,
     ],
 )

@@ -1,5 +1,7 @@
 """Recurrent attention and RWKV-8 at full sizes, in graphs and on streams."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import dragonrt
@@ -117,3 +119,21 @@ def test_scratch_is_within_twice_the_arrays(cupy, recurrence, shape, backward):
         returned = sum(y.nbytes for y in recurrence.call(x, backward).values())
     given = sum(y.nbytes for name, y in x.items() if backward or name in recurrence.inputs)
     assert pool.total_bytes() - returned <= 2 * (given + returned)
+
+
+@both
+@both_ways
+def test_two_threads_on_two_streams_share_no_scratch(cupy, recurrence, backward):
+    cases = [recurrence.random(cupy, Shape(2, 2, 150, 72, 40), seed) for seed in range(2)]
+    alone = [recurrence.call(x, backward) for x in cases]
+    cupy.cuda.Device().synchronize()
+
+    def work(x):
+        stream = cupy.cuda.Stream(non_blocking=True)
+        results = [recurrence.call(x, backward, stream=stream) for _ in range(20)]
+        stream.synchronize()
+        return results
+
+    with ThreadPoolExecutor(2) as pool:
+        for results, expected in zip(pool.map(work, cases), alone, strict=True):
+            assert all((x[name] == expected[name]).all() for x in results for name in x)

@@ -5,6 +5,7 @@ import pytest
 
 from dragonrt.bench.dragon_inputs import RWKV8, Shape
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
+from tests import views
 from tests.comparisons import assert_same_bits, more
 from tests.ops.dragon.cases import both_ways, check, run, without
 
@@ -23,6 +24,7 @@ MAIN = Shape(2, 2, 150, 70, 40)
         more(Shape(1, 2, 289, 64, 128, BFLOAT16)),
         more(Shape(1, 2, 65, 33, 7, FLOAT16)),
         more(Shape(1, 1, 20, 40, 263)),
+        Shape(2, 1, 20, 600, 40),
     ],
     ids=str,
 )
@@ -71,3 +73,15 @@ def test_sparse_queries_and_a_token_of_zeros(anywhere):
     x["query"][:, :, 7] = 0
     assert not check(anywhere, RWKV8, x)["context"][:, :, 7].any()
     check(anywhere, RWKV8, x, backward=True)
+
+
+def test_gradients_keep_their_accuracy_when_the_values_lie_far_from_zero(anywhere):
+    x = RWKV8.random(np, Shape(1, 1, 256, 64, 40), states=False)
+    check(anywhere, RWKV8, x | {"value": x["value"] + 10}, backward=True)
+
+
+@pytest.mark.more
+@both_ways
+def test_reversed_columns_in_several_passes(backend, backward):
+    x = RWKV8.random(np, Shape(1, 1, 20, 40, 263))
+    check(backend, RWKV8, x, backward, views.reversed_last_axis)

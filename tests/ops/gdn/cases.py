@@ -18,9 +18,10 @@ class Variant(NamedTuple):
     algorithm: str
     dtype: Any
     precision: str = "highest"
+    arch: str | None = None  # an older one to render for
 
     def __str__(self):
-        return f"{self.algorithm}-{self.dtype}"
+        return f"{self.algorithm}-{self.dtype}" + (f"-{self.arch}" if self.arch else "")
 
     @property
     def limit(self):
@@ -28,7 +29,7 @@ class Variant(NamedTuple):
 
     def options(self, backend):
         if backend.arch and (
-            reason := configs.obstacle(self.algorithm, backend.arch, FLOAT16, 128, 128, "fast")
+            reason := configs.obstacle(self.algorithm, backend.arch, FLOAT16, "fast")
         ):
             pytest.skip(f"{self.algorithm}: {reason}")
         return {"algorithm": self.algorithm, "precision": self.precision}
@@ -45,12 +46,14 @@ class Variant(NamedTuple):
 
 FMA_ALGORITHMS = configs.ALGORITHMS[:4]
 MMA = Variant("chunk_mma", BFLOAT16)
-MAIN = [*(Variant(name, FLOAT32) for name in FMA_ALGORITHMS), MMA]
+MMA_SYNC = Variant("chunk_mma", BFLOAT16, arch="80")
+MAIN = [*(Variant(name, FLOAT32) for name in FMA_ALGORITHMS), MMA, MMA_SYNC]
 MORE = [
     Variant("chunk_mma", FLOAT16),
     Variant("chunk_mma", FLOAT32, "fast"),
     Variant("token_fast", BFLOAT16),
     Variant("chunk_fma", FLOAT16),
+    Variant("chunk_mma", FLOAT32, "fast", arch="80"),
 ]
 
 

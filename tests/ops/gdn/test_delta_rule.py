@@ -17,6 +17,7 @@ from tests.ops.gdn.cases import (
     inputs,
     variants,
 )
+from tests.views import transposed
 
 
 @variants()
@@ -102,6 +103,28 @@ def test_other_head_sizes(backend, algorithm, sizes):
     x = inputs(FLOAT32, 37, sizes=sizes)
     x = x._replace(state=x.state.swapaxes(2, 3))
     Variant(algorithm, FLOAT32).check(backend, x, state_layout="vk", normalize_qk=sizes[0] == 45)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [
+        ((96, 192), BFLOAT16),
+        *(
+            pytest.param(sizes, BFLOAT16, marks=pytest.mark.more)
+            for sizes in ((64, 64), (256, 256), (1, 1), (255, 3))
+        ),
+        pytest.param((45, 70), FLOAT16, marks=pytest.mark.more),
+        pytest.param((136, 132), FLOAT32, marks=pytest.mark.more),
+    ],
+    ids=str,
+)
+def test_other_head_sizes_on_tensor_cores(backend, sizes, dtype):
+    x = inputs(dtype, 260, sequences=3, heads=(2, 4), sizes=sizes)
+    options = {"cu_seqlens": [0, 33, 33, 259], "head_map": "cyclic", "state_layout": "vk"}
+    x, variant = x._replace(state=x.state.swapaxes(2, 3)), Variant("chunk_mma", dtype, "fast")
+    dense = variant.check(backend, x, normalize_qk=sizes[0] > 1, **options)
+    x = x._replace(**{name: transposed(backend, getattr(x, name)) for name in "qkv"})
+    assert_same_bits(variant.run(backend, x, normalize_qk=sizes[0] > 1, **options), dense)
 
 
 @pytest.mark.more

@@ -16,6 +16,7 @@ from tests.comparisons import assert_same_bits
 from tests.ops.gdn.cases import (
     MAIN,
     MMA,
+    MMA_SYNC,
     MORE,
     Variant,
     assert_close,
@@ -51,7 +52,7 @@ def test_standard_geometry_repeats_its_bits(gpu, cupy, variant, batch, tokens):
         assert all((a == b).all() for a, b in zip(first, call(gpu, variant, x), strict=True))
 
 
-@variants(main=[MAIN[2], MMA], more=[*MAIN[:2], MAIN[3]])
+@variants(main=[MAIN[2], MMA, MMA_SYNC], more=[*MAIN[:2], MAIN[3]])
 def test_many_sequences(gpu, cupy, variant):
     needs_memory(cupy, 16)
     x = Generator(cupy, 0).delta_rule(1, 2 * 2050, variant.dtype)._replace(state=None)
@@ -60,7 +61,7 @@ def test_many_sequences(gpu, cupy, variant):
     assert_close([output[:, -2:], state[-1:]], last.expected().values(), variant.limit)
 
 
-@variants(main=[MMA], more=[MORE[2]])
+@variants(main=[MMA, MMA_SYNC], more=[MORE[2]])
 @pytest.mark.parametrize("packed", [False, True])
 def test_past_two_to_the_31_elements(gpu, cupy, variant, packed):
     needs_memory(cupy, 24)
@@ -78,7 +79,7 @@ def test_past_two_to_the_31_elements(gpu, cupy, variant, packed):
     assert_close([output[:, -1000:], state[-1:]], end.expected().values(), variant.limit)
 
 
-@variants(main=[MAIN[2], MMA], more=[FAST])
+@variants(main=[MAIN[2], MMA, MMA_SYNC], more=[FAST])
 def test_a_graph_replay_reads_new_offsets_and_values(gpu, cupy, variant):
     host = inputs(variant.dtype, 200, sequences=2)
     x = DeltaRuleInputs(*map(cupy.zeros_like, map(gpu.array, host)))
@@ -121,7 +122,7 @@ def test_the_call_goes_to_the_given_stream(gpu, cupy, spelling):
     assert (out == direct.output).all()
 
 
-@variants(main=[MMA], more=[FAST])
+@variants(main=[MMA, MMA_SYNC], more=[FAST])
 def test_two_threads_on_two_streams_share_no_scratch(gpu, cupy, variant):
     cases = [inputs(variant.dtype, 700, seed=seed) for seed in range(2)]
     alone = [variant.run(gpu, x) for x in cases]
@@ -141,6 +142,8 @@ def test_two_threads_on_two_streams_share_no_scratch(gpu, cupy, variant):
 
 
 def test_slices_of_a_packed_projection_need_no_scratch(gpu, cupy):
+    if not gpu.arch.features["wgmma"]:
+        pytest.skip("the design on mma.sync keeps its records in scratch memory")
     x = Generator(cupy, 0).delta_rule(1, 100, BFLOAT16)
     heads = cupy.concatenate(x[:3], axis=2)
     views = x._replace(q=heads[:, :, :16], k=heads[:, :, 16:32], v=heads[:, :, 32:])

@@ -242,3 +242,11 @@ def test_tensor_cores_are_refused_where_there_are_none(backend, monkeypatch):
     layer = Layer(backend, RAGGED)
     with pytest.raises(ValueError, match="'mma' cannot serve this call: it needs compute_80"):
         layer.forwards(algorithm="mma")
+
+
+def test_a_prepared_weight_keeps_its_own_scale(anywhere):
+    x, w = (anywhere.array(np.ones(shape, np.int8)) for shape in ((1, 1, 1, 16), (1, 16, 4)))
+    scale = anywhere.array(np.ones(1, np.float32))
+    prepared = lowbit.prepare_lowrank_weight(lowbit.Quantized(w, scale))
+    w[...], scale[...] = 2, 5
+    assert (anywhere.numpy(lowbit.lowrank_projection(lowbit.Quantized(x, 1), prepared)) == 16).all()

@@ -1,0 +1,212 @@
+// Carries the state from chunk to chunk, given the records of record.cuh.
+//
+// A block owns a slab of one head's value columns, and a warp 16 of them. It holds S transposed, so
+// that each result of the serial chain is the next product's left operand:
+//
+//     S^T K^T  ->  Delta^T = (V^T - S^T K^T e^c) M^T  ->  S^T += Delta^T e^(c_last - c) K
+//
+// The same registers serve as right operands in O = e^c Q S + P Delta, which so comes out in rows.
+// The order of the columns is free, and is chosen so that a lane has four neighbours of V and O.
+//
+// All threads copy, kStages - 1 chunks ahead. One block barrier a chunk says both that its stage
+// has arrived and that the stage before it is free.
+#pragma once
+
+#include "gdn/ampere/record.cuh"
+#include "ptx/async_copy.cuh"
+
+namespace gdn::ampere::scan {
+
+template <class Config>
+constexpr int kThreads = 32 * Config::kWarps;
+template <class Config>
+constexpr int kKeyBlocks = ceil_div(Config::kKeySize, 16);
+
+template <class Config>
+using Job = gdn::Job<Config, 16 * Config::kWarps>;
+
+// Rows are padded, so that those which are read together lie in different banks.
+template <class Config>
+struct Stage {
+  static constexpr int kKeyPieces = 2 * kKeyBlocks<Config>, kValuePieces = 2 * Config::kWarps;
+  Piece k[kChunk][kKeyPieces + 1], q[kChunk][kKeyPieces + 1];
+  Piece v[kChunk][kValuePieces | 2];
+  Record record;
+};
+
+template <class Config>
+struct Shared {
+  Stage<Config> stages[Config::kStages];
+};
+
+// Eight lanes copy 128 bytes of a row. Tokens and channels past the end become zeros.
+template <class Config, int kPieces, int kPitch, class Array>
+DEVICE void copy_rows(Piece (&target)[kChunk][kPitch], Array rows, int tokens, int first,
+                      int size) {
+#pragma unroll
+  for (int top = 0; top < kChunk; top += kThreads<Config> / 8) {
+    const int t = top + threadIdx.x / 8;
+    const auto* row = rows[t].data + first;
+#pragma unroll
+    for (int left = 0; left < kPieces; left += 8) {
+      const int p = left + threadIdx.x % 8;
+      if (t < kChunk && p < kPieces) {
+        ptx::start_copy(&target[t][p], row + 8 * p, t < tokens && first + 8 * p < size);
+      }
+    }
+  }
+}
+
+template <class Config>
+DEVICE void copy_chunk(const Job<Config>& job, const Record* records, int chunk,
+                       Stage<Config>& stage) {
+  constexpr int kKeyPieces = Stage<Config>::kKeyPieces, kValuePieces = Stage<Config>::kValuePieces;
+  constexpr int kRecordPieces = sizeof(Record) / sizeof(Piece);
+  const int first = chunk * kChunk, tokens = job.length - first;
+  copy_rows<Config, kKeyPieces>(stage.k, job.k().from(first), tokens, 0, Config::kKeySize);
+  copy_rows<Config, kKeyPieces>(stage.q, job.q().from(first), tokens, 0, Config::kKeySize);
+  copy_rows<Config, kValuePieces>(stage.v, job.v().from(first), tokens, job.first_column,
+                                  Config::kValueSize);
+  const auto* record = (const Piece*)&records[i64(chunk) * job.call.value_heads];
+#pragma unroll
+  for (int start = 0; start < kRecordPieces; start += kThreads<Config>) {
+    const int p = start + threadIdx.x;
+    if (p < kRecordPieces) ptx::start_copy((Piece*)&stage.record + p, record + p, tokens > 0);
+  }
+  ptx::commit_copies();
+}
+
+template <class Config>
+class Scan {
+  using Element = typename Config::Element;
+  static constexpr int kBlocks = kKeyBlocks<Config>;
+
+  const Job<Config>& job;
+  const int warp = common::warp();
+  Accumulator state[kBlocks];
+
+ public:
+  DEVICE explicit Scan(const Job<Config>& job) : job(job) {
+    job.template load_state<16 * kBlocks>([&](auto visit) { each_element(visit); });
+  }
+
+  DEVICE void step(int chunk, const Stage<Config>& stage) {
+    const Record& record = stage.record;
+    Accumulator recalled[2] = {}, output[2] = {};
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      const Operand rounded = round_block<Element>(state[i]);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const Operand keys = ptx::load_matrices(row_of(stage.k, j, i));
+        const Operand queries = ptx::load_matrices(row_of(stage.q, j, i));
+        recalled[j] = ptx::mma<Element>(rounded, swap_corners(keys), recalled[j]);
+        output[j] = ptx::mma<Element>(queries, swap_corners(rounded), output[j]);
+      }
+      state[i] = make_block([&](int e) { return state[i].value[e] * record.whole_chunk; });
+    }
+
+    Accumulator delta[2] = {};
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const Operand values = turned_values(stage, j);
+      const common::ColumnValues factor = record.key_from_start.for_block(j);
+      // Subtracted before rounding: v and what the state recalls may nearly cancel.
+      const Operand surprise = round_block<Element>(make_block([&](int e) {
+        return common::widen_element<Element>(values, e) - factor(e) * recalled[j].value[e];
+      }));
+#pragma unroll
+      for (int i = j; i < 2; ++i) {
+        delta[i] = ptx::mma<Element>(surprise, swap_corners(record.m.load(i, j)), delta[i]);
+      }
+      output[j] = make_block([&](int e) {
+        return output[j].value[e] * record.query_from_start[16 * j + common::fragment_row(e)];
+      });
+    }
+
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const Operand written =
+          round_block<Element>(scale_columns(delta[j], record.key_to_end.for_block(j)));
+      const Operand right = swap_corners(round_block<Element>(delta[j]));
+#pragma unroll
+      for (int i = j; i < 2; ++i) {
+        output[i] = ptx::mma<Element>(record.p.load(i, j), right, output[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        const Operand keys = ptx::load_matrices_transposed(row_of(stage.k, j, i));
+        state[i] = ptx::mma<Element>(written, keys, state[i]);
+      }
+    }
+    emit(chunk, output);
+  }
+
+  DEVICE void store_state() {
+    job.template store_state<16 * kBlocks>([&](auto visit) { each_element(visit); });
+  }
+
+ private:
+  // What this lane names to ldmatrix for the block at token 16 j and channel 16 i.
+  template <class Rows>
+  DEVICE static const Piece* row_of(const Rows& rows, int j, int i) {
+    return &rows[16 * j + lane() % 16][2 * i + lane() / 16];
+  }
+
+  DEVICE Operand turned_values(const Stage<Config>& stage, int j) const {
+    const auto quad = [&](int t) {
+      return ((const common::Vector<u32, 2>*)stage.v[16 * j + t])[4 * warp + lane() % 4];
+    };
+    const auto upper = quad(lane() / 4), lower = quad(lane() / 4 + 8);
+    return ptx::transpose_matrices({upper.at[0], upper.at[1], lower.at[0], lower.at[1]});
+  }
+
+  DEVICE void emit(int chunk, const Accumulator (&output)[2]) const {
+    const int first = job.first_column + 16 * warp + lane() % 4 * 4;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int t = chunk * kChunk + 8 * i + lane() / 4;
+      const float *x = output[i / 2].value + i % 2 * 2, scale = job.call.scale;
+      const common::Quad quad = {x[0] * scale, x[1] * scale, x[4] * scale, x[5] * scale};
+      const auto row = common::quads_of<Config::kWholeOutput>(job.out()[t]);
+      if (t < job.length && job.has_column(first)) {
+        common::store_rounded(row, first, Config::kValueSize, quad);
+      }
+    }
+  }
+
+  // A block's row r stands for the column that `emit` and `turned_values` give to column r.
+  template <class Visit>
+  DEVICE void each_element(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 8 * kBlocks; ++i) {
+      const int e = i % 8, column = lane() / 8 * 4 + lane() / 4 % 2 + 2 * common::row_slot(e);
+      visit(i / 8 * 16 + common::fragment_column(e), job.first_column + 16 * warp + column,
+            state[i / 8].value[e]);
+    }
+  }
+};
+
+template <class Config>
+DEVICE void run(const Call<Config>& call, const Records& records) {
+  constexpr int kAhead = Config::kStages - 1;
+  auto& stages = ptx::shared_memory<Shared<Config>>().stages;
+  const Job<Config> job(call);
+  const i64 place = records.first_place(call, job.sequence);
+  const Record* own = records.data + place * call.value_heads + job.head;
+#pragma unroll 1
+  for (int chunk = 0; chunk < kAhead; ++chunk) copy_chunk(job, own, chunk, stages[chunk]);
+  Scan<Config> scan(job);
+  for (int chunk = 0, now = 0, free = kAhead; chunk * kChunk < job.length; ++chunk) {
+    ptx::wait_copies<kAhead - 1>();
+    __syncthreads();
+    copy_chunk(job, own, chunk + kAhead, stages[free]);
+    scan.step(chunk, stages[now]);
+    free = now;
+    now = now == kAhead ? 0 : now + 1;
+  }
+  ptx::wait_copies<0>();
+  scan.store_state();
+}
+
+}  // namespace gdn::ampere::scan

@@ -1,0 +1,20 @@
+// The host version of kernels/ptx/async_copy.cuh.
+#pragma once
+
+#include "ptx/shared.cuh"
+
+namespace ptx {
+
+inline void start_copy(void* target, const void* source, bool real = true) {
+  struct alignas(16) Words {
+    u32 at[4];
+  };
+  *static_cast<Words*>(target) = real ? *static_cast<const Words*>(source) : Words{};
+}
+
+inline void commit_copies() {}
+
+template <int>
+void wait_copies() {}
+
+}  // namespace ptx
