@@ -85,7 +85,7 @@ def _serving_checks(arch: Arch) -> Iterator[Check]:
 
 def _step(pool: DType, to_device: Callable[[Array], Array]) -> list[tuple[Array, Array]]:
     generator = Generator(np, 0, key_heads=1, value_heads=2)
-    x = generator.delta_rule(3, 2, pool)._asdict() | {"slots": np.array([2, -1, 0])}
+    x: dict[str, Any] = generator.delta_rule(3, 2, pool)._asdict() | {"slots": np.array([2, -1, 0])}
     x["state"] = x["state"].astype(pool)
     if pool == BFLOAT16:
         x |= {"a_log": generator.uniform(-2, 0, 2), "dt_bias": generator.uniform(-1, 1, 2)}

@@ -111,27 +111,29 @@ DEVICE void run(const Call<Config>& call) {
   const int warp_row = (across * kThreads + 32 * common::warp()) / kLanes;
   const int last_token = min(first_token + call.run, call.tokens);
   const auto x = call.x[batch];
-  const auto out = call.out[batch];
+  auto next_in = x[first_token];
+  auto next_out = call.out[batch][first_token];
   Window<Config> windows[kQuads];
 #pragma unroll
   for (int j = 0; j < kQuads; ++j) {
     windows[j].first = row * Config::kHeadSize + 4 * (j * kLanes + threadIdx.x % kLanes);
     windows[j].end = min((row + 1) * Config::kHeadSize, call.channels);
   }
-  const auto store = [&](int t, const Window<Config>& window, const Quad& y) {
-    if (window.first < window.end) {
-      common::store_rounded(common::quads_of<Config::kWhole>(out[t]), window.first, window.end, y);
+  const auto store = [&](const Quad(&y)[kQuads]) {
+#pragma unroll
+    for (int j = 0; j < kQuads; ++j) {
+      const int first = windows[j].first, end = windows[j].end;
+      if (first < end)
+        common::store_rounded(common::quads_of<Config::kWhole>(next_out), first, end, y[j]);
     }
+    ptx::walk(next_out.data, call.out.stride[1]);
   };
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
   const i64 slot = call.slots.load(batch, 0, batch);
   if (slot < 0) {
-    for (int t = first_token; t < last_token; ++t) {
-#pragma unroll
-      for (const auto& window : windows) store(t, window, {});
-    }
+    for (int t = first_token; t < last_token; ++t) store({});
     return;
   }
 #pragma unroll
@@ -142,9 +144,11 @@ DEVICE void run(const Call<Config>& call) {
   for (int top = first_token; top < last_token; top += kDepth) {
     typename Window<Config>::Packed fetched[kDepth][kQuads];
 #pragma unroll
-    for (int i = 0; i < kDepth * kQuads; ++i) {
-      const int t = top + i / kQuads;
-      fetched[i / kQuads][i % kQuads] = windows[i % kQuads].fetch(x[t], t < last_token);
+    for (int i = 0; i < kDepth; ++i) {
+#pragma unroll
+      for (int j = 0; j < kQuads; ++j)
+        fetched[i][j] = windows[j].fetch(next_in, top + i < last_token);
+      ptx::walk(next_in.data, call.x.stride[1]);
     }
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
@@ -159,7 +163,8 @@ DEVICE void run(const Call<Config>& call) {
         float squares = 0.f;
 #pragma unroll
         for (int c = 0; c < 4 * kQuads; ++c) {
-          const bool real = windows[c / 4].first + c % 4 < windows[c / 4].end;
+          const bool real = Config::kHeadSize == 4 * kLanes * kQuads ||
+                            windows[c / 4].first + c % 4 < windows[c / 4].end;
           if (real) squares = fmaf(y[c / 4].at[c % 4], y[c / 4].at[c % 4], squares);
         }
         const float inverse = rsqrtf(common::sum_lanes<kLanes>(squares) + call.eps);
@@ -168,8 +173,7 @@ DEVICE void run(const Call<Config>& call) {
           y[c / 4].at[c % 4] *= row < call.normalised_rows ? inverse : 1.f;
         }
       }
-#pragma unroll
-      for (int j = 0; j < kQuads; ++j) store(top + i, windows[j], y[j]);
+      store(y);
     }
   }
   if (first_token > 0) return;

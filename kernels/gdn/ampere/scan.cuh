@@ -39,42 +39,61 @@ struct Shared {
   Stage<Config> stages[Config::kStages];
 };
 
-// Eight lanes copy 128 bytes of a row. Tokens and channels past the end become zeros.
-template <class Config, int kPieces, int kPitch, class Array>
-DEVICE void copy_rows(Piece (&target)[kChunk][kPitch], Array rows, int tokens, int first,
-                      int size) {
+// Starts the copies of chunk after chunk. Tokens and channels past the end become zeros.
+template <class Config>
+class Copier {
+  using Element = const typename Config::Element;
+
+  const Job<Config>& job;
+  Element *k, *q, *v;
+  const Piece* record;
+  int tokens = job.length;  // that are left
+
+ public:
+  DEVICE Copier(const Job<Config>& job, const Records& records)
+      : job(job), k(own(job.k())), q(own(job.q())), v(own(job.v()) + job.first_column) {
+    const i64 place = records.first_place(job.call, job.sequence);
+    record = (const Piece*)(records.data + place * job.call.value_heads + job.head) + threadIdx.x;
+  }
+
+  DEVICE void start(Stage<Config>& stage) {
+    constexpr int kKeyPieces = Stage<Config>::kKeyPieces, kPieces = sizeof(Record) / sizeof(Piece);
+    copy_rows<kKeyPieces>(stage.k, k, job.call.k.stride[1], Config::kKeySize);
+    copy_rows<kKeyPieces>(stage.q, q, job.call.q.stride[1], Config::kKeySize);
+    copy_rows<Stage<Config>::kValuePieces>(stage.v, v, job.call.v.stride[1],
+                                           Config::kValueSize - job.first_column);
 #pragma unroll
-  for (int top = 0; top < kChunk; top += kThreads<Config> / 8) {
-    const int t = top + threadIdx.x / 8;
-    const auto* row = rows[t].data + first;
+    for (int first = 0; first < kPieces; first += kThreads<Config>) {
+      const int p = first + threadIdx.x;
+      if (p < kPieces) ptx::start_copy((Piece*)&stage.record + p, record + first, tokens > 0);
+    }
+    ptx::commit_copies();
+    ptx::walk(record, i64(sizeof(Record)) * job.call.value_heads);
+    tokens -= kChunk;
+  }
+
+ private:
+  // Eight lanes copy 128 bytes of a row.
+  DEVICE static Element* own(View<Element, 2> rows) {
+    return rows[threadIdx.x / 8].data + threadIdx.x % 8 * 8;
+  }
+
+  template <int kPieces, class Rows>
+  DEVICE void copy_rows(Rows& target, Element*& place, i64 stride, int size) const {
+    constexpr int kRowsAtOnce = kThreads<Config> / 8;
 #pragma unroll
-    for (int left = 0; left < kPieces; left += 8) {
-      const int p = left + threadIdx.x % 8;
-      if (t < kChunk && p < kPieces) {
-        ptx::start_copy(&target[t][p], row + 8 * p, t < tokens && first + 8 * p < size);
+    for (int top = 0; top < kChunk; top += kRowsAtOnce) {
+#pragma unroll
+      for (int left = 0; left < kPieces; left += 8) {
+        const int t = top + threadIdx.x / 8, p = left + threadIdx.x % 8;
+        if (t < kChunk && p < kPieces) {
+          ptx::start_copy(&target[t][p], place + 8 * left, t < tokens && 8 * p < size);
+        }
       }
+      ptx::walk(place, min(+kRowsAtOnce, kChunk - top) * stride);
     }
   }
-}
-
-template <class Config>
-DEVICE void copy_chunk(const Job<Config>& job, const Record* records, int chunk,
-                       Stage<Config>& stage) {
-  constexpr int kKeyPieces = Stage<Config>::kKeyPieces, kValuePieces = Stage<Config>::kValuePieces;
-  constexpr int kRecordPieces = sizeof(Record) / sizeof(Piece);
-  const int first = chunk * kChunk, tokens = job.length - first;
-  copy_rows<Config, kKeyPieces>(stage.k, job.k().from(first), tokens, 0, Config::kKeySize);
-  copy_rows<Config, kKeyPieces>(stage.q, job.q().from(first), tokens, 0, Config::kKeySize);
-  copy_rows<Config, kValuePieces>(stage.v, job.v().from(first), tokens, job.first_column,
-                                  Config::kValueSize);
-  const auto* record = (const Piece*)&records[i64(chunk) * job.call.value_heads];
-#pragma unroll
-  for (int start = 0; start < kRecordPieces; start += kThreads<Config>) {
-    const int p = start + threadIdx.x;
-    if (p < kRecordPieces) ptx::start_copy((Piece*)&stage.record + p, record + p, tokens > 0);
-  }
-  ptx::commit_copies();
-}
+};
 
 template <class Config>
 class Scan {
@@ -84,6 +103,7 @@ class Scan {
   const Job<Config>& job;
   const int warp = common::warp();
   Accumulator state[kBlocks];
+  View<typename Config::Output, 1> out = job.out()[lane() / 4];  // the lane's next row
 
  public:
   DEVICE explicit Scan(const Job<Config>& job) : job(job) {
@@ -161,17 +181,18 @@ class Scan {
     return ptx::transpose_matrices({upper.at[0], upper.at[1], lower.at[0], lower.at[1]});
   }
 
-  DEVICE void emit(int chunk, const Accumulator (&output)[2]) const {
+  DEVICE void emit(int chunk, const Accumulator (&output)[2]) {
     const int first = job.first_column + 16 * warp + lane() % 4 * 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int t = chunk * kChunk + 8 * i + lane() / 4;
       const float *x = output[i / 2].value + i % 2 * 2, scale = job.call.scale;
       const common::Quad quad = {x[0] * scale, x[1] * scale, x[4] * scale, x[5] * scale};
-      const auto row = common::quads_of<Config::kWholeOutput>(job.out()[t]);
       if (t < job.length && job.has_column(first)) {
-        common::store_rounded(row, first, Config::kValueSize, quad);
+        common::store_rounded(common::quads_of<Config::kWholeOutput>(out), first,
+                              Config::kValueSize, quad);
       }
+      ptx::walk(out.data, 8 * job.call.out.stride[1]);
     }
   }
 
@@ -192,15 +213,14 @@ DEVICE void run(const Call<Config>& call, const Records& records) {
   constexpr int kAhead = Config::kStages - 1;
   auto& stages = ptx::shared_memory<Shared<Config>>().stages;
   const Job<Config> job(call);
-  const i64 place = records.first_place(call, job.sequence);
-  const Record* own = records.data + place * call.value_heads + job.head;
+  Copier<Config> copier(job, records);
 #pragma unroll 1
-  for (int chunk = 0; chunk < kAhead; ++chunk) copy_chunk(job, own, chunk, stages[chunk]);
+  for (int chunk = 0; chunk < kAhead; ++chunk) copier.start(stages[chunk]);
   Scan<Config> scan(job);
   for (int chunk = 0, now = 0, free = kAhead; chunk * kChunk < job.length; ++chunk) {
     ptx::wait_copies<kAhead - 1>();
     __syncthreads();
-    copy_chunk(job, own, chunk + kAhead, stages[free]);
+    copier.start(stages[free]);
     scan.step(chunk, stages[now]);
     free = now;
     now = now == kAhead ? 0 : now + 1;
