@@ -33,6 +33,12 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs a GPU: {reason}")
 
 
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("gpu") and not why_no_gpu():
+        # Parallel workers share the card.
+        require_cupy().get_default_memory_pool().free_all_blocks()
+
+
 @functools.cache
 def why_no_gpu():
     try:

@@ -6,18 +6,22 @@ from typing import NamedTuple, TypeAlias
 from dragonrt.ops import checks
 from dragonrt.ops.host import deliver
 from dragonrt.ops.script import Script
-from dragonrt.runtime.arrays import Array, Layout, Tensor, as_tensor
+from dragonrt.runtime.arrays import ADAPTERS, RECORDINGS, Array, Layout, Tensor, as_tensor
 from dragonrt.runtime.device import Device, Stream
 
 NamedLayouts: TypeAlias = tuple[tuple[str, Layout], ...]  # hashable, for a cached plan
 
 
-def take(required: Mapping[str, Array], **optional: Array) -> dict[str, Tensor]:
-    tensors = {name: as_tensor(name, array) for name, array in required.items()}
+def take(required: dict[str, Array], **optional: Array) -> dict[str, Tensor]:
     for name, array in optional.items():
         if array is not None:
-            tensors[name] = as_tensor(name, array)
-    return tensors
+            required[name] = array
+    if not RECORDINGS:
+        try:  # what `as_tensor` does for a known class, less a call for each array
+            return {name: ADAPTERS[type(x)](x) for name, x in required.items()}
+        except KeyError:
+            pass
+    return {name: as_tensor(name, x) for name, x in required.items()}
 
 
 def layouts_of(tensors: Mapping[str, Tensor]) -> NamedLayouts:
@@ -55,9 +59,12 @@ class Plan(NamedTuple):
                 else deliver(result.reshape(layout.shape), tensors.get(name), layout.dtype)
                 for (name, layout), result in zip(self.results.items(), computed, strict=True)
             ]
+        addresses, results = {name: x.address for name, x in tensors.items()}, []
         with device.on(stream) as handle:
             for name, layout in self.results.items():
-                if layout and name not in tensors:
-                    tensors[name] = device.empty(layout)
-            self.run(handle, {name: x.address for name, x in tensors.items()})
-        return [tensors[name].array if layout else None for name, layout in self.results.items()]
+                result = layout and (tensors.get(name) or device.empty(layout))
+                if result:
+                    addresses[name] = result.address
+                results.append(result and result.array)
+            self.run(handle, addresses)
+        return results

@@ -101,6 +101,7 @@ class Script:
         self.configs: dict[KernelConfig, None] = {}
         self.scratch_bytes: int = outer.scratch_bytes if outer else 0
         self._needed_bytes = 0
+        self._has_scratch = False
         self._binders: list[Callable[[Device], Step]] = []
         self._bound: dict[Device, Step] = {}
 
@@ -108,6 +109,7 @@ class Script:
         """Uninitialised. Its rows are padded, so that each starts at a multiple of 16 bytes."""
         padded = dense_layout(None, (*shape[:-1], round_up(shape[-1], padded_to)), dtype)
         ref = Ref(SCRATCH, padded.view(shape, padded.strides), self.scratch_bytes)
+        self._has_scratch = True
         self.scratch_bytes += round_up(math.prod(padded.shape) * dtype.itemsize, _SCRATCH_ALIGNMENT)
         return ref
 
@@ -139,6 +141,7 @@ class Script:
             return moved
 
         self.configs |= inner.configs
+        self._has_scratch |= inner._has_scratch
         self._needed_bytes = max(self._needed_bytes, inner.scratch_bytes)
         self._binders += [bind] if moves else inner._binders
 
@@ -148,10 +151,10 @@ class Script:
         size = max(self.scratch_bytes, self._needed_bytes)
 
         def run(stream: int, addresses: dict[str, int]) -> None:
-            addresses[SCRATCH], _kept = device.scratch(size) if size else (0, None)
+            addresses[SCRATCH], _kept = device.scratch(size)
             step(stream, addresses)
 
-        return run
+        return run if self._has_scratch else step
 
     def _step(self, device: Device) -> Step:
         if device not in self._bound:
@@ -161,7 +164,7 @@ class Script:
                 for step in steps:
                     step(stream, addresses)
 
-            self._bound[device] = in_turn
+            self._bound[device] = steps[0] if len(steps) == 1 else in_turn
         return self._bound[device]
 
 

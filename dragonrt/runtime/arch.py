@@ -13,6 +13,9 @@ from dragonrt.runtime.install import OLDEST_CARD
 
 HOPPER = 90
 _VARIABLES = ("DRAGONRT_ARCH", "LOW_BIT_CUDA_NVRTC_ARCH")
+# Every call asks for these, and a miss in os.environ takes ten times as long as in its dictionary.
+_RAW_ENVIRONMENT = getattr(os.environ, "_data", None)
+_RAW_VARIABLES = tuple(map(os.environ.encodekey, _VARIABLES))
 _SPELLING = re.compile(r"(?:sm_|compute_)?(\d{1,2})\.?(\d)[af]?", re.IGNORECASE)
 # The most that a block may ask for, in KB. Any architecture not listed has at least 99.
 _SHARED_KB = {61: 48, 62: 48, 70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
@@ -73,6 +76,8 @@ def requested() -> tuple[str, str] | None:
     spelling = _forced.get()
     if spelling is not None:
         return spelling, "--arch"
+    if _RAW_ENVIRONMENT is not None and _RAW_ENVIRONMENT.keys().isdisjoint(_RAW_VARIABLES):
+        return None
     for variable in _VARIABLES:
         spelling = os.environ.get(variable)
         if spelling and not spelling.isspace():

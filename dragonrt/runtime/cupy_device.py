@@ -20,6 +20,7 @@ from dragonrt.runtime.arrays import (
     RECORDINGS,
     Array,
     Layout,
+    Shape,
     Tensor,
     layout_of,
 )
@@ -32,6 +33,7 @@ from dragonrt.runtime.device import (
     TensorMapShape,
     stream_handle,
 )
+from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.errors import CompileError
 from dragonrt.runtime.install import require_cupy, unwritable_cache
 from dragonrt.runtime.parameters import Parameter, decode_mangled
@@ -234,12 +236,17 @@ def describe_any(array: Array) -> Tensor:
         return _describe(cupy.from_dlpack(exported))
 
 
+@functools.lru_cache(maxsize=4096)
+def _layout(index: int, shape: Shape, strides: Shape, dtype: DType, misalignment: int) -> Layout:
+    return layout_of(_device(index), shape, strides, dtype, misalignment)
+
+
 def _describe(array: Any) -> Tensor:
     memory = array.data
-    address = memory.ptr
-    # An empty array has no memory, and so no device of its own.
-    owner = _device(memory.device_id) if memory.device_id >= 0 else device()
-    layout = layout_of(owner, array.shape, array.strides, array.dtype, address % ALIGNMENT)
+    address, index = memory.ptr, memory.device_id
+    if index < 0:  # an empty array has no memory, and so no device of its own
+        index = device().index
+    layout = _layout(index, array.shape, array.strides, array.dtype, address % ALIGNMENT)
     return Tensor(address, layout, array)
 
 

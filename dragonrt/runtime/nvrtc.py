@@ -57,7 +57,6 @@ def build(program: "Program") -> Build:
     nvrtc = _require(program.arch)
     options = [*program.options, target(program.arch), *_toolkit_includes()]
     options += ["-ftz=true", "-default-device", "--ptxas-options=-v"]
-    options += ["-Wno-deprecated-gpu-targets"] if program.arch < OLDEST_CARD[13] else []
     _, handle = nvrtc.nvrtcCreateProgram(program.source.encode(), b"dragonrt.cu", 0, [], [])
     try:
         for expression in program.probes.values():

@@ -5,6 +5,8 @@
 //     M = (I + A)^-1 diag(beta)                           Delta = M (V - e^c K S)
 //     O = scale (e^c Q S + P Delta)                       S = e^c_last S + K^T e^(c_last - c) Delta
 //
+// ampere/record.cuh has the design for other cards and head sizes.
+//
 // A cluster of two blocks owns one head of one sequence, 64 value columns each. In each block:
 //
 //     warps 0-3   scan      hold S and walk the chunks               hopper/scan.cuh

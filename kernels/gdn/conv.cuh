@@ -38,6 +38,11 @@ struct Window {
   static constexpr int kTaps = Config::kTaps;
   using Packed = common::Packed<typename Config::Element, 4>;
 
+  // In a dense history, the lines of four channels are whole quads, end to end.
+  static constexpr int kTogether = Config::kDenseHistory ? 4 : 1;
+  using History = typename Config::History;
+  using Remembered = common::Vector<History, kTogether>;
+
   int first, end;
   float weights[kTaps][4], inputs[kTaps][4] = {};  // oldest first
 
@@ -60,13 +65,14 @@ struct Window {
   }
 
   // The inputs before token `next`, which is 0 or at least as large as the history.
-  template <class History, class Rows>
-  DEVICE void start(History history, Rows x, int next) {
+  template <class Rows>
+  DEVICE void start(View<History, 2> history, Rows x, int next) {
     if (next == 0) {
+      each_remembered(history, [](Remembered& stored, auto input) {
+        const Remembered loaded = stored;
 #pragma unroll
-      for (int i = 4; i < 4 * kTaps; ++i) {
-        inputs[i / 4][i % 4] = common::widen(history[channel(i % 4)][i / 4 - 1]);
-      }
+        for (int i = 0; i < kTogether; ++i) input(i) = common::widen(loaded.at[i]);
+      });
     } else {
 #pragma unroll
       for (int j = 1; j < kTaps; ++j) push(fetch(x[next - kTaps + j]));
@@ -92,11 +98,25 @@ struct Window {
     return y;
   }
 
-  template <class History>
-  DEVICE void store(History history) const {
+  DEVICE void store(View<History, 2> history) {
+    each_remembered(history, [](Remembered& stored, auto input) {
+      Remembered rounded;
 #pragma unroll
-    for (int i = 4; i < 4 * kTaps; ++i) {
-      history[first + i % 4].store_if(first + i % 4 < end, i / 4 - 1, inputs[i / 4][i % 4]);
+      for (int i = 0; i < kTogether; ++i) rounded.at[i] = common::narrow<History>(input(i));
+      stored = rounded;
+    });
+  }
+
+ private:
+  // Calls visit(elements of the history, i -> float&) for the channels that exist.
+  template <class Visit>
+  DEVICE void each_remembered(View<History, 2> history, Visit visit) {
+    constexpr int kLength = kTaps > 1 ? kTaps - 1 : 1;
+#pragma unroll
+    for (int n = 0; n < 4 * (kTaps - 1); n += kTogether) {
+      if (first + n / kLength >= end) continue;
+      visit(reinterpret_cast<Remembered&>(history[first + n / kLength][n % kLength]),
+            [&](int i) -> float& { return inputs[1 + (n + i) % kLength][(n + i) / kLength]; });
     }
   }
 };

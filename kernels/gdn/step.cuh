@@ -40,6 +40,7 @@ struct Call {
   gates::Weights logits;  // null if g and beta are gates already
   common::AnyFloats gamma;
   int tokens, key_heads, value_heads, cyclic_heads, writes_every_token;
+  int prefetching_blocks;  // those that start beside the previous kernel, if their slots are known
   float scale, eps;
 };
 
@@ -249,6 +250,20 @@ struct Job {
     }
   }
 
+  DEVICE void prefetch() const {
+    constexpr int kBytes = sizeof(typename Config::State);
+    const int columns = min(end_column, +Config::kValueSize) - first_column;
+    const auto matrix = call.pool[batch][head];
+    for (int n = threadIdx.x; n < (Config::kKeysDense ? columns : Config::kKeySize);
+         n += S::kThreads) {
+      if constexpr (Config::kKeysDense) {
+        ptx::prefetch_to_l2(&matrix[0][first_column + n], kBytes * Config::kKeySize);
+      } else {
+        ptx::prefetch_to_l2(&matrix[n][first_column], kBytes * columns);
+      }
+    }
+  }
+
   // A warp for each token.
   DEVICE void norm_and_gate() const {
     for (int t = common::warp(); t < call.tokens; t += S::kThreads / 32) {
@@ -280,6 +295,7 @@ struct Job {
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   const Job<Config> job{call};
+  if (int(blockIdx.x) < call.prefetching_blocks) job.prefetch();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const i64 slot = call.slots.load(job.batch, 0, job.batch);

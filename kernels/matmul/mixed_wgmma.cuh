@@ -179,8 +179,6 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
       shared.loaded.wait(count);
       load_planes<Config>(planes, shared.raw[count % Config::kStages].floats[warp / 4], warp);
       ptx::pin(planes);
-      __syncwarp();
-      ptx::arrive(shared.raw_free[count], lane() == 0);
 
       const u64 codes = shared.codes[count % Config::kSlots]->descriptor();
       shared.converted.wait(count);
@@ -199,6 +197,8 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
         }
       }
       ptx::wgmma_commit();
+      // Only now are the floats known to have been read: an arrival can overtake waiting loads.
+      ptx::arrive(shared.raw_free[count], lane() == 0);
       ptx::wgmma_wait<0>();
 #pragma unroll
       for (auto& part : sums) ptx::pin(part);

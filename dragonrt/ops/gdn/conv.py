@@ -101,6 +101,17 @@ def _plan(named: NamedLayouts, key_heads: int, head_size: int, eps: float) -> Pl
     return Plan.of(device, {"out": result}, lambda _: _script(layouts, key_heads, head_size, eps))
 
 
+def _dense(history: Layout) -> bool:
+    (size, channels, length), itemsize = history.shape, history.dtype.itemsize
+    by_slot, by_channel, by_token = history.strides
+    joined = history.view((size, channels * length), (by_slot, itemsize))
+    return (
+        by_channel == length * itemsize
+        and (length < 2 or by_token == itemsize)
+        and joined.holds_quads
+    )
+
+
 def _script(layouts: Mapping[str, Layout], key_heads: int, head_size: int, eps: float) -> Script:
     arrays, script = refs(layouts), Script()
     x, out, history = (
@@ -109,7 +120,7 @@ def _script(layouts: Mapping[str, Layout], key_heads: int, head_size: int, eps: 
     (batch, tokens, channels), weight = x.shape, layouts["weight"]
     whole = head_size % 4 == 0 and x.layout.holds_quads and out.layout.holds_quads
     types = x.layout.dtype, weight.dtype, history.layout.dtype
-    config = Conv(*types, weight.shape[1], head_size, whole)
+    config = Conv(*types, weight.shape[1], head_size, whole, whole and _dense(history.layout))
     runs = ceil_div(tokens, config.run_tokens)
     across = ceil_div(ceil_div(channels, head_size) * config.row_lanes, config.threads)
     script.launch(

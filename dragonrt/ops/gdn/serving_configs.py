@@ -64,6 +64,7 @@ class Conv(OverlappingConfig):
     taps: int
     head_size: int
     whole: bool  # x and the output hold aligned quads
+    dense_history: bool  # and so does each slot of the history, taken as one row
 
     @property
     def row_lanes(self) -> int:

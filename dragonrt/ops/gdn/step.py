@@ -1,9 +1,9 @@
 """`dragonrt.gated_delta_rule_step`: decoding on a pool of states."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dragonrt.ops import checks
 from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
@@ -12,8 +12,8 @@ from dragonrt.ops.gdn.serving_configs import Step
 from dragonrt.ops.script import Script, any_floats, refs, view
 from dragonrt.ops.sizes import ceil_div, round_up
 from dragonrt.reference import gdn_serving as reference
-from dragonrt.runtime.arrays import Array, Layout, dense_layout
-from dragonrt.runtime.device import Stream, cached_plan
+from dragonrt.runtime.arrays import ALIGNMENT, Array, Layout, dense_layout
+from dragonrt.runtime.device import Device, Stream, cached_plan
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, FLOAT64, INDICES
 
 
@@ -64,12 +64,6 @@ def gated_delta_rule_step(
         scale, normalize_qk, head_map, state_layout, stream: as in `gated_delta_rule`.
         out: an array to write to.
     """
-    checks.one_of("gate", gate, validate.GATES)
-    checks.one_of("head_map", head_map, validate.HEAD_MAPS)
-    checks.one_of("state_layout", state_layout, validate.STATE_LAYOUTS)
-    if scale is not None:
-        scale = checks.finite_number("scale", scale)
-    options = validate.epsilon(eps), gate, scale, bool(normalize_qk), head_map, state_layout
     tensors = take(
         {"q": q, "k": k, "v": v, "g": g, "beta": beta, "state": state},
         slots=slots,
@@ -80,12 +74,27 @@ def gated_delta_rule_step(
         gamma=gamma,
         out=out,
     )
-    plan = _plan(layouts_of(tensors), options)
+    options = eps, gate, scale, bool(normalize_qk), head_map, state_layout
+    try:
+        plan, on_host = _plan(layouts_of(tensors), options)
+    except TypeError:  # perhaps from an option that the cache cannot hash
+        _checked(*options)
+        raise
     if out is not None:
         checks.apart("out", tensors["out"], tensors)
     if plan.device is None:
         checks.writeable("state", tensors["state"])
-    return plan.execute(tensors, stream, partial(_on_host, options))[0]
+    return plan.execute(tensors, stream, on_host)[0]
+
+
+def _checked(
+    eps: float, gate: str, scale: float | None, normalize_qk: bool, head_map: str, state_layout: str
+) -> _Options:
+    checks.one_of("gate", gate, validate.GATES)
+    checks.one_of("head_map", head_map, validate.HEAD_MAPS)
+    checks.one_of("state_layout", state_layout, validate.STATE_LAYOUTS)
+    scale = None if scale is None else checks.finite_number("scale", scale)
+    return _Options(validate.epsilon(eps), gate, scale, normalize_qk, head_map, state_layout)
 
 
 def _check(x: Mapping[str, Layout], swapped: bool) -> None:
@@ -124,26 +133,27 @@ def _check(x: Mapping[str, Layout], swapped: bool) -> None:
 
 
 @cached_plan
-def _plan(named: NamedLayouts, given: tuple[object, ...]) -> Plan:
-    x, options = dict(named), _Options._make(given)
+def _plan(named: NamedLayouts, given: tuple[Any, ...]) -> tuple[Plan, Callable[..., list[Array]]]:
+    x, options = dict(named), _checked(*given)
     device = checks.common_device(x)
     _check(x, options.state_layout == "vk")
     out = x.setdefault("out", dense_layout(device, x["v"].shape, x["v"].dtype))
-    return Plan.of(device, {"out": out}, lambda _: _script(x, options))
+    return Plan.of(device, {"out": out}, partial(_script, x, options)), partial(_on_host, options)
 
 
-def _script(layouts: Mapping[str, Layout], options: _Options) -> Script:
+def _script(layouts: Mapping[str, Layout], options: _Options, device: Device) -> Script:
     x, script = refs(layouts), Script()
     q, k, v, g, beta = (layouts[name] for name in ("q", "k", "v", "g", "beta"))
     (batch, tokens, key_heads, key_size), (heads, value_size) = q.shape, v.shape[2:]
     state = x["state"].turned() if options.state_layout == "vk" else x["state"]
     by_key, by_value = map(abs, state.layout.strides[2:])
     keys_dense, gated = key_size > 1 and by_key < by_value, "z" in layouts
+    lines = (state.turned() if keys_dense else state).layout
     config = Step(
         *(q.dtype, g.dtype, beta.dtype, q.dtype, key_size, value_size, options.normalize_qk),
         state=state.layout.dtype,
         keys_dense=keys_dense,
-        whole_pool=(state.turned() if keys_dense else state).layout.holds_quads,
+        whole_pool=lines.holds_quads,
         whole_keys=q.holds_quads and k.holds_quads,
         logits="a_log" in layouts,
         gated=gated,
@@ -153,6 +163,8 @@ def _script(layouts: Mapping[str, Layout], options: _Options) -> Script:
     if gated and tokens * round_up(value_size, 4) > config.raw_floats:
         raw = script.scratch(FLOAT32, *v.shape)
     write_rank = len(x["write_slots"].shape) if x["write_slots"] else 0
+    whole_lines = lines.tileable and lines.shape[3] * lines.dtype.itemsize % ALIGNMENT == 0
+    prefetches = whole_lines and "slots" not in layouts
     idle = tokens == 0 and write_rank != 1
     scale = key_size**-0.5 if options.scale is None else options.scale
     script.launch(
@@ -173,13 +185,14 @@ def _script(layouts: Mapping[str, Layout], options: _Options) -> Script:
         *pool.slot_fields(x["write_slots"], state.layout),
         *(field for name in ("a_log", "dt_bias", "gamma") for field in any_floats(x[name])),
         *(tokens, key_heads, heads, options.head_map == "cyclic", write_rank == 2),
+        device.multiprocessors * config.resident if prefetches else 0,
         struct.pack("=2f", scale, options.eps),
     )
     return script
 
 
-def _on_host(options: tuple[object, ...], arrays: Mapping[str, Array]) -> list[Array]:
+def _on_host(options: _Options, arrays: Mapping[str, Array]) -> list[Array]:
     inputs = {name: x for name, x in arrays.items() if name != "out"}
     wide = FLOAT64 in (inputs["q"].dtype, inputs["state"].dtype)
-    keywords = _Options._make(options)._asdict()
+    keywords = options._asdict()
     return [reference.step(**inputs, **keywords, dtype=FLOAT64 if wide else FLOAT32)]

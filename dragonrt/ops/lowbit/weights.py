@@ -11,7 +11,7 @@ from dragonrt.ops.matmul.product import MAX_SIZE
 from dragonrt.ops.sizes import ceil_div, round_up
 from dragonrt.runtime.arrays import ALIGNMENT, Layout, Tensor, dense_layout
 from dragonrt.runtime.device import Device, Stream
-from dragonrt.runtime.dtypes import INT8
+from dragonrt.runtime.dtypes import FLOAT32, INT8
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,5 +104,8 @@ def _prepare(kind: str, weight: Weight, stream: Stream) -> PreparedWeight:
     copier = TermsDense(device, codes.layout)
     with device.on(stream) as handle:
         turned = copier.enqueue(handle, codes.address).array[:, :, :terms]
-        kept_scale = scale.tensor.array.copy() if scale.tensor else scale.value
+        kept_scale: Any = scale.value
+        if scale.tensor:
+            kept_scale = device.empty(dense_layout(device, (), FLOAT32)).array
+            kept_scale[...] = scale.tensor.array.reshape(())
     return PreparedWeight(kind, Quantized(turned.swapaxes(1, 2), kept_scale))

@@ -87,8 +87,9 @@ Kind = TypeVar("Kind", bound=Sweep)
 
 def most_columns(kind: type[Sweep], arch: Arch) -> int:
     """That a block can have."""
-    fits = kind(FLOAT32, FLOAT32, 2, kind.most_patches, 1, True).shared_bytes <= arch.shared_bytes
-    return kind.most_patches * (32 if fits else 16)
+    patches = kind.most_patches if arch.features["mma"] else Sweep.most_patches
+    fits = kind(FLOAT32, FLOAT32, 2, patches, 1, True).shared_bytes <= arch.shared_bytes
+    return patches * (32 if fits else 16)
 
 
 def configure(

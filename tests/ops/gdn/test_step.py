@@ -200,6 +200,8 @@ MISTAKES = [
     ({"z": np.zeros((2, 1, 2, 128), FLOAT32)}, TypeError, "z: expected bfloat16"),
     ({"out": np.zeros((2, 2, 128), BFLOAT16)}, ValueError, "out: expected shape"),
     ({"gate": "tanh"}, ValueError, "gate: expected"),
+    ({"scale": [1]}, TypeError, "scale: expected a number, got list"),
+    ({"v": None}, TypeError, "v: expected a NumPy array or a CUDA array, got NoneType"),
     ({"eps": -1}, ValueError, "eps: expected a number of at least 0"),
 ]
 

@@ -5,8 +5,9 @@ import pytest
 
 import dragonrt
 from dragonrt import lowbit
+from dragonrt.bench.lowbit_inputs import OPERATIONS, Layer, Sizes
 from dragonrt.reference import lowbit as reference
-from dragonrt.reference.accuracy import errors
+from dragonrt.reference.accuracy import errors, gradient_error_limit
 
 pytestmark = pytest.mark.gpu
 
@@ -50,6 +51,15 @@ def test_gradients_of_long_positive_sums(cupy, precision, limit, batch, tokens, 
     assert (
         errors(lowbit.lowrank_grad_weight(x, grad, precision=precision), exact).relative_l2 <= limit
     )
+
+
+@pytest.mark.parametrize("precision", ["highest", "fast"])
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if "grad" in name])
+def test_gradients_repeat_their_bits_while_blocks_go_from_tile_to_tile(cupy, name, precision):
+    layer, operation = Layer(cupy, Sizes(512, 8192, batch=4)), OPERATIONS[name]
+    first = operation.call(layer, precision=precision)
+    assert errors(first, operation.expected(layer)).relative_l2 <= gradient_error_limit(precision)
+    assert all((operation.call(layer, precision=precision) == first).all() for _ in range(20))
 
 
 def test_past_two_to_the_31_elements(cupy):
