@@ -76,7 +76,7 @@ class ByChannel {
 
   DEVICE ByChannel(const Call<Config>& call, const Job<Config>& job, int slab)
       : call(call), job(job), slab(slab) {
-    fetch(job.warp);
+    fetch(common::warp());  // asked for anew, or the first chunk's tokens would fill registers
   }
 
   DEVICE Prepared prepare(int chunk) {

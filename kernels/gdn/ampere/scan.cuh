@@ -102,12 +102,12 @@ class Scan {
 
   const Job<Config>& job;
   const int warp = common::warp();
-  Accumulator state[kBlocks];
+  Accumulator state[kBlocks] = {};
   View<typename Config::Output, 1> out = job.out()[lane() / 4];  // the lane's next row
 
  public:
   DEVICE explicit Scan(const Job<Config>& job) : job(job) {
-    job.template load_state<16 * kBlocks>([&](auto visit) { each_element(visit); });
+    each_element(job.call.state_in, [](float stored, float& held) { held = stored; });
   }
 
   DEVICE void step(int chunk, const Stage<Config>& stage) {
@@ -163,7 +163,7 @@ class Scan {
   }
 
   DEVICE void store_state() {
-    job.template store_state<16 * kBlocks>([&](auto visit) { each_element(visit); });
+    each_element(job.call.state_out, [](float& stored, float held) { stored = held; });
   }
 
  private:
@@ -197,13 +197,22 @@ class Scan {
   }
 
   // A block's row r stands for the column that `emit` and `turned_values` give to column r.
-  template <class Visit>
-  DEVICE void each_element(Visit visit) {
+  template <class States, class Visit>
+  DEVICE void each_element(const States& states, Visit visit) {
+    if (!states.data) return;
+    const int column = job.first_column + 16 * warp + lane() / 8 * 4 + lane() / 4 % 2;
+    auto row = states[job.sequence][job.head][common::fragment_column(0)];
+    row.data = &row[column];
 #pragma unroll
-    for (int i = 0; i < 8 * kBlocks; ++i) {
-      const int e = i % 8, column = lane() / 8 * 4 + lane() / 4 % 2 + 2 * common::row_slot(e);
-      visit(i / 8 * 16 + common::fragment_column(e), job.first_column + 16 * warp + column,
-            state[i / 8].value[e]);
+    for (int i = 0; i < 4 * kBlocks; ++i) {
+      const int j = i / 4, e = i % 2 + i % 4 / 2 * 4;
+      const bool inside =
+          16 * j + 15 < Config::kKeySize || 16 * j + common::fragment_column(e) < Config::kKeySize;
+#pragma unroll
+      for (int r = 0; r < 4; r += 2) {
+        if (inside && job.has_column(column + r)) visit(row[r], state[j].value[e + r]);
+      }
+      ptx::walk(row.data, (i % 2 ? 7 : 1) * states.stride[2]);
     }
   }
 };
