@@ -222,10 +222,10 @@ DEVICE void run(const Call<Config>& call, const Records& records) {
   constexpr int kAhead = Config::kStages - 1;
   auto& stages = ptx::shared_memory<Shared<Config>>().stages;
   const Job<Config> job(call);
+  Scan<Config> scan(job);
   Copier<Config> copier(job, records);
 #pragma unroll 1
   for (int chunk = 0; chunk < kAhead; ++chunk) copier.start(stages[chunk]);
-  Scan<Config> scan(job);
   for (int chunk = 0, now = 0, free = kAhead; chunk * kChunk < job.length; ++chunk) {
     ptx::wait_copies<kAhead - 1>();
     __syncthreads();
