@@ -173,7 +173,7 @@ class PartWriter {
   DEVICE PartWriter(const Job& job, View<typename Config::Part, 5> parts, int slab)
       : job(job), adds(slab != job.split) {
     const auto row = job.own(parts[job.split])[job.token(0, lane() / 4)];
-    place = reinterpret_cast<Piece*>(row.data + first_column(job));
+    place = reinterpret_cast<Piece*>(row.data + first_column_anew(job));
   }
 
   DEVICE void put(int chunk, const Accumulator (&sums)[2]) {

@@ -136,9 +136,10 @@ DEVICE void run_roles(const Call& call) {
     for (int slab = job.split; slab < call.sweep.slabs; slab += call.sweep.splits) {
       ByColumn role{call, job, slab};
       end_round();
-      for (int chunk = 0; chunk < job.chunks;) {
-        role.step(chunk++);
-        if (chunk % kChunks == 0 || chunk == job.chunks) end_round();
+      for (int chunk = 0; chunk < job.chunks; end_round()) {
+#pragma unroll 1
+        do role.step(chunk++);
+        while (chunk % kChunks != 0 && chunk < job.chunks);
       }
       role.finish();
       end_round();

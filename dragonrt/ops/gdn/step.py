@@ -1,7 +1,7 @@
 """`dragonrt.gated_delta_rule_step`: decoding on a pool of states."""
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,11 +10,14 @@ from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
 from dragonrt.ops.gdn import pool, validate
 from dragonrt.ops.gdn.serving_configs import Step
 from dragonrt.ops.script import Script, any_floats, refs, view
+from dragonrt.ops.shortcut import Shortcut
 from dragonrt.ops.sizes import ceil_div, round_up
 from dragonrt.reference import gdn_serving as reference
 from dragonrt.runtime.arrays import ALIGNMENT, Array, Layout, dense_layout
 from dragonrt.runtime.device import Device, Stream, cached_plan
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, FLOAT64, INDICES
+
+_REQUIRED = "q", "k", "v", "g", "beta", "state"
 
 
 class _Options(NamedTuple):
@@ -64,37 +67,36 @@ def gated_delta_rule_step(
         scale, normalize_qk, head_map, state_layout, stream: as in `gated_delta_rule`.
         out: an array to write to.
     """
-    tensors = take(
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta, "state": state},
-        slots=slots,
-        write_slots=write_slots,
-        a_log=a_log,
-        dt_bias=dt_bias,
-        z=z,
-        gamma=gamma,
-        out=out,
-    )
-    options = eps, gate, scale, bool(normalize_qk), head_map, state_layout
-    try:
-        plan, on_host = _plan(layouts_of(tensors), options)
-    except TypeError:  # perhaps from an option that the cache cannot hash
-        _checked(*options)
-        raise
-    if out is not None:
-        checks.apart("out", tensors["out"], tensors)
-    if plan.device is None:
-        checks.writeable("state", tensors["state"])
-    return plan.execute(tensors, stream, on_host)[0]
+    # fmt: off
+    arrays = {
+        "q": q, "k": k, "v": v, "g": g, "beta": beta, "state": state,
+        "slots": slots, "write_slots": write_slots,
+        "a_log": a_log, "dt_bias": dt_bias, "z": z, "gamma": gamma, "out": out,
+    }
+    # fmt: on
+    return _step(arrays, (eps, gate, scale, normalize_qk, head_map, state_layout), stream)
 
 
-def _checked(
-    eps: float, gate: str, scale: float | None, normalize_qk: bool, head_map: str, state_layout: str
-) -> _Options:
+@Shortcut
+def _step(
+    arrays: Mapping[str, Array], given: tuple[Any, ...], stream: Stream
+) -> tuple[Plan, Array]:
+    eps, gate, scale, normalize_qk, head_map, state_layout = given
     checks.one_of("gate", gate, validate.GATES)
     checks.one_of("head_map", head_map, validate.HEAD_MAPS)
     checks.one_of("state_layout", state_layout, validate.STATE_LAYOUTS)
     scale = None if scale is None else checks.finite_number("scale", scale)
-    return _Options(validate.epsilon(eps), gate, scale, normalize_qk, head_map, state_layout)
+    options = _Options(
+        validate.epsilon(eps), gate, scale, bool(normalize_qk), head_map, state_layout
+    )
+    optional = dict(arrays)
+    tensors = take({name: optional.pop(name) for name in _REQUIRED}, **optional)
+    plan = _plan(layouts_of(tensors), options)
+    if "out" in tensors:
+        checks.apart("out", tensors["out"], tensors)
+    if plan.device is None:
+        checks.writeable("state", tensors["state"])
+    return plan, plan.execute(tensors, stream, partial(_on_host, options))[0]
 
 
 def _check(x: Mapping[str, Layout], swapped: bool) -> None:
@@ -133,12 +135,12 @@ def _check(x: Mapping[str, Layout], swapped: bool) -> None:
 
 
 @cached_plan
-def _plan(named: NamedLayouts, given: tuple[Any, ...]) -> tuple[Plan, Callable[..., list[Array]]]:
-    x, options = dict(named), _checked(*given)
+def _plan(named: NamedLayouts, options: _Options) -> Plan:
+    x = dict(named)
     device = checks.common_device(x)
     _check(x, options.state_layout == "vk")
     out = x.setdefault("out", dense_layout(device, x["v"].shape, x["v"].dtype))
-    return Plan.of(device, {"out": out}, partial(_script, x, options)), partial(_on_host, options)
+    return Plan.of(device, {"out": out}, partial(_script, x, options))
 
 
 def _script(layouts: Mapping[str, Layout], options: _Options, device: Device) -> Script:

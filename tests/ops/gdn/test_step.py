@@ -1,5 +1,7 @@
 """`gated_delta_rule_step` against float64, and what it may and may not do to its pool."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.reference import gdn as reference
 from dragonrt.reference import gdn_serving
 from dragonrt.reference.accuracy import error_limit
+from dragonrt.runtime.arrays import ADAPTERS, as_tensor
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests import views
 from tests.comparisons import assert_same_bits, more
@@ -231,3 +234,31 @@ def test_the_far_end_of_a_pool_past_two_to_the_31_elements(gpu, cupy):
 @pytest.mark.gpu
 def test_many_rows(gpu):
     check(gpu, arguments(2050, 1, heads=(16, 48), sizes=(8, 8)))
+
+
+class LikeCupy:
+    """An executor's array with the attributes that the shortcut reads."""
+
+    def __init__(self, array):
+        self.array, self.shape, self.strides, self.dtype = (
+            array,
+            array.shape,
+            array.strides,
+            array.dtype,
+        )
+        self.data = SimpleNamespace(ptr=array.ctypes.data, device_id=id(array.__class__))
+
+
+def test_repeated_calls_follow_their_arrays_and_options(backend, monkeypatch):
+    monkeypatch.setitem(ADAPTERS, LikeCupy, lambda x: as_tensor("x", x.array))
+    wrap = (lambda x: x) if backend.is_gpu else LikeCupy
+    for seed, scale in enumerate([1, 1, 2, 2]):
+        x = inputs(BFLOAT16, 1, batch=2, seed=seed)
+        arrays = list(map(backend.array, x))
+        output = dragonrt.gated_delta_rule_step(*map(wrap, arrays), scale=scale)
+        results = map(backend.numpy, (output, arrays[-1]))
+        assert_close(results, expected(x, scale=scale), error_limit(BFLOAT16))
+    arrays = list(map(wrap, arrays))
+    dragonrt.gated_delta_rule_step(*arrays, out=wrap(output))
+    with pytest.raises(ValueError, match="out: expected memory of its own, got that of v"):
+        dragonrt.gated_delta_rule_step(*arrays, out=arrays[2])
