@@ -1,6 +1,6 @@
 """Decoding calls are short and come in floods, so the host does as little as it can for each."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from dragonrt.ops.call import Plan
@@ -10,47 +10,45 @@ from dragonrt.runtime.device import Stream
 
 _REMEMBERED_PLANS = 1024
 
-# Takes the arrays by name, the options and the stream. Returns its plan and its result.
-Careful: TypeAlias = Callable[[Mapping[str, Array], Any, Stream], tuple[Plan, Array]]
+Arrays: TypeAlias = Sequence[Array]  # in the order of their names; None for one that is not given
 
 
-class Shortcut:
-    """Runs an operation whose one result is "out". CuPy arrays that are laid out like those of an
-    earlier call go straight to its plan; anything else takes the `careful` way."""
+def with_shortcut(
+    names: Sequence[str], careful: Callable[[dict[str, Array], Any, Stream], tuple[Plan, Array]]
+) -> Callable[[Arrays, Any, Stream], Array]:
+    """An operation on (arrays, options, stream) whose one result is its last array, "out".
 
-    def __init__(self, careful: Careful) -> None:
-        self._careful = careful
-        self._plans: dict[Hashable, tuple[Any, ...]] = {}
+    CuPy arrays that are laid out like those of an earlier call go straight to that call's plan.
+    Anything else takes the `careful` way, which returns its plan and its result.
+    """
+    plans: dict[Hashable, tuple[Any, ...]] = {}
 
-    def __call__(self, arrays: Mapping[str, Array], options: Any, stream: Stream) -> Array:
+    def slowly(arrays: Arrays, options: Any, stream: Stream) -> tuple[Plan, Array]:
+        return careful(dict(zip(names, arrays, strict=True)), options, stream)
+
+    def call(arrays: Arrays, options: Any, stream: Stream) -> Array:
         facts, addresses = [options, requested()], {}
         try:
-            for name, x in arrays.items():
+            for index, x in enumerate(arrays):
                 if x is not None:
                     memory = x.data
-                    address = addresses[name] = memory.ptr
-                    facts += (
-                        name,
-                        x.shape,
-                        x.strides,
-                        x.dtype,
-                        address % ALIGNMENT,
-                        memory.device_id,
-                    )
+                    address = addresses[names[index]] = memory.ptr
+                    strides = x._c_contiguous or x.strides  # CuPy builds that tuple each time
+                    facts += index, x.shape, strides, x.dtype, address % ALIGNMENT, memory.device_id
             key = tuple(facts)
-            known = self._plans.get(key)
+            known = plans.get(key)
         except (AttributeError, TypeError, ValueError):  # another kind of array, or a bad option
-            return self._careful(arrays, options, stream)[1]
+            return slowly(arrays, options, stream)[1]
 
-        out = arrays["out"]
+        out = arrays[-1]
         overlaps = out is not None and list(addresses.values()).count(addresses["out"]) > 1
         if known is None or overlaps or RECORDINGS:
-            plan, result = self._careful(arrays, options, stream)
-            if len(self._plans) >= _REMEMBERED_PLANS:
-                self._plans.clear()
+            plan, out = slowly(arrays, options, stream)
+            if len(plans) >= _REMEMBERED_PLANS:
+                plans.clear()
             if plan.device is not None and all(addresses.values()):  # an empty array has no device
-                self._plans[key] = plan.device, plan.run, plan.results["out"]
-            return result
+                plans[key] = plan.device, plan.run, plan.results["out"]
+            return out
 
         device, run, layout = known
         with device.on(stream) as handle:
@@ -59,3 +57,5 @@ class Shortcut:
                 out, addresses["out"] = tensor.array, tensor.address
             run(handle, addresses)
         return out
+
+    return call

@@ -109,7 +109,7 @@ class _Scope:
         self._previous_device: int | None = None
 
     def __enter__(self) -> int:
-        if not self._device.is_current():
+        if _current_context() != self._device.context:
             self._previous_device = cupy.cuda.runtime.getDevice()
             cupy.cuda.runtime.setDevice(self._device.index)
         try:
@@ -122,16 +122,14 @@ class _Scope:
             if self._stream is not None:
                 stream.__enter__()
         except BaseException:
-            self._restore_device()
+            self._stream = None
+            self.__exit__()
             raise
         return int(stream.ptr)
 
     def __exit__(self, *error: object) -> None:
         if self._stream is not None:
             self._stream.__exit__(*error)
-        self._restore_device()
-
-    def _restore_device(self) -> None:
         if self._previous_device is not None:
             cupy.cuda.runtime.setDevice(self._previous_device)
 

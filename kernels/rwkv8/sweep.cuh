@@ -113,7 +113,7 @@ DEVICE void run_roles(const Call& call) {
   constexpr int kChunks = Config::kChunks;
   const int warp = common::warp();
   const Job<Config, kReverse> job(call.sweep, warp < kChunks ? warp : warp - kChunks);
-  const auto end_round = [] { ptx::sync_threads<1, kThreads<Config>>(); };
+  const auto end_round = [] { __syncthreads(); };
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   // Two loops, so that neither role keeps registers for the other's invariants.

@@ -10,7 +10,7 @@ from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
 from dragonrt.ops.gdn import pool, validate
 from dragonrt.ops.gdn.serving_configs import Step
 from dragonrt.ops.script import Script, any_floats, refs, view
-from dragonrt.ops.shortcut import Shortcut
+from dragonrt.ops.shortcut import with_shortcut
 from dragonrt.ops.sizes import ceil_div, round_up
 from dragonrt.reference import gdn_serving as reference
 from dragonrt.runtime.arrays import ALIGNMENT, Array, Layout, dense_layout
@@ -18,6 +18,7 @@ from dragonrt.runtime.device import Device, Stream, cached_plan
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, FLOAT64, INDICES
 
 _REQUIRED = "q", "k", "v", "g", "beta", "state"
+_OPTIONAL = "slots", "write_slots", "a_log", "dt_bias", "z", "gamma", "out"
 
 
 class _Options(NamedTuple):
@@ -67,19 +68,12 @@ def gated_delta_rule_step(
         scale, normalize_qk, head_map, state_layout, stream: as in `gated_delta_rule`.
         out: an array to write to.
     """
-    # fmt: off
-    arrays = {
-        "q": q, "k": k, "v": v, "g": g, "beta": beta, "state": state,
-        "slots": slots, "write_slots": write_slots,
-        "a_log": a_log, "dt_bias": dt_bias, "z": z, "gamma": gamma, "out": out,
-    }
-    # fmt: on
+    arrays = q, k, v, g, beta, state, slots, write_slots, a_log, dt_bias, z, gamma, out
     return _step(arrays, (eps, gate, scale, normalize_qk, head_map, state_layout), stream)
 
 
-@Shortcut
-def _step(
-    arrays: Mapping[str, Array], given: tuple[Any, ...], stream: Stream
+def _carefully(
+    arrays: dict[str, Array], given: tuple[Any, ...], stream: Stream
 ) -> tuple[Plan, Array]:
     eps, gate, scale, normalize_qk, head_map, state_layout = given
     checks.one_of("gate", gate, validate.GATES)
@@ -89,14 +83,16 @@ def _step(
     options = _Options(
         validate.epsilon(eps), gate, scale, bool(normalize_qk), head_map, state_layout
     )
-    optional = dict(arrays)
-    tensors = take({name: optional.pop(name) for name in _REQUIRED}, **optional)
+    tensors = take({name: arrays.pop(name) for name in _REQUIRED}, **arrays)
     plan = _plan(layouts_of(tensors), options)
     if "out" in tensors:
         checks.apart("out", tensors["out"], tensors)
     if plan.device is None:
         checks.writeable("state", tensors["state"])
     return plan, plan.execute(tensors, stream, partial(_on_host, options))[0]
+
+
+_step = with_shortcut(_REQUIRED + _OPTIONAL, _carefully)
 
 
 def _check(x: Mapping[str, Layout], swapped: bool) -> None:

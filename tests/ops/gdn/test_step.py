@@ -246,6 +246,7 @@ class LikeCupy:
             array.strides,
             array.dtype,
         )
+        self._c_contiguous = array.flags.c_contiguous
         self.data = SimpleNamespace(ptr=array.ctypes.data, device_id=id(array.__class__))
 
 
