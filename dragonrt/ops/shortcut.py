@@ -40,8 +40,7 @@ def with_shortcut(
         except (AttributeError, TypeError, ValueError):  # another kind of array, or a bad option
             return slowly(arrays, options, stream)[1]
 
-        out = arrays[-1]
-        overlaps = out is not None and list(addresses.values()).count(addresses["out"]) > 1
+        out, overlaps = arrays[-1], len(set(addresses.values())) < len(addresses)
         if known is None or overlaps or RECORDINGS:
             plan, out = slowly(arrays, options, stream)
             if len(plans) >= _REMEMBERED_PLANS:

@@ -12,7 +12,8 @@ from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, DType
 
 ALGORITHMS = ("token_pipe", "token_warp", "token_fast", "chunk_fma", "chunk_mma")
 MAX_HEAD_SIZE = 256
-_LEAST_TENSOR_CORE_COLUMNS = 32  # with fewer, the records would outweigh the call's own arrays
+# Shorter keys all resemble each other, which costs accuracy, and records outweigh shorter values.
+_LEAST_TENSOR_CORE_HEAD = 32
 
 
 @dataclass(frozen=True)
@@ -178,10 +179,10 @@ def obstacle(algorithm: str, arch: Arch, element: DType, precision: str) -> str 
     return None
 
 
-def resolve(algorithm: str, arch: Arch, element: DType, value_size: int, precision: str) -> str:
-    """Never looks at lengths or the batch, so a sequence's bits do not depend on them."""
+def resolve(algorithm: str, arch: Arch, element: DType, head_size: int, precision: str) -> str:
+    """By the smaller head size. A sequence's bits must not depend on lengths or the batch."""
     if algorithm == "auto":
-        narrow = value_size < _LEAST_TENSOR_CORE_COLUMNS
+        narrow = head_size < _LEAST_TENSOR_CORE_HEAD
         blocked = narrow or obstacle("chunk_mma", arch, element, precision)
         return "token_fast" if blocked else "chunk_mma"
     reason = obstacle(algorithm, arch, element, precision)

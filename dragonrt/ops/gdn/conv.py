@@ -48,8 +48,9 @@ def gdn_conv(
     eps = validate.epsilon(eps)
     tensors = take({"x": x, "weight": weight, "history": history}, slots=slots, out=out)
     plan = _plan(layouts_of(tensors), key_heads, head_size, eps)
-    if out is not None:
-        checks.apart("out", tensors["out"], tensors)
+    for name in ("out", "history"):
+        if name in tensors:
+            checks.apart(name, tensors[name], tensors)
     if plan.device is None:
         checks.writeable("history", tensors["history"])
 

@@ -191,7 +191,7 @@ def _check(
     if device is None:
         return _Checked(None, out, state, None)
     algorithm = configs.resolve(
-        options.algorithm, device.arch, q.dtype, value_size, options.precision
+        options.algorithm, device.arch, q.dtype, min(matrix), options.precision
     )
     kv_in, kv_out = (
         x.transposed(0, 1, 3, 2) if x and swapped else x

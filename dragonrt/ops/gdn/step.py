@@ -85,8 +85,9 @@ def _carefully(
     )
     tensors = take({name: arrays.pop(name) for name in _REQUIRED}, **arrays)
     plan = _plan(layouts_of(tensors), options)
-    if "out" in tensors:
-        checks.apart("out", tensors["out"], tensors)
+    for name in ("out", "state"):
+        if name in tensors:
+            checks.apart(name, tensors[name], tensors)
     if plan.device is None:
         checks.writeable("state", tensors["state"])
     return plan, plan.execute(tensors, stream, partial(_on_host, options))[0]

@@ -19,7 +19,9 @@ class Rows:
     def __init__(self, device: Device, layout: Layout, element: DType) -> None:
         batch, tokens, heads, size = layout.shape
         self.layout, self._device, self._gather = layout, device, None
-        if layout.dtype != element or not layout.tileable or size % 8:
+        # Even a single token's stride is walked, to rows that are then not read.
+        whole = layout.tileable and size % 8 == 0 and layout.strides[1] % ALIGNMENT == 0
+        if layout.dtype != element or not whole:
             blocks = batch * ceil_div(tokens, Gather.tokens) * heads
             blocks *= ceil_div(size, Gather.channels)
             self._gather = device.prepare(Gather(layout.dtype, element), blocks)

@@ -143,6 +143,12 @@ def test_auto_takes_tensor_cores_for_16_bits_and_keeps_float32_accuracy(backend)
     Variant("auto", FLOAT32).check(backend, inputs(FLOAT32, 70))
 
 
+@pytest.mark.more
+def test_auto_keeps_its_accuracy_on_short_keys_with_little_decay(backend):
+    x = inputs(BFLOAT16, 200, sizes=(2, 32))
+    Variant("auto", BFLOAT16).check(backend, x._replace(g=x.g / 32))
+
+
 @pytest.mark.parametrize("dtype", [np.float64, FLOAT32, FLOAT16, BFLOAT16], ids=str)
 def test_numpy_arrays_give_numpy_results(dtype):
     x = inputs(dtype, 150, sequences=3, heads=(2, 4), sizes=(24, 10))

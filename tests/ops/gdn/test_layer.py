@@ -143,6 +143,8 @@ def test_conv_cannot_overwrite_its_input(anywhere):
     x, *rest = map(anywhere.array, conv_inputs(2, 3))
     with pytest.raises(ValueError, match="out: expected memory of its own, got that of x"):
         dragonrt.gdn_conv(x, *rest, **HEADS, out=x)
+    with pytest.raises(ValueError, match="history: expected memory of its own, got that of x"):
+        dragonrt.gdn_conv(x, rest[0], x.swapaxes(1, 2), **HEADS)
 
 
 @pytest.mark.older_architectures
