@@ -8,11 +8,11 @@ import numpy as np
 from bench import peers
 from bench.measurement import Measurement, microseconds, worst_error
 from dragonrt import lowbit
+from dragonrt.bench.lowbit import FORWARD_LIMIT
 from dragonrt.bench.lowbit_inputs import OPERATIONS, SIZES, Layer, Operation, waves
 from dragonrt.bench.machine import Gpu, Unit
 from dragonrt.reference.accuracy import gradient_error_limit
 
-_FORWARD_LIMIT = 2e-7
 _STREAMED_BYTES = 256_000_000
 
 
@@ -57,7 +57,7 @@ def forward(gpu: Gpu, name: str, size: str, peer_scales: bool) -> Measurement:
 
     peer_name = "`torch._int_mm`" + ", scale" * peer_scales
     theirs = 1e3 * peers.replayed(peer, gpu.settings).ms
-    return Measurement(f"`{name}`, {size}", "us", ours, peer_name, theirs, error, _FORWARD_LIMIT)
+    return Measurement(f"`{name}`, {size}", "us", ours, peer_name, theirs, error, FORWARD_LIMIT)
 
 
 def tiled_dp4a(gpu: Gpu, name: str) -> Measurement:
@@ -65,7 +65,7 @@ def tiled_dp4a(gpu: Gpu, name: str) -> Measurement:
     ours, error = _forward(gpu, layer, OPERATIONS[name], "dp4a")
     at_peak = 1e3 * gpu.floor_ms(0, layer.sizes.operations, Unit.DP4A)
     return Measurement(
-        f"`{name}`, full, dp4a", "us", ours, "dp4a's peak", at_peak, error, _FORWARD_LIMIT
+        f"`{name}`, full, dp4a", "us", ours, "dp4a's peak", at_peak, error, FORWARD_LIMIT
     )
 
 

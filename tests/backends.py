@@ -1,6 +1,7 @@
 """Where a kernel test runs. Tests make NumPy inputs and read NumPy results either way."""
 
 import numpy as np
+import pytest
 
 from dragonrt.runtime.install import current_gpu, require_cupy
 
@@ -39,3 +40,9 @@ def on_gpu():
 
 def on_host():
     return Backend(None, lambda x: np.array(x, order="C"), np.array, is_gpu=False)
+
+
+def needs_memory(cupy, gigabytes):
+    cupy.get_default_memory_pool().free_all_blocks()
+    if cupy.cuda.runtime.memGetInfo()[0] < gigabytes * 1e9:
+        pytest.skip(f"needs {gigabytes} GB of GPU memory")

@@ -15,7 +15,7 @@ from dragonrt.reference.accuracy import error_limit, gradient_error_limit
 from dragonrt.runtime.arrays import Array
 from dragonrt.runtime.dtypes import FLOAT32
 
-_FORWARD_LIMIT = 2e-7  # the sum is exact, and is rounded three times
+FORWARD_LIMIT = 2e-7  # the sum is exact, and is rounded three times
 
 
 def suite(machine: Machine, profile: str = "compact") -> Suite:
@@ -48,7 +48,7 @@ def _product_case(machine: Machine, size: str, layer: Layer, operation: Operatio
 
     variants = [_variant("reference", dequantised, float_limit, Unit.FLOAT32, capturable=False)]
     if not isinstance(machine, Gpu):
-        limit = _FORWARD_LIMIT if operation.is_forward else gradient_error_limit("highest")
+        limit = FORWARD_LIMIT if operation.is_forward else gradient_error_limit("highest")
         variants.append(_variant("exact sums", partial(operation.call, layer), limit, Unit.FLOAT32))
     elif operation.is_forward:
         variants += _forward_variants(machine, layer, operation)
@@ -87,12 +87,12 @@ def _forward_variants(gpu: Gpu, layer: Layer, operation: Operation) -> list[Vari
             layer, prepared() if prepare else None, algorithm=algorithm, out=out()
         )
 
-    variants = [_variant("raw dp4a", raw, _FORWARD_LIMIT, Unit.DP4A)]
+    variants = [_variant("raw dp4a", raw, FORWARD_LIMIT, Unit.DP4A)]
     for algorithm, unit in (("dp4a", Unit.DP4A), ("mma", Unit.TENSOR_INT8)):
         obstacle = _without_tensor_cores(gpu) if algorithm == "mma" else None
         for prepare in (False, True):
             name, call = algorithm + ", prepared" * prepare, partial(tiled, algorithm, prepare)
-            variants.append(_variant(name, call, _FORWARD_LIMIT, unit, obstacle=obstacle))
+            variants.append(_variant(name, call, FORWARD_LIMIT, unit, obstacle=obstacle))
     return variants
 
 

@@ -101,6 +101,12 @@ def not_broadcast(name: str, layout: Layout) -> None:
         raise ValueError(f"{name}: expected an array to write to, got a broadcast view")
 
 
+def output(name: str, layout: Layout, element: DType, axes: str, expected: Shape) -> None:
+    dtype(name, layout, element)
+    shape(name, layout, axes, expected)
+    not_broadcast(name, layout)
+
+
 def writeable(name: str, tensor: Tensor | None) -> None:
     """For host arrays; GPU arrays have no such flag."""
     if tensor is not None and not tensor.array.flags.writeable:

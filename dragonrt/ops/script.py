@@ -35,9 +35,11 @@ class Ref(NamedTuple):
         return addresses[self.name] + self.offset
 
     def turned(self) -> "Ref":
-        """With the last two axes swapped."""
-        rank = len(self.shape)
-        return self._replace(layout=self.layout.transposed(*range(rank - 2), rank - 1, rank - 2))
+        return self._replace(layout=self.layout.turned())
+
+    def ranked(self, rank: int) -> "Ref":
+        """With as many leading axes of size one as make up `rank`."""
+        return self.shaped(*self.layout.batched(rank - len(self.shape)).shape)
 
     def shaped(self, *shape: int) -> "Ref":
         """Cut to `shape`, or repeated along its axes of size one, leading ones being added."""
@@ -105,9 +107,9 @@ class Script:
         self._binders: list[Callable[[Device], Step]] = []
         self._bound: dict[Device, Step] = {}
 
-    def scratch(self, dtype: DType, *shape: int, padded_to: int = 8) -> Ref:
+    def scratch(self, dtype: DType, *shape: int) -> Ref:
         """Uninitialised. Its rows are padded, so that each starts at a multiple of 16 bytes."""
-        padded = dense_layout(None, (*shape[:-1], round_up(shape[-1], padded_to)), dtype)
+        padded = dense_layout(None, (*shape[:-1], round_up(shape[-1], 8)), dtype)
         ref = Ref(SCRATCH, padded.view(shape, padded.strides), self.scratch_bytes)
         self._has_scratch = True
         self.scratch_bytes += round_up(math.prod(padded.shape) * dtype.itemsize, _SCRATCH_ALIGNMENT)

@@ -74,6 +74,11 @@ class Layout:
     def transposed(self, *axes: int) -> "Layout":
         return self.view(tuple(self.shape[i] for i in axes), tuple(self.strides[i] for i in axes))
 
+    def turned(self) -> "Layout":
+        """With the last two axes swapped."""
+        rank = len(self.shape)
+        return self.transposed(*range(rank - 2), rank - 1, rank - 2)
+
     def batched(self, axes: int = 1) -> "Layout":
         """With leading axes of size one."""
         return self.view((1,) * axes + self.shape, (0,) * axes + self.strides)

@@ -47,6 +47,11 @@ struct Call {
 
 DEVICE float inverse_norm(float sum_of_squares) { return rsqrtf(sum_of_squares + 1e-6f); }
 
+template <class AnyCall>
+DEVICE int key_head_of(const AnyCall& call, int head) {
+  return call.cyclic_heads ? head % call.key_heads : head / (call.value_heads / call.key_heads);
+}
+
 // One head of one sequence, and the block's slab of kColumns value columns. Columns of the state
 // never mix, so slabs are independent. Blocks count slabs fastest, then heads, then sequences.
 template <class Config, int kColumns>
@@ -65,8 +70,7 @@ struct Job {
 
   DEVICE Job(const Call<Config>& call, int sequence, int head, int first_column)
       : call(call), sequence(sequence), head(head), first_column(first_column) {
-    key_head =
-        call.cyclic_heads ? head % call.key_heads : head / (call.value_heads / call.key_heads);
+    key_head = key_head_of(call, head);
     if (call.offsets.data) {
       batch = 0;
       first_token = call.offsets.load(sequence, 0, call.tokens);

@@ -215,8 +215,7 @@ struct Job {
   const int end_column = Config::kGated ? Config::kValueSize : first_column + S::kSlab;
   const int head = blockIdx.x / kBlocksAcross % call.value_heads;
   const int batch = blockIdx.x / kBlocksAcross / call.value_heads;
-  const int key_head =
-      call.cyclic_heads ? head % call.key_heads : head / (call.value_heads / call.key_heads);
+  const int key_head = key_head_of(call, head);
 
   DEVICE View<float, 2> raw() const {
     if (call.raw.data) return call.raw[batch].head(head);

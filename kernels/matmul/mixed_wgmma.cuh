@@ -28,6 +28,7 @@
 namespace matmul::mixed_wgmma {
 
 constexpr int kTerms = 64;
+constexpr int kSlots = 2;  // of converted codes
 
 template <class Config>
 constexpr int kMultiplyingWarps = Config::kRows / 16;
@@ -48,9 +49,9 @@ struct Shared {
     FloatTile floats[Config::kRows / 64][2];
     common::Tile::Piece codes[kCodeTiles][64 * 4];  // 64 lines of 64 codes
   } raw[Config::kStages];
-  common::Tile codes[Config::kSlots][kCodeTiles];
+  common::Tile codes[kSlots][kCodeTiles];
   common::BarrierRing<Config::kStages> loaded, raw_free;
-  common::BarrierRing<Config::kSlots> converted, converted_free;
+  common::BarrierRing<kSlots> converted, converted_free;
 };
 
 // Calls step(tile, its step, the count of steps so far) for all of the block's tiles.
@@ -113,7 +114,7 @@ DEVICE void convert(const Call<Config>& call, Shared<Config>& shared) {
         const int pair = Config::kRightByRows ? 2 * p + half : 4 * half + p;
         pairs.at[p] = common::codes_to_pair(codes[source].at[pair / 2], pair % 2);
       }
-      common::Tile& tile = shared.codes[count % Config::kSlots][source / 2];
+      common::Tile& tile = shared.codes[count % kSlots][source / 2];
       tile.piece(source % 2 * 32 + line, thread % 4 * 2 + half) = pairs;
     }
     ptx::fence_async_proxy();
@@ -180,7 +181,7 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
       load_planes<Config>(planes, shared.raw[count % Config::kStages].floats[warp / 4], warp);
       ptx::pin(planes);
 
-      const u64 codes = shared.codes[count % Config::kSlots]->descriptor();
+      const u64 codes = shared.codes[count % kSlots]->descriptor();
       shared.converted.wait(count);
 #pragma unroll
       for (auto& part : sums) ptx::pin(part);
@@ -227,7 +228,7 @@ DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::Te
     ptx::mbarrier_init(shared.raw_free[threadIdx.x], kMultiplying + 4);
     ptx::fence_async_proxy();
   }
-  if (threadIdx.x < Config::kSlots) {
+  if (threadIdx.x < kSlots) {
     ptx::mbarrier_init(shared.converted[threadIdx.x], 128);
     ptx::mbarrier_init(shared.converted_free[threadIdx.x], kMultiplying);
   }

@@ -8,18 +8,14 @@
 
 namespace matmul {
 
-struct RowsInOrder {
-  DEVICE int operator()(int r) const { return r; }
-};
-
 template <class Sum>
 struct alignas(16) Unloader {
   Sum slab[16][32];
 
-  // `blocks` lie side by side from (row, column) of the tile; their row r is its row + order(r).
-  template <int kBlocks, class Writer, class Order = RowsInOrder>
+  // `blocks` lie side by side from (row, column) of the tile.
+  template <int kBlocks, class Writer>
   DEVICE void unload(const ptx::Sums<Sum> (&blocks)[kBlocks], int row, int column,
-                     const Writer& writer, Order order = {}) {
+                     const Writer& writer) {
     const int first = common::lane() % 8 * 4, top = common::lane() / 8;
     const auto quad = [&](int r) { return (const common::Vector<Sum, 4>&)at(r, first); };
 #pragma unroll
@@ -36,11 +32,10 @@ struct alignas(16) Unloader {
         const common::Vector<Sum, 4> quads[4] = {quad(top), quad(top + 4), quad(top + 8),
                                                  quad(top + 12)};
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          writer.template write<true>(row + order(top + 4 * i), n, quads[i]);
+        for (int i = 0; i < 4; ++i) writer.template write<true>(row + (top + 4 * i), n, quads[i]);
       } else {
 #pragma unroll 1
-        for (int r = top; r < 16; r += 4) writer.write(row + order(r), n, quad(r));
+        for (int r = top; r < 16; r += 4) writer.write(row + r, n, quad(r));
       }
       __syncwarp();
     }

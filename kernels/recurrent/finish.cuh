@@ -103,8 +103,7 @@ DEVICE void run(const Call<Config>& call) {
   for (int i = 0; i < kMostTokens / kGroups; ++i) {
     const auto row = call.value[place.batch][place.head][i * kGroups + place.group];
     if (i * kGroups + place.group < t && place.inside()) {
-      values[i] = common::load_quad(common::WholeRow<const typename Config::Element>{row.data},
-                                    place.first, 0);
+      values[i] = common::load_quad(common::quads_of<true>(row), place.first, 0);
     }
   }
   __syncthreads();

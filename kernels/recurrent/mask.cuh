@@ -30,11 +30,6 @@ struct Call {
   int query_parts, gradient_parts, heads, tokens, squares, unused;
 };
 
-template <class Element>
-DEVICE auto whole(View<Element, 1> row) {
-  return common::WholeRow<Element>{row.data};
-}
-
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   auto& shared = ptx::shared_memory<Shared>();
@@ -50,7 +45,8 @@ DEVICE void run(const Call<Config>& call) {
     Quad sum = {};
 #pragma unroll 4
     for (int i = 0; i < count; ++i) {
-      add_scaled(sum, 1.f, common::load_quad(whole(parts[i][batch][head][t]), left + c, 0));
+      add_scaled(sum, 1.f,
+                 common::load_quad(common::quads_of<true>(parts[i][batch][head][t]), left + c, 0));
     }
     return sum;
   };
@@ -74,9 +70,10 @@ DEVICE void run(const Call<Config>& call) {
     if (left == top) {
       add_scaled(mirrored, 1.f, lower);
     } else {
-      common::store_rounded(whole(target[batch][head][t]), left + c, 0, lower);
+      common::store_rounded(common::quads_of<true>(target[batch][head][t]), left + c, 0, lower);
     }
-    common::store_rounded(whole(target[batch][head][left + r]), top + c, 0, mirrored);
+    common::store_rounded(common::quads_of<true>(target[batch][head][left + r]), top + c, 0,
+                          mirrored);
   };
   store(call.p, masked(dots, shared.power), {});
   if constexpr (Config::kBackward) {

@@ -8,6 +8,7 @@ import pytest
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
 from dragonrt.runtime.launch import Kernel
 from dragonrt.runtime.render import KERNELS, render_text
+from tests.comparisons import more
 from tests.executor import KernelFaultError
 from tests.executor.build import HERE
 
@@ -75,7 +76,7 @@ def test_shared_memory_starts_as_nan(executor):
     assert np.isnan(x).all()
 
 
-@pytest.mark.parametrize("arch", [90, pytest.param(75, marks=pytest.mark.more)])
+@pytest.mark.parametrize("arch", [90, more(75)])
 def test_conversions_round_as_numpy_does(executor, arch):
     halves = np.arange(2**16, dtype=np.uint16).view(FLOAT16).astype(np.float32)
     halves = halves[~np.isnan(halves)]

@@ -48,11 +48,7 @@ def gdn_conv(
     eps = validate.epsilon(eps)
     tensors = take({"x": x, "weight": weight, "history": history}, slots=slots, out=out)
     plan = _plan(layouts_of(tensors), key_heads, head_size, eps)
-    for name in ("out", "history"):
-        if name in tensors:
-            checks.apart(name, tensors[name], tensors)
-    if plan.device is None:
-        checks.writeable("history", tensors["history"])
+    pool.check_written("history", tensors)
 
     def on_host(_: object) -> list[Array]:
         batch = (x, weight, history) if x.ndim == 3 else (x[None], weight, history[None])
@@ -88,9 +84,7 @@ def _check(layouts: Mapping[str, Layout], normalised_channels: int) -> None:
         if "slots" in layouts:
             raise ValueError("slots: expected None for one sequence, x [T,C], got an array")
     if out := layouts.get("out"):
-        checks.dtype("out", out, x.dtype)
-        checks.shape("out", out, "B,T,C" if batch else "T,C", x.shape)
-        checks.not_broadcast("out", out)
+        checks.output("out", out, x.dtype, "B,T,C" if batch else "T,C", x.shape)
 
 
 @cached_plan
@@ -115,9 +109,7 @@ def _dense(history: Layout) -> bool:
 
 def _script(layouts: Mapping[str, Layout], key_heads: int, head_size: int, eps: float) -> Script:
     arrays, script = refs(layouts), Script()
-    x, out, history = (
-        arrays[name].shaped(*(1, *arrays[name].shape)[-3:]) for name in ("x", "out", "history")
-    )
+    x, out, history = (arrays[name].ranked(3) for name in ("x", "out", "history"))
     (batch, tokens, channels), weight = x.shape, layouts["weight"]
     whole = head_size % 4 == 0 and x.layout.holds_quads and out.layout.holds_quads
     types = x.layout.dtype, weight.dtype, history.layout.dtype

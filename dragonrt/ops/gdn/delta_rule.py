@@ -181,9 +181,7 @@ def _check(
             raise ValueError("state_out: expected None with return_state=False, got an array")
         checks.not_broadcast("state_out", state_out)
     if out is not None:
-        checks.dtype("out", out, q.dtype)
-        checks.shape("out", out, "B,T,Hv,V", v.shape)
-        checks.not_broadcast("out", out)
+        checks.output("out", out, q.dtype, "B,T,Hv,V", v.shape)
 
     wide = any(x is not None and x.dtype == FLOAT64 for x in (q, state_in))
     out = out or dense_layout(device, v.shape, v.dtype)
@@ -194,7 +192,7 @@ def _check(
         options.algorithm, device.arch, q.dtype, min(matrix), options.precision
     )
     kv_in, kv_out = (
-        x.transposed(0, 1, 3, 2) if x and swapped else x
+        x.turned() if x and swapped else x
         for x in (state_in, state if options.return_state else None)
     )
     layouts = Layouts(q, k, v, g, beta, out, kv_in, kv_out, offsets)

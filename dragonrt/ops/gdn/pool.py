@@ -1,8 +1,10 @@
 """A pool of states or histories, and the slots that a batch's rows have in it."""
 
+from collections.abc import Mapping
+
 from dragonrt.ops import checks
 from dragonrt.ops.script import Field, Ref, wide
-from dragonrt.runtime.arrays import Layout
+from dragonrt.runtime.arrays import Layout, Tensor
 from dragonrt.runtime.dtypes import INDICES
 
 
@@ -16,6 +18,15 @@ def check_slots(name: str, pool: Layout, slots: Layout | None, batch: int) -> No
         raise ValueError(
             f"{name}: expected a slot for each of the {batch} rows, or `slots`, got {pool.shape[0]}"
         )
+
+
+def check_written(name: str, tensors: Mapping[str, Tensor]) -> None:
+    """The pool `name`, and "out" if it is given, have memory of their own."""
+    for written in ("out", name):
+        if written in tensors:
+            checks.apart(written, tensors[written], tensors)
+    if tensors[name].layout.device is None:
+        checks.writeable(name, tensors[name])
 
 
 def slot_fields(slots: Ref | None, pool: Layout) -> tuple[Field, ...]:

@@ -24,9 +24,14 @@ class Step(Problem):
     silu: bool
 
     @property
+    def _lean(self) -> bool:
+        """Whether its keys and its addresses take few registers."""
+        return self.key_size <= 128 and self.whole_pool and self.whole_keys
+
+    @property
     def column_quads(self) -> int:
         """At most 64 registers of state a thread."""
-        return 2 if self.key_size <= 128 and self.whole_pool and self.whole_keys else 1
+        return 2 if self._lean else 1
 
     @property
     def column_threads(self) -> int:
@@ -42,8 +47,7 @@ class Step(Problem):
 
     @property
     def resident(self) -> int:
-        lean = self.key_size <= 128 and self.whole_pool and self.whole_keys
-        return (512 if lean else 256) // self.threads
+        return (512 if self._lean else 256) // self.threads
 
     @property
     def shared_bytes(self) -> int:

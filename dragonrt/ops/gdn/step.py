@@ -85,11 +85,7 @@ def _carefully(
     )
     tensors = take({name: arrays.pop(name) for name in _REQUIRED}, **arrays)
     plan = _plan(layouts_of(tensors), options)
-    for name in ("out", "state"):
-        if name in tensors:
-            checks.apart(name, tensors[name], tensors)
-    if plan.device is None:
-        checks.writeable("state", tensors["state"])
+    pool.check_written("state", tensors)
     return plan, plan.execute(tensors, stream, partial(_on_host, options))[0]
 
 
@@ -123,12 +119,11 @@ def _check(x: Mapping[str, Layout], swapped: bool) -> None:
         if name in x:
             checks.floating(name, x[name])
             checks.shape(name, x[name], axes, (size,))
-    for name in ("z", "out"):
-        if name in x:
-            checks.dtype(name, x[name], x["v"].dtype)
-            checks.shape(name, x[name], "B,T,Hv,V", x["v"].shape)
+    if "z" in x:
+        checks.dtype("z", x["z"], x["v"].dtype)
+        checks.shape("z", x["z"], "B,T,Hv,V", x["v"].shape)
     if "out" in x:
-        checks.not_broadcast("out", x["out"])
+        checks.output("out", x["out"], x["v"].dtype, "B,T,Hv,V", x["v"].shape)
 
 
 @cached_plan
@@ -169,17 +164,8 @@ def _script(layouts: Mapping[str, Layout], options: _Options, device: Device) ->
     script.launch(
         config,
         0 if idle else batch * heads * ceil_div(value_size, config.block_columns),
-        *(
-            x["q"],
-            x["k"],
-            x["v"],
-            view(x["z"], 4),
-            x["g"],
-            x["beta"],
-            x["out"],
-            state,
-            view(raw, 4),
-        ),
+        *(x["q"], x["k"], x["v"], view(x["z"], 4), x["g"], x["beta"]),
+        *(x["out"], state, view(raw, 4)),
         *pool.slot_fields(x["slots"], state.layout),
         *pool.slot_fields(x["write_slots"], state.layout),
         *(field for name in ("a_log", "dt_bias", "gamma") for field in any_floats(x[name])),

@@ -27,7 +27,7 @@ def _product(
     a_shape, b_shape, c_shape = (tuple(sizes[letter] for letter in x) for x in axes[:3])
     b = dense_layout(None, b_shape, INT8)
     if not planes:
-        b = dense_layout(None, b.transposed(0, 2, 1).shape, INT8).transposed(0, 2, 1)
+        b = dense_layout(None, b.turned().shape, INT8).turned()
     a = dense_layout(None, a_shape, FLOAT32 if planes else INT8)
     x, c = axes.arrange(a, b, dense_layout(None, c_shape, FLOAT32))
     method = contraction.Method(algorithm, "Gradient" if planes else "Forward", planes or 1)

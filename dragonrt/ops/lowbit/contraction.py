@@ -82,7 +82,7 @@ def plan(
     method: Method,
 ) -> SplitProduct:
     x, c = axes.arrange(*layouts)
-    target = choose.Target(device.arch, device.multiprocessors)
+    target = choose.Target.of(device)
     config, splits = configure(target, x, c, method)
     return SplitProduct(device, config, x, c, splits)
 

@@ -189,12 +189,10 @@ def _plan(
     shape = batch, 1 if sums_heads else heads, tokens, columns
     out = out or dense_layout(device, shape, out_dtype or FLOAT32)
     checks.floating("out", out)
-    checks.dtype("out", out, out_dtype or out.dtype)
-    checks.shape("out", out, "B,1,T,D" if sums_heads else "B,H,T,L", shape)
-    checks.not_broadcast("out", out)
+    checks.output("out", out, out_dtype or out.dtype, "B,1,T,D" if sums_heads else "B,H,T,L", shape)
     if device is None:
         return out, None, None
-    laid_out = method.algorithm == "raw" or b.transposed(0, 2, 1).tileable
+    laid_out = method.algorithm == "raw" or b.turned().tileable
     copier = None if laid_out else TermsDense(device, b)
     return (
         out,

@@ -71,11 +71,9 @@ class TermsDense:
 
     def __init__(self, device: Device, weight: Layout) -> None:
         heads, terms, columns = weight.shape
-        self._device, self._source = device, weight.transposed(0, 2, 1)
+        self._device, self._source = device, weight.turned()
         self._padded = dense_layout(device, (heads, columns, round_up(terms, ALIGNMENT)), INT8)
-        self.layout = self._padded.view(self._source.shape, self._padded.strides).transposed(
-            0, 2, 1
-        )
+        self.layout = self._padded.view(self._source.shape, self._padded.strides).turned()
         blocks = heads * ceil_div(columns, Relayout.side) * ceil_div(terms, Relayout.side)
         self._launch = device.prepare(Relayout(), blocks)
 

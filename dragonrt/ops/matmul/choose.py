@@ -20,12 +20,13 @@ from dragonrt.ops.matmul.configs import (
 from dragonrt.ops.sizes import ceil_div, round_up
 from dragonrt.runtime.arch import HOPPER, Arch
 from dragonrt.runtime.arrays import Layout
+from dragonrt.runtime.device import Device
 from dragonrt.runtime.dtypes import FLOAT32, INT8
 
 SKINNY_ROWS = 16
 # Tiles from the largest to the smallest, with their stages.
 _WGMMA_TILES = {(128, 256): 4, (128, 128): 6, (64, 64): 6}
-_MIXED_TILES = {(128, 256): (3, 2), (64, 64): (4, 2)}  # and slots of converted codes
+_MIXED_TILES = {(128, 256): 3, (64, 64): 4}
 _LOADED_TILES = [(128, 128), (64, 64)]
 # Bytes of terms for each tile row: in a part, and in a sum that is worth a kernel to add it up.
 _PART_BYTES_PER_ROW, _SPLIT_BYTES_PER_ROW = 16, 64
@@ -34,6 +35,10 @@ _PART_BYTES_PER_ROW, _SPLIT_BYTES_PER_ROW = 16, 64
 class Target(NamedTuple):
     arch: Arch
     multiprocessors: int
+
+    @classmethod
+    def of(cls, device: Device) -> "Target":
+        return cls(device.arch, device.multiprocessors)
 
 
 class Operands(NamedTuple):
@@ -74,10 +79,6 @@ def without_broadcasts(operand: Layout) -> Layout:
     )
 
 
-def rows_last(operand: Layout) -> Layout:
-    return operand.transposed(0, 1, 2, 4, 3)
-
-
 def tileable(operand: Layout) -> bool:
     return operand.size > 0 and without_broadcasts(operand).tileable
 
@@ -91,14 +92,13 @@ def access(operand: Layout) -> Access:
 
 def tensor_core_kernel(target: Target, types: Types, x: Operands) -> Tiled:
     by_rows = not tileable(x.a), not tileable(x.b)
-    if target.arch.features["wgmma"] and all(tileable(m) or tileable(rows_last(m)) for m in x[:2]):
+    if target.arch.features["wgmma"] and all(tileable(m) or tileable(m.turned()) for m in x[:2]):
         if types.left == types.right != FLOAT32 and not (types.left == INT8 and any(by_rows)):
             tile = x.largest_tile(list(_WGMMA_TILES), target.multiprocessors)
             return TiledWgmma(*types, *tile, _WGMMA_TILES[tile], *by_rows)
         if (types.left, types.right) == (FLOAT32, INT8):
             tile = x.largest_tile(list(_MIXED_TILES), target.multiprocessors)
-            stages, slots = _MIXED_TILES[tile]
-            return MixedWgmma(*types, *tile, stages, *by_rows, slots)
+            return MixedWgmma(*types, *tile, _MIXED_TILES[tile], *by_rows)
     return _loaded_kernel(TiledMma, target, types, x)
 
 

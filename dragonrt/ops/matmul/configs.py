@@ -144,7 +144,6 @@ class TiledWgmma(Staged):
 @dataclass(frozen=True)
 class MixedWgmma(Staged):
     template = "matmul/mixed_wgmma"
-    slots: int
 
     @property
     def threads(self) -> int:
@@ -161,7 +160,7 @@ class MixedWgmma(Staged):
     @property
     def shared_bytes(self) -> int:
         raw = self.stages * (256 * self.rows + 64 * self.columns)
-        converted = self.slots * 128 * self.columns
+        converted = 2 * 128 * self.columns
         return raw + converted + 1024
 
 

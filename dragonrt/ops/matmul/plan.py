@@ -113,7 +113,7 @@ def _check(
     if device is None:
         return None
     x = as_operands(a, b)
-    target = choose.Target(device.arch, device.multiprocessors)
+    target = choose.Target.of(device)
     config = choose.matmul_kernel(target, Types(dtype, dtype, out_dtype, EPILOGUE), x)
     return Product(device, config, x, c.batched(3))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import struct
 
-from dragonrt.ops.matmul.choose import Operands, rows_last, without_broadcasts
+from dragonrt.ops.matmul.choose import Operands, without_broadcasts
 from dragonrt.ops.matmul.configs import AddSplits, Box, Tiled
 from dragonrt.ops.sizes import ceil_div, round_up
 from dragonrt.runtime.arrays import ALIGNMENT, Layout, dense_layout
@@ -64,12 +64,12 @@ class SplitProduct:
             return
         # The parts lie the way c does, so that adding them reads and writes whole lines.
         turned = c.strides[2] < c.strides[3]
-        self._c = c = c.transposed(0, 1, 3, 2) if turned else c
+        self._c = c = c.turned() if turned else c
         first, second = split_kernels(config)
         self._parts = dense_layout(
             device, (splits, *c.shape[:3], round_up(c.shape[3], 4)), first.output
         )
-        self._product = Product(device, first, x, rows_last(self._parts) if turned else self._parts)
+        self._product = Product(device, first, x, self._parts.turned() if turned else self._parts)
         self._add = device.prepare(second, ceil_div(self._parts.size // splits, 4 * second.threads))
 
     def enqueue(self, stream: int, a: int, b: int, c: int, epilogue: bytes) -> None:
@@ -83,7 +83,7 @@ class SplitProduct:
 
 
 def _map_shape(operand: Layout, box: Box) -> TensorMapShape:
-    operand = without_broadcasts(rows_last(operand) if box.by_rows else operand)
+    operand = without_broadcasts(operand.turned() if box.by_rows else operand)
     pairs = zip(operand.strides[:-1], operand.shape, strict=False)
     strides = [stride if n > 1 else ALIGNMENT for stride, n in pairs]
     sizes, extent = operand.shape[::-1], (box.items, box.lines, 1, 1, 1)

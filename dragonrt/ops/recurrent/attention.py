@@ -97,7 +97,7 @@ def _check(layouts: Mapping[str, Layout], return_state: bool = True) -> argument
 
 def _setting(device: Device, query: Ref, decay: Ref | None, precision: str) -> Setting:
     exact = query.layout.dtype == FLOAT32 and precision == "highest"
-    return Setting(Target(device.arch, device.multiprocessors), query.layout.dtype, exact, decay)
+    return Setting(Target.of(device), query.layout.dtype, exact, decay)
 
 
 @cached_plan

@@ -48,7 +48,7 @@ def script(setting: Setting, x: Arrays) -> Steps:
     slots = None
     if x.decay_gradient:
         slots = steps.scratch(FLOAT32, batch, heads, SlopeTotal.slots)
-        steps.weigh(None, slots.shaped(1, *slots.shape))
+        steps.weigh(None, slots.ranked(4))
     # It holds the state in the first pass and the state's gradient in the second.
     carried = x.rho_gradient or steps.scratch(FLOAT32, *state_shape) if len(pieces) > 1 else None
     kept = [steps.scratch(setting.operand, *state_shape) for _ in pieces[1:]]

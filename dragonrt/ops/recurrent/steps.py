@@ -99,7 +99,7 @@ class Steps(Script):
 
     def weigh(self, x: Ref | None, out: Ref, ramp: Ramp = UNWEIGHED) -> Ref:
         """out = the weighed rows of x, or zeros. Sums over x's parts, and heads that out lacks."""
-        parts = (x or out).shaped(*(1, *(x or out).shape)[-5:])
+        parts = (x or out).ranked(5)
         counts = parts.shape[0] if x else 0, parts.shape[2] if out.shape[1] == 1 else 1, *out.shape
         config = Weigh(parts.layout.dtype, out.layout.dtype)
         blocks = ceil_div(math.prod(out.shape[:3]) * ceil_div(out.shape[3], 4), config.threads)
@@ -173,7 +173,7 @@ class Steps(Script):
 
     def slope(self, x: Ref, y: Ref, ramp: Ramp, slots: Ref) -> None:
         """Adds the derivative of sum(weighed x * y) by the decay to `slots`; x may be parts."""
-        parts, (batch, heads, rows, columns) = x.shaped(*(1, *x.shape)[-5:]), y.shape
+        parts, (batch, heads, rows, columns) = x.ranked(5), y.shape
         blocks = min(Slope.slots, ceil_div(rows, 8))
         fields = parts, y, slots, *self.decay, *ramp, parts.shape[0], heads, rows, columns, blocks
         self.launch(Slope(y.layout.dtype), batch * heads * blocks, *fields)
@@ -181,7 +181,7 @@ class Steps(Script):
     def _multiply(self, a: Ref, b: Ref, out: Ref, epilogue: str, *fields: Field) -> None:
         x = _operands(a, b, summed=out.shape[1] < a.shape[1])
         config = self._settle(self._kernel(x, out.layout.dtype, epilogue), x, (a, b))
-        self._product(config, x, (a, b, out.shaped(1, *out.shape)), *fields)
+        self._product(config, x, (a, b, out.ranked(5)), *fields)
 
     def _kernel(self, x: choose.Operands, output: DType, epilogue: str) -> Tiled:
         target = self.setting.target

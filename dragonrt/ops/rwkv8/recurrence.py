@@ -130,7 +130,7 @@ def _plan(
             x[name] = array._replace(
                 layout=array.layout.view(array.shape[-2:], array.layout.strides[-2:])
             )
-    return Plan.of(device, results, lambda card: write(Target(card.arch, card.multiprocessors), x))
+    return Plan.of(device, results, lambda card: write(Target.of(card), x))
 
 
 @cached_plan

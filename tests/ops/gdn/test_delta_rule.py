@@ -5,7 +5,7 @@ import pytest
 
 import dragonrt
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from tests.comparisons import assert_same_bits
+from tests.comparisons import assert_same_bits, more
 from tests.ops.gdn.cases import (
     FMA_ALGORITHMS,
     MAIN,
@@ -85,7 +85,7 @@ def test_inputs_stay_as_they_are_and_bits_repeat(backend, variant):
 
 @pytest.mark.parametrize(
     ("sizes", "normalize"),
-    [((128, 128), False), pytest.param((45, 70), True, marks=pytest.mark.more)],
+    [((128, 128), False), more((45, 70), True)],
 )
 def test_token_warp_has_the_bits_of_token_pipe(backend, sizes, normalize):
     x = inputs(FLOAT32, 50, sizes=sizes)
@@ -109,12 +109,9 @@ def test_other_head_sizes(backend, algorithm, sizes):
     ("sizes", "dtype"),
     [
         ((96, 192), BFLOAT16),
-        *(
-            pytest.param(sizes, BFLOAT16, marks=pytest.mark.more)
-            for sizes in ((64, 64), (256, 256), (1, 1), (255, 3))
-        ),
-        pytest.param((45, 70), FLOAT16, marks=pytest.mark.more),
-        pytest.param((136, 132), FLOAT32, marks=pytest.mark.more),
+        *(more(sizes, BFLOAT16) for sizes in ((64, 64), (256, 256), (1, 1), (255, 3))),
+        more((45, 70), FLOAT16),
+        more((136, 132), FLOAT32),
     ],
     ids=str,
 )

@@ -12,6 +12,7 @@ from dragonrt.reference import gdn_serving
 from dragonrt.reference.accuracy import error_limit
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests import views
+from tests.backends import needs_memory
 from tests.comparisons import assert_same_bits, more
 from tests.ops.gdn.cases import assert_close
 
@@ -253,8 +254,7 @@ def test_a_graph_replay_reads_new_slots_and_tokens(gpu, cupy):
 
 @pytest.mark.gpu
 def test_conv_past_two_to_the_31_elements(gpu, cupy):
-    if cupy.cuda.runtime.memGetInfo()[0] < 10e9:
-        pytest.skip("needs 10 GB of GPU memory")
+    needs_memory(cupy, 10)
     end, weight, history = conv_inputs(1, 50, channels=10240)
     x, carried = cupy.zeros((220_000, 10240), BFLOAT16), gpu.array(history[0])
     x[-50:] = gpu.array(end[0])

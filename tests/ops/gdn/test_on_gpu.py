@@ -12,6 +12,7 @@ import dragonrt
 from dragonrt.bench.gdn_inputs import DeltaRuleInputs, Generator
 from dragonrt.bench.timing import captured
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
+from tests.backends import needs_memory
 from tests.comparisons import assert_same_bits
 from tests.ops.gdn.cases import (
     MAIN,
@@ -34,12 +35,6 @@ def call(gpu, variant, x, **options):
     return dragonrt.gated_delta_rule(
         *x[:5], initial_state=x.state, **variant.options(gpu), **options
     )
-
-
-def needs_memory(cupy, gigabytes):
-    cupy.get_default_memory_pool().free_all_blocks()
-    if cupy.cuda.runtime.memGetInfo()[0] < gigabytes * 1e9:
-        pytest.skip(f"needs {gigabytes} GB of GPU memory")
 
 
 @variants()

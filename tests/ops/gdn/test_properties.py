@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dragonrt
-from tests.comparisons import assert_same_bits
+from tests.comparisons import assert_same_bits, more
 from tests.ops.gdn.cases import assert_close, expected, inputs, variants
 from tests.views import (
     every_second,
@@ -59,7 +59,7 @@ def test_a_batch_has_the_bits_of_its_rows(backend, variant):
 
 # A 16-bit output that TMA cannot store is a further configuration of chunk_mma.
 @variants()
-@pytest.mark.parametrize("outputs_too", [False, pytest.param(True, marks=pytest.mark.more)])
+@pytest.mark.parametrize("outputs_too", [False, more(True)])
 @pytest.mark.parametrize(
     "view", [transposed, every_second, from_element_one, reversed_second_axis, middle_axes_swapped]
 )

@@ -13,6 +13,7 @@ from dragonrt.reference.accuracy import error_limit
 from dragonrt.runtime.arrays import ADAPTERS, as_tensor
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests import views
+from tests.backends import needs_memory
 from tests.comparisons import assert_same_bits, more
 from tests.ops.gdn.cases import assert_close, expected, inputs
 
@@ -220,8 +221,7 @@ def test_bad_input_leaves_the_pool_alone(anywhere, mistake, kind, message):
 
 @pytest.mark.gpu
 def test_the_far_end_of_a_pool_past_two_to_the_31_elements(gpu, cupy):
-    if cupy.cuda.runtime.memGetInfo()[0] < 8e9:
-        pytest.skip("needs 8 GB of GPU memory")
+    needs_memory(cupy, 8)
     x = arguments(1, 1, state=BFLOAT16, heads=(16, 48))
     pool = cupy.zeros((4097, 48, 128, 128), BFLOAT16)
     pool[4096:] = gpu.array(x["state"])

@@ -8,6 +8,7 @@ from dragonrt import lowbit
 from dragonrt.bench.lowbit_inputs import OPERATIONS, Layer, Sizes
 from dragonrt.reference import lowbit as reference
 from dragonrt.reference.accuracy import errors, gradient_error_limit
+from tests.backends import needs_memory
 
 pytestmark = pytest.mark.gpu
 
@@ -63,8 +64,7 @@ def test_gradients_repeat_their_bits_while_blocks_go_from_tile_to_tile(cupy, nam
 
 
 def test_past_two_to_the_31_elements(cupy):
-    if cupy.cuda.runtime.memGetInfo()[0] < 24e9:
-        pytest.skip("needs 24 GB of GPU memory")
+    needs_memory(cupy, 24)
     x, w = codes(cupy, 0, 1, 1, 70_000, 64), codes(cupy, 1, 4, 64, 8192)
     result = lowbit.lowrank_projection(x, w, out_dtype="bfloat16")
     exact = reference.rescale(wide(x)[0, 0, -8:] @ wide(w)[-1], 0.01, 0.01).astype(result.dtype)
