@@ -146,6 +146,12 @@ def test_auto_keeps_its_accuracy_on_short_keys_with_little_decay(backend):
     Variant("auto", BFLOAT16).check(backend, x._replace(g=x.g / 32))
 
 
+@pytest.mark.more
+def test_tensor_cores_on_short_keys_with_little_decay(backend):
+    x = inputs(BFLOAT16, 200, sizes=(2, 32))
+    MMA.check(backend, x._replace(g=x.g / 32), 4 * MMA.limit)
+
+
 @pytest.mark.parametrize("dtype", [np.float64, FLOAT32, FLOAT16, BFLOAT16], ids=str)
 def test_numpy_arrays_give_numpy_results(dtype):
     x = inputs(dtype, 150, sequences=3, heads=(2, 4), sizes=(24, 10))
