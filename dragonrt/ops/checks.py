@@ -116,19 +116,26 @@ def writeable(name: str, tensor: Tensor | None) -> None:
         raise ValueError(f"{name}: expected an array to write to, got a read-only one")
 
 
-def apart(name: str, output: Tensor, others: Mapping[str, Tensor | None]) -> None:
-    """Catches an output that is another argument. Partial overlaps would cost too much to find."""
-    for other_name, other in others.items():
-        if other and other is not output and other.address == output.address and output.layout.size:
-            raise ValueError(f"{name}: expected memory of its own, got that of {other_name}")
+def apart(tensors: Mapping[str, Tensor], written: Mapping[str, str | None]) -> None:
+    """Catches an output that starts where another array does. Partial overlaps cost too much.
+
+    `written` has each output's name, and the input that it may replace if their strides agree.
+    """
+    for name in written:
+        if name in tensors:
+            output = tensors[name]
+            for other_name, other in tensors.items():
+                if other.address == output.address and other_name != name:
+                    _sharing(name, output.layout, other_name, other.layout, written[name])
 
 
-def same_or_apart(name: str, output: Tensor, input_name: str, input: Tensor | None) -> None:
-    """An input may be overwritten in place, but not through another view of it."""
-    if input is not None and input.address == output.address:
-        in_place = input.layout is output.layout or input.layout.steps == output.layout.steps
-        if not in_place:
-            apart(name, output, {f"{input_name}, with other strides": input})
+def _sharing(name: str, output: Layout, other_name: str, other: Layout, source: str | None) -> None:
+    replaces = other_name == source
+    if replaces and (output is other or output.steps == other.steps):
+        return
+    if output.size and other.size:
+        detail = ", with other strides" if replaces else ""
+        raise ValueError(f"{name}: expected memory of its own, got that of {other_name}{detail}")
 
 
 def _alternatives(names: list[str]) -> str:

@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dragonrt.ops import checks
+from dragonrt.ops.call import take
 from dragonrt.ops.gdn import configs, validate
 from dragonrt.ops.gdn.plan import Layouts, Plan
 from dragonrt.ops.host import deliver
 from dragonrt.reference import gdn as reference
-from dragonrt.runtime.arrays import Array, Layout, Tensor, as_tensor, dense_layout
+from dragonrt.runtime.arrays import Array, Layout, Tensor, dense_layout
 from dragonrt.runtime.device import Device, Stream, cached_plan
 from dragonrt.runtime.dtypes import FLOAT32, FLOAT64
+
+_WRITTEN = {"out": "v", "state_out": "initial_state"}
 
 
 class DeltaRuleResult(NamedTuple):
@@ -89,16 +92,14 @@ def gated_delta_rule(
     """
     validate.options(head_map, precision, algorithm)
     checks.one_of("state_layout", state_layout, validate.STATE_LAYOUTS)
-    inputs = (
-        as_tensor("q", q),
-        as_tensor("k", k),
-        as_tensor("v", v),
-        as_tensor("g", g),
-        as_tensor("beta", beta),
+    tensors = take(
+        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
+        out=out,
+        initial_state=initial_state,
+        state_out=state_out,
     )
-    state_in = None if initial_state is None else as_tensor("initial_state", initial_state)
-    output = None if out is None else as_tensor("out", out)
-    final = None if state_out is None else as_tensor("state_out", state_out)
+    inputs = tensors["q"], tensors["k"], tensors["v"], tensors["g"], tensors["beta"]
+    output, state_in, final = map(tensors.get, ("out", "initial_state", "state_out"))
     offsets, host_offsets, offsets_layout = validate.offsets(cu_seqlens, inputs[0].layout)
     options = _Options(
         bool(normalize_qk),
@@ -119,11 +120,9 @@ def gated_delta_rule(
     )
     key_size = inputs[0].layout.shape[3]
     scale = key_size**-0.5 if scale is None else checks.finite_number("scale", scale)
-    if output is not None:
-        checks.apart("out", output, {"q": inputs[0], "k": inputs[1], "state_out": final})
-        checks.same_or_apart("out", output, "v", inputs[2])
-    if final is not None:
-        checks.same_or_apart("state_out", final, "initial_state", state_in)
+    if offsets is not None:
+        tensors["cu_seqlens"] = offsets
+    checks.apart(tensors, _WRITTEN)
 
     device, plan = checked.device, checked.plan
     if device is None or plan is None:

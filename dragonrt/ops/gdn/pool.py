@@ -22,9 +22,7 @@ def check_slots(name: str, pool: Layout, slots: Layout | None, batch: int) -> No
 
 def check_written(name: str, tensors: Mapping[str, Tensor]) -> None:
     """The pool `name`, and "out" if it is given, have memory of their own."""
-    for written in ("out", name):
-        if written in tensors:
-            checks.apart(written, tensors[written], tensors)
+    checks.apart(tensors, {"out": None, name: None})
     if tensors[name].layout.device is None:
         checks.writeable(name, tensors[name])
 

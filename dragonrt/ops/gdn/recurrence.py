@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dragonrt.ops import checks
+from dragonrt.ops.call import NamedLayouts, layouts_of, take
 from dragonrt.ops.gdn import configs, planes, validate
 from dragonrt.ops.gdn.configs import NormGate
 from dragonrt.ops.gdn.plan import Layouts, Plan
 from dragonrt.ops.host import deliver
 from dragonrt.ops.sizes import ceil_div
 from dragonrt.reference import gdn as reference
-from dragonrt.runtime.arrays import Array, Layout, Tensor, as_tensor, dense_layout
+from dragonrt.runtime.arrays import Array, Layout, Tensor, dense_layout
 from dragonrt.runtime.device import Device, Stream, cached_plan
 from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, FLOAT64
 
+_WRITTEN = dict.fromkeys(("out", "out16", "state"))
 _NORM_GATE_CALL = struct.Struct("=Q3qQ3qQqQ3qQ3q2i2f")
 
 
@@ -76,34 +78,26 @@ def gdn_recurrence(
     validate.options(head_map, precision, algorithm)
     checks.one_of("gate", gate, validate.GATES)
     eps = validate.epsilon(eps)
-    arrays = {"state": state, "h": h, "g": g, "beta": beta, "z": z, "gamma": gamma}
-    inputs = {name: as_tensor(name, array) for name, array in arrays.items()}
-    y = None if out is None else as_tensor("out", out)
-    y16 = None if out16 is None else as_tensor("out16", out16)
-    checked = _check(
-        _Options(gate, head_map, precision, algorithm),
-        *[x.layout for x in inputs.values()],
-        y and y.layout,
-        y16 and y16.layout,
-    )
-    if y is not None:
-        checks.apart("out", y, {**inputs, "out16": y16})
-    if y16 is not None:
-        checks.apart("out16", y16, inputs)
+    required = {"state": state, "h": h, "g": g, "beta": beta, "z": z, "gamma": gamma}
+    tensors = take(required, out=out, out16=out16)
+    checked = _check(layouts_of(tensors), _Options(gate, head_map, precision, algorithm))
+    checks.apart(tensors, _WRITTEN)
 
     if checked.kernels is None:
-        for name, tensor in (("state", inputs["state"]), ("out", y), ("out16", y16)):
-            checks.writeable(name, tensor)
+        for name in _WRITTEN:
+            checks.writeable(name, tensors.get(name))
         dtype = checked.layouts.out.dtype
-        result, state[...] = reference.gdn_recurrence(
-            *arrays.values(), eps=eps, gate=gate, head_map=head_map, dtype=dtype
+        y, state[...] = reference.gdn_recurrence(
+            state, h, g, beta, z, gamma, eps=eps, gate=gate, head_map=head_map, dtype=dtype
         )
-        return RecurrenceResult(deliver(result, y, dtype), deliver(result, y16, FLOAT16))
+        return RecurrenceResult(
+            deliver(y, tensors.get("out"), dtype), deliver(y, tensors.get("out16"), FLOAT16)
+        )
     device = checked.kernels.device
     with device.on(stream) as handle:
-        y = y or device.empty(checked.layouts.out)
-        y16 = y16 or device.empty(checked.layouts.out16)
-        checked.kernels.enqueue(handle, y=y, y16=y16, eps=eps, **inputs)
+        y = tensors.pop("out", None) or device.empty(checked.layouts.out)
+        y16 = tensors.pop("out16", None) or device.empty(checked.layouts.out16)
+        checked.kernels.enqueue(handle, y=y, y16=y16, eps=eps, **tensors)
     return RecurrenceResult(y.array, y16.array)
 
 
@@ -188,19 +182,10 @@ class _Checked:
 
 
 @cached_plan
-def _check(
-    options: _Options,
-    state: Layout,
-    h: Layout,
-    g: Layout,
-    beta: Layout,
-    z: Layout,
-    gamma: Layout,
-    out: Layout | None,
-    out16: Layout | None,
-) -> _Checked:
-    given = state, h, g, beta, z, gamma, out, out16
-    device = checks.common_device(dict(zip(_Layouts._fields, given, strict=True)))
+def _check(named: NamedLayouts, options: _Options) -> _Checked:
+    given = dict(named)
+    device = checks.common_device(given)
+    state, h, g, beta, z, gamma = (given[name] for name in _Layouts._fields[:6])
     checks.state_dtype("state", state)
     size, heads, _ = checks.rank("state", state, "S,Hv,S")
     checks.shape("state", state, "S,Hv,S", (size, heads, size))
@@ -220,8 +205,8 @@ def _check(
     checks.shape("gamma", gamma, "S", (size,))
 
     rows, wide = (tokens, heads, size), FLOAT64 if FLOAT64 in (h.dtype, state.dtype) else FLOAT32
-    out = out or dense_layout(device, rows, wide)
-    out16 = out16 or dense_layout(device, rows, FLOAT16)
+    out = given.get("out") or dense_layout(device, rows, wide)
+    out16 = given.get("out16") or dense_layout(device, rows, FLOAT16)
     checks.dtype("z", z, h.dtype)
     checks.shape("z", z, "T,Hv,S", rows)
     checks.output("out", out, wide, "T,Hv,S", rows)

@@ -143,10 +143,10 @@ def _run(
         kind, a.layout, b.layout, result and result.layout, out_dtype, method
     )
     if result is not None:
-        checks.apart("out", result, dict(zip(kind.names, (a, b), strict=True)))
-        checks.apart(
-            "out", result, {"a scale": a_scale.tensor, "the weight's scale": b_scale.tensor}
-        )
+        left_name, right_name = kind.names
+        scales = {f"{left_name}'s scale": a_scale.tensor, f"{right_name}'s scale": b_scale.tensor}
+        arrays = {name: x for name, x in scales.items() if x}
+        checks.apart({left_name: a, right_name: b, **arrays, "out": result}, {"out": None})
 
     if layout.device is None or product is None:
         checks.writeable("out", result)

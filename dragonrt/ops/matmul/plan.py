@@ -80,7 +80,7 @@ class MatmulPlan:
         left, right, result = as_tensor("a", a), as_tensor("b", b), as_tensor("c", c)
         alpha, beta = checks.finite_number("alpha", alpha), checks.finite_number("beta", beta)
         product = _check(*self._problem, left.layout, right.layout, result.layout)
-        checks.apart("c", result, {"a": left, "b": right})
+        checks.apart({"a": left, "b": right, "c": result}, {"c": None})
         device = result.layout.device
         if product is None or device is None:
             checks.writeable("c", result)

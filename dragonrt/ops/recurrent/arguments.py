@@ -7,10 +7,11 @@ import numpy as np
 
 from dragonrt.ops import checks
 from dragonrt.ops.matmul.product import MAX_SIZE
-from dragonrt.runtime.arrays import Array, Layout, Shape, Tensor, dense_layout
+from dragonrt.runtime.arrays import Array, Layout, Shape, dense_layout
 from dragonrt.runtime.device import Device
 from dragonrt.runtime.dtypes import FLOAT32, FLOAT64, DType
 
+WRITTEN = {"out": None, "rho_out": "rho", "rho_norm_out": "rho_norm"}  # for `checks.apart`
 _STATE_AXES = {"rho": "B,H,L,E", "rho_norm": "B,H,L"}
 
 
@@ -87,17 +88,6 @@ def problem(given: Mapping[str, Layout], return_state: bool = True) -> Problem:
             if name != "out" and not return_state:
                 raise ValueError(f"{name}: expected None with return_state=False, got an array")
     return found
-
-
-def outputs_apart(tensors: Mapping[str, Tensor]) -> None:
-    """Only a state may be overwritten, and only by its own successor."""
-    for name in ("out", "rho_out", "rho_norm_out"):
-        if output := tensors.get(name):
-            source = name.removesuffix("_out")
-            others = {other: x for other, x in tensors.items() if other not in (name, source)}
-            checks.apart(name, output, others)
-            if source != name:
-                checks.same_or_apart(name, output, source, tensors.get(source))
 
 
 def on_host(arrays: Mapping[str, Array], *names: str) -> list[Array]:

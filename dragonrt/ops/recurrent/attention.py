@@ -61,7 +61,7 @@ def recurrent_attention(
         and tensors["rho"].address == tensors["rho_out"].address
     )
     plan = _plan_forward(layouts_of(tensors), precision, bool(return_state), in_place)
-    arguments.outputs_apart(tensors)
+    checks.apart(tensors, arguments.WRITTEN)
     return AttentionResult(*plan.execute(tensors, stream, _forward_on_host))
 
 

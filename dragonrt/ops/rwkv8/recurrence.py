@@ -73,7 +73,7 @@ def rwkv8(
         rho_norm_out=rho_norm_out,
     )
     plan = _plan_forward(layouts_of(tensors), bool(return_state))
-    arguments.outputs_apart(tensors)
+    checks.apart(tensors, arguments.WRITTEN)
     return Rwkv8Result(*plan.execute(tensors, stream, _forward_on_host))
 
 

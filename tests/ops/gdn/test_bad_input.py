@@ -116,12 +116,69 @@ def test_packed_sequences_need_one_batch_row(anywhere):
         )
 
 
-def test_outputs_may_not_be_other_arguments(anywhere):
-    *arrays, state = map(anywhere.array, inputs(FLOAT32, 5, heads=(2, 2)))
-    with pytest.raises(ValueError, match="out: expected memory of its own, got that of k"):
-        dragonrt.gated_delta_rule(*arrays, out=arrays[1])
+def assert_sharing_refused(backend, operation, good, written, other):
+    """Both arrays are moved to the start of one buffer."""
+    buffer = backend.array(np.zeros(max(good[x].nbytes for x in (written, other)), np.uint8))
+    shared = {
+        name: buffer[: good[name].nbytes].view(good[name].dtype).reshape(good[name].shape)
+        for name in (written, other)
+    }
+    arrays = {name: backend.array(array) for name, array in good.items()} | shared
+    message = f"^{written}: expected memory of its own, got that of {other}$"
+    with pytest.raises(ValueError, match=message):
+        operation(**arrays)
+    assert not backend.numpy(buffer).any()
+
+
+@pytest.mark.parametrize(
+    ("written", "other"),
+    [
+        *(("out", name) for name in ("q", "k", "g", "beta", "initial_state", "state_out")),
+        *(("state_out", name) for name in ("q", "k", "v", "g", "beta")),
+    ],
+)
+def test_delta_rule_writes_over_no_other_argument(anywhere, written, other):
+    good = good_call()
+    good |= {"out": good["v"], "state_out": good["initial_state"]}
+    assert_sharing_refused(anywhere, dragonrt.gated_delta_rule, good, written, other)
+
+
+def test_delta_rule_does_not_write_over_its_offsets(backend):
+    good = good_call()
+    good |= {"out": good["v"], "cu_seqlens": np.array([0, 5])}
+    assert_sharing_refused(backend, dragonrt.gated_delta_rule, good, "out", "cu_seqlens")
+
+
+@pytest.mark.parametrize(
+    ("written", "other"),
+    [
+        *(("state", name) for name in ("h", "g", "beta", "z", "gamma")),
+        ("out", "z"),
+        ("out", "out16"),
+        ("out16", "state"),
+    ],
+)
+def test_recurrence_writes_over_no_other_argument(anywhere, written, other):
+    good = Generator(np, 0, 1, 2).recurrence(5)._asdict()
+    good |= {"out": good["z"], "out16": good["z"].astype(FLOAT16)}
+    assert_sharing_refused(anywhere, dragonrt.gdn_recurrence, good, written, other)
+
+
+def test_an_input_is_replaced_only_through_its_own_strides(anywhere):
+    *arrays, state = map(anywhere.array, inputs(FLOAT32, 2, heads=(2, 2)))
+    with pytest.raises(ValueError, match=r"^out: .* v, with other strides"):
+        dragonrt.gated_delta_rule(*arrays, out=arrays[2].swapaxes(1, 2))
     with pytest.raises(ValueError, match=r"state_out: .* initial_state, with other strides"):
         dragonrt.gated_delta_rule(*arrays, initial_state=state, state_out=state.swapaxes(2, 3))
+
+
+def test_an_empty_input_may_start_where_an_output_does():
+    x = inputs(FLOAT32, 0)
+    final = np.zeros_like(x.state)
+    v = final[:, None][:, :0, :, 0]
+    assert v.ctypes.data == final.ctypes.data
+    dragonrt.gated_delta_rule(x.q, x.k, v, x.g, x.beta, initial_state=x.state, state_out=final)
+    assert_same_bits([final], [x.state])
 
 
 def test_a_read_only_output_is_refused_before_the_other_is_written():

@@ -226,6 +226,11 @@ def test_bad_input(anywhere):
         ),
         (lambda: lowbit.lowrank_projection(x, w, out=down), ValueError, "out: expected shape"),
         (
+            lambda: lowbit.lowrank_projection(x._replace(scale=up[0, 0, 0, :1]), w, out=up),
+            ValueError,
+            "out: expected memory of its own, got that of x's scale",
+        ),
+        (
             lambda: lowbit.lowrank_projection(x, w, out=up, out_dtype="f2"),
             TypeError,
             "out: expected float16",
