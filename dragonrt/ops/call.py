@@ -13,6 +13,7 @@ NamedLayouts: TypeAlias = tuple[tuple[str, Layout], ...]  # hashable, for a cach
 
 
 def take(required: dict[str, Array], **optional: Array) -> dict[str, Tensor]:
+    """Those that are given, by name. `required` is used up, which saves every call a copy."""
     for name, array in optional.items():
         if array is not None:
             required[name] = array

@@ -258,6 +258,7 @@ def describe_any(array: Array) -> Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def _layout(index: int, shape: Shape, strides: Shape, dtype: DType, misalignment: int) -> Layout:
+    """In front of `layout_of`'s own cache, to save each array the look-up of its device."""
     return layout_of(_device(index), shape, strides, dtype, misalignment)
 
 

@@ -42,6 +42,7 @@ class MatmulPlan:
         self.out_dtype = checks.dtype_argument("out_dtype", out_dtype, self.dtype, FLOAT32)
         self._problem = self.m, self.n, self.k, self.dtype, self.out_dtype
         # Packed launches by the identity of their arrays, forgotten when one of those dies.
+        # ops/shortcut.py reads each array's layout, which takes longer than this whole call may.
         self._calls: dict[tuple[object, ...], tuple[Any, ...]] = {}
         with suppress(GpuUnavailableError):
             device = current_gpu()
