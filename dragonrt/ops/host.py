@@ -2,8 +2,13 @@
 
 import numpy as np
 
-from dragonrt.runtime.arrays import Array, Tensor
-from dragonrt.runtime.dtypes import DType
+from dragonrt.runtime.arrays import Array, Layout, Tensor
+from dragonrt.runtime.dtypes import FLOAT32, FLOAT64, DType
+
+
+def working_type(*arrays: Array | Layout | None) -> DType:
+    """Of sums and states: float64 if one of these is, which only host arrays can be."""
+    return FLOAT64 if any(x is not None and x.dtype == FLOAT64 for x in arrays) else FLOAT32
 
 
 def deliver(result: Array, target: Tensor | None, dtype: DType) -> Array:

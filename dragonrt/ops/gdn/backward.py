@@ -7,12 +7,12 @@ from dragonrt.ops import checks
 from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
 from dragonrt.ops.gdn import hopper_backward, portable_backward, validate
 from dragonrt.ops.gdn.backward_steps import Arrays, Options
+from dragonrt.ops.host import working_type
 from dragonrt.ops.script import Script, refs
 from dragonrt.reference import gdn_backward as reference
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.arrays import Array, Layout, dense_layout
 from dragonrt.runtime.device import Device, Stream, cached_plan
-from dragonrt.runtime.dtypes import FLOAT32, FLOAT64
 
 
 class DeltaRuleGradients(NamedTuple):
@@ -81,7 +81,7 @@ def gated_delta_rule_backward(
             normalize_qk=bool(normalize_qk),
             head_map=head_map,
             state_layout=state_layout,
-            dtype=FLOAT64 if any(x.dtype == FLOAT64 for x in arrays.values()) else FLOAT32,
+            dtype=working_type(*arrays.values()),
         )
 
     return DeltaRuleGradients(*plan.execute(tensors, stream, on_host))

@@ -8,12 +8,12 @@ from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
 from dragonrt.ops.gdn import pool, validate
 from dragonrt.ops.gdn.configs import MAX_HEAD_SIZE
 from dragonrt.ops.gdn.serving_configs import Conv
+from dragonrt.ops.host import working_type
 from dragonrt.ops.script import Script, refs
 from dragonrt.ops.sizes import ceil_div
 from dragonrt.reference import gdn_serving as reference
 from dragonrt.runtime.arrays import Array, Layout, dense_layout
 from dragonrt.runtime.device import Stream, cached_plan
-from dragonrt.runtime.dtypes import FLOAT32, FLOAT64
 
 _MAX_CHANNELS = 2**30
 
@@ -52,8 +52,7 @@ def gdn_conv(
 
     def on_host(_: object) -> list[Array]:
         batch = (x, weight, history) if x.ndim == 3 else (x[None], weight, history[None])
-        dtype = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
-        return [reference.conv(*batch, key_heads, head_size, eps, slots, dtype)]
+        return [reference.conv(*batch, key_heads, head_size, eps, slots, working_type(x))]
 
     return plan.execute(tensors, stream, on_host)[0]
 

@@ -9,11 +9,10 @@ from dragonrt.ops import checks
 from dragonrt.ops.call import take
 from dragonrt.ops.gdn import configs, validate
 from dragonrt.ops.gdn.plan import Layouts, Plan
-from dragonrt.ops.host import deliver
+from dragonrt.ops.host import deliver, working_type
 from dragonrt.reference import gdn as reference
 from dragonrt.runtime.arrays import Array, Layout, Tensor, dense_layout
 from dragonrt.runtime.device import Device, Stream, cached_plan
-from dragonrt.runtime.dtypes import FLOAT32, FLOAT64
 
 _WRITTEN = {"out": "v", "state_out": "initial_state"}
 
@@ -164,9 +163,8 @@ def _check(
     if out is not None:
         checks.output("out", out, q.dtype, "B,T,Hv,V", v.shape)
 
-    wide = any(x is not None and x.dtype == FLOAT64 for x in (q, state_in))
     out = out or dense_layout(device, v.shape, v.dtype)
-    state = state_out or dense_layout(device, state_shape, FLOAT64 if wide else FLOAT32)
+    state = state_out or dense_layout(device, state_shape, working_type(q, state_in))
     if device is None:
         return _Checked(None, out, state, None)
     algorithm = configs.resolve(
@@ -209,7 +207,7 @@ def _on_host(
         normalize_qk=options.normalize_qk,
         head_map=options.head_map,
         state_layout=options.state_layout,
-        dtype=FLOAT64 if FLOAT64 in (checked.out.dtype, checked.state.dtype) else FLOAT32,
+        dtype=working_type(checked.out, checked.state),
     )
     return DeltaRuleResult(
         deliver(output, out, checked.out.dtype),

@@ -7,12 +7,12 @@ from dragonrt.ops import checks
 from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
 from dragonrt.ops.flat import Flat
 from dragonrt.ops.gdn.serving_configs import Gates
+from dragonrt.ops.host import working_type
 from dragonrt.ops.script import Pointer, Script, any_floats, refs, wide
 from dragonrt.ops.sizes import ceil_div
 from dragonrt.reference import gdn_serving as reference
 from dragonrt.runtime.arrays import Array, Layout, dense_layout
 from dragonrt.runtime.device import Stream, cached_plan
-from dragonrt.runtime.dtypes import FLOAT32, FLOAT64
 
 
 class GatesResult(NamedTuple):
@@ -42,7 +42,7 @@ def _plan(named: NamedLayouts) -> Plan:
     checks.shape("b", layouts["b"], "...,Hv", shape)
     for name in ("a_log", "dt_bias"):
         checks.shape(name, layouts[name], "Hv", shape[-1:])
-    result = dense_layout(device, shape, FLOAT64 if layouts["a"].dtype == FLOAT64 else FLOAT32)
+    result = dense_layout(device, shape, working_type(layouts["a"]))
     results = dict.fromkeys(GatesResult._fields, result)
     return Plan.of(device, results, lambda _: _script(layouts | results))
 

@@ -9,12 +9,12 @@ from dragonrt.ops.call import NamedLayouts, layouts_of, take
 from dragonrt.ops.gdn import configs, planes, validate
 from dragonrt.ops.gdn.configs import NormGate
 from dragonrt.ops.gdn.plan import Layouts, Plan
-from dragonrt.ops.host import deliver
+from dragonrt.ops.host import deliver, working_type
 from dragonrt.ops.sizes import ceil_div
 from dragonrt.reference import gdn as reference
 from dragonrt.runtime.arrays import Array, Layout, Tensor, dense_layout
 from dragonrt.runtime.device import Device, Stream, cached_plan
-from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, FLOAT64
+from dragonrt.runtime.dtypes import FLOAT16, FLOAT32
 
 _WRITTEN = dict.fromkeys(("out", "out16", "state"))
 _NORM_GATE_CALL = struct.Struct("=Q3qQ3qQqQ3qQ3q2i2f")
@@ -204,7 +204,7 @@ def _check(named: NamedLayouts, options: _Options) -> _Checked:
     checks.floating("gamma", gamma)
     checks.shape("gamma", gamma, "S", (size,))
 
-    rows, wide = (tokens, heads, size), FLOAT64 if FLOAT64 in (h.dtype, state.dtype) else FLOAT32
+    rows, wide = (tokens, heads, size), working_type(h, state)
     out = given.get("out") or dense_layout(device, rows, wide)
     out16 = given.get("out16") or dense_layout(device, rows, FLOAT16)
     checks.dtype("z", z, h.dtype)

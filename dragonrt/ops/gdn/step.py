@@ -9,6 +9,7 @@ from dragonrt.ops import checks
 from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
 from dragonrt.ops.gdn import pool, validate
 from dragonrt.ops.gdn.serving_configs import Step
+from dragonrt.ops.host import working_type
 from dragonrt.ops.script import Script, any_floats, refs, view
 from dragonrt.ops.shortcut import with_shortcut
 from dragonrt.ops.sizes import ceil_div, round_up
@@ -178,6 +179,5 @@ def _script(layouts: Mapping[str, Layout], options: _Options, device: Device) ->
 
 def _on_host(options: _Options, arrays: Mapping[str, Array]) -> list[Array]:
     inputs = {name: x for name, x in arrays.items() if name != "out"}
-    wide = FLOAT64 in (inputs["q"].dtype, inputs["state"].dtype)
-    keywords = options._asdict()
-    return [reference.step(**inputs, **keywords, dtype=FLOAT64 if wide else FLOAT32)]
+    dtype = working_type(inputs["q"], inputs["state"])
+    return [reference.step(**inputs, **options._asdict(), dtype=dtype)]

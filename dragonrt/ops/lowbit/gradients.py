@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dragonrt.ops import checks
-from dragonrt.ops.host import deliver
+from dragonrt.ops.host import deliver, working_type
 from dragonrt.ops.lowbit import contraction
 from dragonrt.ops.lowbit.contraction import Contraction, Method
 from dragonrt.ops.lowbit.operands import Quantized, Scale, take_quantized
@@ -16,7 +16,7 @@ from dragonrt.ops.matmul.product import MAX_SIZE, SplitProduct
 from dragonrt.reference import lowbit as reference
 from dragonrt.runtime.arrays import Array, Layout, Shape, Tensor, as_tensor, dense_layout
 from dragonrt.runtime.device import Stream, cached_plan
-from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 ALGORITHMS = ("auto", "fma", "mma")
 # The gradient is always operand a.
@@ -156,7 +156,7 @@ def _run(
         sums = on_host(gradient.array.astype(np.float64), codes.array.astype(np.float64))
         with np.errstate(invalid="ignore"):
             sums = sums * scale.on_host()
-        return deliver(sums, None, FLOAT64 if gradient.layout.dtype == FLOAT64 else FLOAT32)
+        return deliver(sums, None, working_type(gradient.layout))
     layout = dense_layout(device, shape, FLOAT32)
     product = _plan(axes, gradient.layout, codes.layout, layout, *options[:2])
     with device.on(options.stream) as handle:

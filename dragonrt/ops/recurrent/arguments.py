@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dragonrt.ops import checks
+from dragonrt.ops.host import working_type
 from dragonrt.ops.matmul.product import MAX_SIZE
 from dragonrt.runtime.arrays import Array, Layout, Shape, dense_layout
 from dragonrt.runtime.device import Device
-from dragonrt.runtime.dtypes import FLOAT32, FLOAT64, DType
+from dragonrt.runtime.dtypes import DType
 
 WRITTEN = {"out": None, "rho_out": "rho", "rho_norm_out": "rho_norm"}  # for `checks.apart`
 _STATE_AXES = {"rho": "B,H,L,E", "rho_norm": "B,H,L"}
@@ -69,9 +70,8 @@ def problem(given: Mapping[str, Layout], return_state: bool = True) -> Problem:
                 f"{name}: expected H, L and E from 1, and sizes up to {MAX_SIZE}, "
                 f"got shape {list(given[name].shape)}"
             )
-    wide = any(layout.dtype == FLOAT64 for name, layout in given.items() if name != "decay")
     found = Problem(
-        device, batch, heads, tokens, channels, columns, query.dtype, FLOAT64 if wide else FLOAT32
+        device, batch, heads, tokens, channels, columns, query.dtype, _state_type(given)
     )
     for name, layout in given.items():
         state = name.removeprefix("grad_").removesuffix("_out")
@@ -90,10 +90,13 @@ def problem(given: Mapping[str, Layout], return_state: bool = True) -> Problem:
     return found
 
 
+def _state_type(arrays: Mapping[str, Array | Layout]) -> DType:
+    return working_type(*(x for name, x in arrays.items() if name != "decay"))
+
+
 def on_host(arrays: Mapping[str, Array], *names: str) -> list[Array]:
     """The named arrays in the type to compute in, with their defaults for those not given."""
-    wide = any(x.dtype == FLOAT64 for name, x in arrays.items() if name != "decay")
-    dtype, (batch, heads, _, channels) = FLOAT64 if wide else FLOAT32, arrays["query"].shape
+    dtype, (batch, heads, _, channels) = _state_type(arrays), arrays["query"].shape
     state_shape = batch, heads, channels, arrays["value"].shape[3]
 
     def array(name: str) -> Array:
