@@ -13,19 +13,18 @@ before each chunk and a second takes the chunks from last to first.
 import functools
 from typing import NamedTuple
 
-from dragonrt.ops.recurrent.configs import SlopeTotal
-from dragonrt.ops.recurrent.panels import Panel, Panels
-from dragonrt.ops.recurrent.steps import (
+from dragonrt.ops.recurrent.chunking import (
     FROM_START,
     Ramp,
-    Setting,
-    Steps,
     chunk_length,
     chunks,
     first_tokens,
     to_end,
     token_shifts,
 )
+from dragonrt.ops.recurrent.configs import SlopeTotal
+from dragonrt.ops.recurrent.panels import Panel, Panels
+from dragonrt.ops.recurrent.steps import Setting, Steps
 from dragonrt.ops.script import Ref, any_floats, wide
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 

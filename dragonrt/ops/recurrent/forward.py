@@ -2,18 +2,17 @@
 
 import functools
 
-from dragonrt.ops.recurrent.configs import Finish, FusedChunk, OneToken, Sweep
-from dragonrt.ops.recurrent.panels import Panel, Panels
-from dragonrt.ops.recurrent.steps import (
+from dragonrt.ops.recurrent.chunking import (
     FROM_START,
-    Setting,
-    Steps,
     chunk_length,
     chunks,
     first_tokens,
     to_end,
     token_shifts,
 )
+from dragonrt.ops.recurrent.configs import Finish, FusedChunk, OneToken, Sweep
+from dragonrt.ops.recurrent.panels import Panel, Panels
+from dragonrt.ops.recurrent.steps import Setting, Steps
 from dragonrt.ops.recurrent.sweep import Arrays, launch_sweep, whole_states
 from dragonrt.ops.script import Ref
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dragonrt.ops.matmul import choose
-from dragonrt.ops.recurrent.steps import Ramp, Setting, Steps, chunk_length
+from dragonrt.ops.recurrent.chunking import Ramp, chunk_length
+from dragonrt.ops.recurrent.steps import Setting, Steps
 from dragonrt.ops.script import Ref
 from dragonrt.ops.sizes import ceil_div
 from dragonrt.runtime.dtypes import BFLOAT16

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from dragonrt.ops.matmul import choose
 from dragonrt.ops.matmul.configs import GRAM, Access, Loaded, Tiled, Types
 from dragonrt.ops.matmul.product import Product, split_count
+from dragonrt.ops.recurrent.chunking import UNWEIGHED, Ramp
 from dragonrt.ops.recurrent.configs import Mask, Slope, StateScan, Weigh
 from dragonrt.ops.script import (
     SCRATCH,
     Addresses,
     Field,
-    Moves,
     Ref,
     Script,
     Step,
@@ -31,7 +31,6 @@ from dragonrt.runtime.device import Device
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
 
 _CARRY = "recurrent::Carry"
-_LONGEST_CHUNK = 512
 # In one accumulator under "highest". Only the value's gradient sums over heads, and the bias of
 # these 4,096 terms is an eighth of its limit.
 _MOST_SUMMED_HEADS = 8
@@ -57,39 +56,6 @@ class Setting(NamedTuple):
     def longest_sum(self) -> int:
         """Tensor cores truncate as they accumulate, which biases a sum by about 3e-9 a term."""
         return 1024 if self.exact else 65536
-
-
-class Ramp(NamedTuple):
-    """Row r has the weight decay ** (first + step r)."""
-
-    first: int = 0
-    step: int = 0
-
-
-UNWEIGHED, FROM_START = Ramp(), Ramp(0, 1)
-
-
-def to_end(tokens: int) -> Ramp:
-    return Ramp(tokens, -1)
-
-
-def chunk_length(tokens: int, channels: int, columns: int) -> int:
-    """As long as keeps the chunk's square matrices small beside the call's own arrays."""
-    affordable = math.isqrt(tokens * (channels + columns) // 6)
-    return min(_LONGEST_CHUNK, max(64, 1 << affordable.bit_length() >> 1))
-
-
-def chunks(tokens: int, length: int) -> Iterator[tuple[int, int]]:
-    """Each one's first token and size; one of no tokens passes the state through."""
-    return ((start, min(length, tokens - start)) for start in range(0, max(tokens, 1), length))
-
-
-def first_tokens(array: Ref, tokens: int, heads: int | None = None) -> Ref:
-    return array.shaped(array.shape[0], heads or array.shape[1], tokens, array.shape[3])
-
-
-def token_shifts(start: int, *arrays: Ref) -> Moves:
-    return {x.name: (x.name, start * x.layout.strides[2]) for x in arrays if start}
 
 
 class Steps(Script):
@@ -237,7 +203,7 @@ class Steps(Script):
         return config
 
     def _split_count(self, config: Tiled, x: choose.Operands) -> int:
-        """What accuracy needs or, if that leaves much of the last wave idle, a few more."""
+        """`split_count` or, if that leaves much of the last wave idle, a few more."""
         steps = ceil_div(x.a.shape[4], config.step_terms)
         multiprocessors = self.setting.target.multiprocessors
         places = multiprocessors * config.resident
