@@ -33,7 +33,11 @@ class PackedState(NamedTuple):
 
 @dataclass(frozen=True)
 class Scale:
-    """Either a number or an array."""
+    """Either a number or an array.
+
+    A Script fixes its numbers and this one may change with every call, so the operations that take
+    a Scale pack their own structures.
+    """
 
     value: float = 0.0
     tensor: Tensor | None = None

@@ -1,18 +1,19 @@
 """A recurrent state as int8 blocks, at little more than a quarter of its size."""
 
 import math
-import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from dragonrt.ops import checks
+from dragonrt.ops.call import Plan, take
 from dragonrt.ops.flat import Flat
 from dragonrt.ops.lowbit.configs import PackState
 from dragonrt.ops.lowbit.operands import PackedState, Scale
 from dragonrt.ops.lowbit.quantize import decode
+from dragonrt.ops.script import Pointer, Script, refs, wide
 from dragonrt.ops.sizes import ceil_div
 from dragonrt.reference import lowbit as reference
 from dragonrt.runtime.arrays import Array, Layout, as_tensor, dense_layout
-from dragonrt.runtime.device import Launch, Stream, cached_plan
+from dragonrt.runtime.device import Stream, cached_plan
 from dragonrt.runtime.dtypes import FLOAT32, INT8
 
 _LONGEST_BLOCK = 2**40
@@ -26,27 +27,31 @@ def pack_state(rho: Array, block: int = 32, *, stream: Stream = None) -> PackedS
     may be short. No scale is below 1e-8.
     """
     block = checks.integer("block", block, 1, _LONGEST_BLOCK)
-    source = as_tensor("rho", rho)
-    layout, device = source.layout, source.layout.device
-    checks.floating("rho", layout)
-    if device is None:
-        return PackedState(*reference.pack_state(rho, block), layout.shape, block)
-    flat, launch = _plan(layout, block)
-    with device.on(stream) as handle:
-        codes = device.empty(dense_layout(device, (flat.count,), INT8))
-        scales = device.empty(dense_layout(device, (ceil_div(flat.count, block),), FLOAT32))
-        rest = struct.pack("=QQq", codes.address, scales.address, block)
-        launch(handle, flat.pack(source.address) + rest)
-    return PackedState(codes.array, scales.array, layout.shape, block)
+    tensors = take({"rho": rho})
+    layout = tensors["rho"].layout
+    codes, scales = _plan(layout, block).execute(
+        tensors, stream, lambda _: reference.pack_state(rho, block)
+    )
+    return PackedState(codes, scales, layout.shape, block)
 
 
 @cached_plan
-def _plan(rho: Layout, block: int) -> tuple[Flat, Launch]:
-    assert rho.device is not None
-    flat = Flat("rho", rho)
-    config = PackState(rho.dtype, flat.dense, block // 4 if block in _WARP_BLOCKS else 0)
+def _plan(rho: Layout, block: int) -> Plan:
+    checks.floating("rho", rho)
+    results = {
+        "codes": dense_layout(rho.device, (rho.size,), INT8),
+        "scales": dense_layout(rho.device, (ceil_div(rho.size, block),), FLOAT32),
+    }
+    return Plan.of(rho.device, results, lambda _: _script({"rho": rho, **results}, block))
+
+
+def _script(layouts: Mapping[str, Layout], block: int) -> Script:
+    x, script, flat = refs(layouts), Script(), Flat("rho", layouts["rho"])
+    config = PackState(layouts["rho"].dtype, flat.dense, block // 4 if block in _WARP_BLOCKS else 0)
     blocks = flat.spans if config.run_lanes else ceil_div(flat.count, block * config.threads // 32)
-    return flat, rho.device.prepare(config, blocks)
+    results = Pointer(x["codes"]), Pointer(x["scales"])
+    script.launch(config, blocks, Pointer(x["rho"]), flat.axes, *results, wide(block))
+    return script
 
 
 def unpack_state(packed: PackedState, *, stream: Stream = None) -> Array:
