@@ -6,7 +6,8 @@ import numpy as np
 
 from dragonrt.bench.gdn_inputs import HEAD_SIZE, KEY_HEADS, VALUE_HEADS, DeltaRuleInputs, Generator
 from dragonrt.bench.machine import Gpu, Machine
-from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload, measure_cases
+from dragonrt.bench.measure import measure_cases
+from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
 from dragonrt.ops.gdn.step import gated_delta_rule_step
 from dragonrt.reference import gdn as reference
 from dragonrt.reference.accuracy import error_limit

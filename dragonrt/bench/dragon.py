@@ -9,7 +9,8 @@ import numpy as np
 
 from dragonrt.bench.dragon_inputs import ATTENTION, RWKV8, Recurrence, Shape, sawtooth
 from dragonrt.bench.machine import Gpu, Machine, Unit
-from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload, measure_cases
+from dragonrt.bench.measure import measure_cases
+from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
 from dragonrt.ops import checks
 from dragonrt.reference import recurrent as reference
 from dragonrt.runtime.arrays import Array

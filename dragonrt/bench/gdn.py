@@ -8,7 +8,8 @@ import numpy as np
 from dragonrt.bench.gdn_backward_inputs import BackwardInputs, gradient_limits
 from dragonrt.bench.gdn_inputs import HEAD_SIZE, KEY_HEADS, VALUE_HEADS, Generator
 from dragonrt.bench.machine import Gpu, Machine, Unit
-from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload, measure_cases
+from dragonrt.bench.measure import measure_cases
+from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
 from dragonrt.ops.gdn import configs
 from dragonrt.ops.gdn.delta_rule import gated_delta_rule
 from dragonrt.ops.gdn.recurrence import gdn_recurrence

@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 from dragonrt.bench.machine import Gpu, Machine, Unit
+from dragonrt.bench.measure import accuracy
 from dragonrt.bench.timing import device_time, host_time
-from dragonrt.bench.workload import Progress, Row, Suite, accuracy
+from dragonrt.bench.workload import Progress, Row, Suite
 from dragonrt.ops.matmul.plan import MatmulPlan
 from dragonrt.reference.accuracy import error_limit
 from dragonrt.reference.matmul import matmul

@@ -8,7 +8,8 @@ from functools import cache, partial
 from dragonrt import lowbit
 from dragonrt.bench.lowbit_inputs import OPERATIONS, SIZES, Layer, Operation
 from dragonrt.bench.machine import Gpu, Machine, Unit
-from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload, measure_cases
+from dragonrt.bench.measure import measure_cases
+from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
 from dragonrt.ops import checks
 from dragonrt.reference import lowbit as reference
 from dragonrt.reference.accuracy import error_limit, gradient_error_limit
