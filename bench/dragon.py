@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from bench import peers
-from bench.measurement import Measurement, microseconds, scratch_megabytes, worst_error
+from bench.measurement import (
+    Measurement,
+    memory_floor,
+    microseconds,
+    nearest_to_limit,
+    scratch_megabytes,
+    worst_error,
+)
 from dragonrt.bench.dragon import (
     ATTENTION_SHAPES,
     RWKV8_SHAPES,
@@ -21,7 +28,7 @@ from dragonrt.bench.dragon import (
 from dragonrt.bench.dragon_inputs import ATTENTION, RWKV8, Recurrence, Shape
 from dragonrt.bench.machine import Gpu, Unit
 from dragonrt.bench.timing import captured, device_time, host_time
-from dragonrt.reference.accuracy import error_limit, errors
+from dragonrt.reference.accuracy import error_limit
 from dragonrt.reference.rwkv8 import EPSILON
 from dragonrt.runtime.dtypes import BFLOAT16
 
@@ -42,8 +49,7 @@ def _measure(
         sets[0]["query"].dtype, backward, options.get("precision", "highest")
     )
     results = recurrence.call(sets[0], backward, **options)
-    found = [(errors(y, expected[name]).relative_l2, limits[name]) for name, y in results.items()]
-    worst = max(found, key=lambda pair: (pair[0] != pair[0], pair[0] / pair[1]))
+    worst = nearest_to_limit((y, expected[name], limits[name]) for name, y in results.items())
     del expected, results
     ours = microseconds(gpu, lambda i: recurrence.call(sets[i % len(sets)], backward, **options))
     name = _name(recurrence, backward)
@@ -112,10 +118,7 @@ def attention_step(gpu: Gpu, latent: int) -> Measurement:
 
     expected = ATTENTION.in_arrays(sets[0])
     error = worst_error(call(0).values(), expected.values())
-    case, floor = (
-        f"`recurrent_attention` T = 1, L = {latent}, in place",
-        1e6 * moved / gpu.copy_bytes_per_s,
-    )
+    case, floor = f"`recurrent_attention` T = 1, L = {latent}, in place", memory_floor(gpu, moved)
     return Measurement(
         case, "us", microseconds(gpu, call), "memory floor", floor, error, error_limit(shape.dtype)
     )

@@ -11,7 +11,13 @@ import numpy as np
 
 import dragonrt
 from bench import peers
-from bench.measurement import Measurement, microseconds, scratch_megabytes, worst_error
+from bench.measurement import (
+    Measurement,
+    memory_floor,
+    microseconds,
+    scratch_megabytes,
+    worst_error,
+)
 from dragonrt.bench.gdn import delta_rule_bytes, recurrence_bytes
 from dragonrt.bench.gdn_inputs import DeltaRuleInputs, Generator
 from dragonrt.bench.machine import Gpu
@@ -72,7 +78,7 @@ def packed(gpu: Gpu, tokens: int, sequences: int) -> Measurement:
     ours, error = timed_delta_rule(gpu, sets, cu_seqlens=offsets)
     moved = delta_rule_bytes(1, tokens) + delta_rule_bytes(sequences - 1, 0)
     case = f"`gated_delta_rule` bfloat16, {tokens} tokens packed in {sequences} sequences"
-    floor = 1e6 * moved / gpu.copy_bytes_per_s
+    floor = memory_floor(gpu, moved)
     return Measurement(case, "us", ours, "memory floor", floor, error, error_limit(BFLOAT16))
 
 
@@ -102,7 +108,7 @@ def _recurrence(
 
 def recurrence_against_floor(gpu: Gpu, tokens: int, precision: str) -> Measurement:
     time, *accuracy = _recurrence(gpu, tokens, precision, "auto")
-    floor = 1e6 * recurrence_bytes(tokens) / gpu.copy_bytes_per_s
+    floor = memory_floor(gpu, recurrence_bytes(tokens))
     case = f'`gdn_recurrence` "{precision}", T = {tokens}'
     return Measurement(case, "us", time, "memory floor", floor, *accuracy)
 

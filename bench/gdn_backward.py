@@ -1,11 +1,10 @@
 """The gated delta rule's backward pass beside FlashQLA's and FLA's."""
 
 from bench import peers
-from bench.measurement import Measurement, microseconds
+from bench.measurement import Measurement, microseconds, nearest_to_limit
 from dragonrt.bench.gdn_backward_inputs import BackwardInputs, gradient_limits
 from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.bench.machine import Gpu
-from dragonrt.reference.accuracy import errors
 from dragonrt.runtime.arch import forced
 from dragonrt.runtime.dtypes import BFLOAT16
 
@@ -18,10 +17,9 @@ def backward(
     """The error is that of the gradient which comes closest to its own limit."""
     x = BackwardInputs.random(Generator(gpu.xp, 0), batch, tokens, BFLOAT16)
     with forced(arch):
-        found = [errors(*pair).relative_l2 for pair in zip(x.call(), x.expected(), strict=True)]
+        limits = gradient_limits(BFLOAT16).values()
+        error, limit = nearest_to_limit(zip(x.call(), x.expected(), limits, strict=True))
         ours = microseconds(gpu, lambda _: x.call())
-    each = zip(found, gradient_limits(BFLOAT16).values(), strict=True)
-    error, limit = max(each, key=lambda pair: (pair[0] != pair[0], pair[0] / pair[1]))
     theirs = peers.kernel_microseconds(peers.delta_rule_backward(_PEERS[against], x), gpu.settings)
     case = f"`gated_delta_rule_backward` bfloat16, {batch} x {tokens}"
     case += f", rendered for {arch}" if arch else ""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bench import peers
-from bench.measurement import Measurement, microseconds, worst_error
+from bench.measurement import Measurement, memory_floor, microseconds, worst_error
 from dragonrt import lowbit
 from dragonrt.bench.lowbit import FORWARD_LIMIT
 from dragonrt.bench.lowbit_inputs import OPERATIONS, SIZES, Layer, Operation, waves
@@ -96,6 +96,4 @@ def streaming(gpu: Gpu, name: str) -> Measurement:
     )
     argument = packed if name == "unpack_state" else x
     ours = microseconds(gpu, lambda _: getattr(lowbit, name)(argument))
-    return Measurement(
-        f"`{name}`, 256 MB", "us", ours, "memory floor", 1e6 * moved / gpu.copy_bytes_per_s
-    )
+    return Measurement(f"`{name}`, 256 MB", "us", ours, "memory floor", memory_floor(gpu, moved))

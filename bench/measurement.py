@@ -1,5 +1,6 @@
 """What every comparison gives back, and the steps that they share."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -36,7 +37,17 @@ def scratch_megabytes(
     return (pool.total_bytes() - returned) / 1e6, (returned + sum(x.nbytes for x in inputs)) / 1e6
 
 
+def memory_floor(gpu: Gpu, moved_bytes: int) -> float:
+    """In microseconds."""
+    return 1e6 * moved_bytes / gpu.copy_bytes_per_s
+
+
 def worst_error(results: Iterable[Array], expected: Iterable[Array]) -> float:
     """NaN if any is."""
-    each = [errors(*pair).relative_l2 for pair in zip(results, expected, strict=True)]
-    return max(each, key=lambda x: (x != x, x))
+    return nearest_to_limit((*pair, 1) for pair in zip(results, expected, strict=True))[0]
+
+
+def nearest_to_limit(checks: Iterable[tuple[Array, Array, float]]) -> tuple[float, float]:
+    """The error and the limit of the worst (result, expected, limit). A NaN is the worst of all."""
+    each = [(errors(result, exact).relative_l2, limit) for result, exact, limit in checks]
+    return max(each, key=lambda pair: (math.isnan(pair[0]), pair[0] / pair[1]))

@@ -4,7 +4,7 @@ import numpy as np
 
 import dragonrt
 from bench import gdn, peers
-from bench.measurement import Measurement, microseconds, worst_error
+from bench.measurement import Measurement, memory_floor, microseconds, worst_error
 from dragonrt.bench.decode import input_sets, moved_bytes
 from dragonrt.bench.gdn_inputs import HEAD_SIZE, KEY_HEADS, VALUE_HEADS, Generator
 from dragonrt.bench.machine import Gpu
@@ -29,7 +29,7 @@ def step(gpu: Gpu, batch: int, pool: str, against: str = "FLA") -> Measurement:
         peer = peers.fla_token_kernel(input_sets(gpu, batch, FLOAT32))
         theirs = 1e3 * peers.replayed(peer, gpu.settings).ms
     else:
-        theirs = 1e6 * moved_bytes(batch, np.dtype(pool)) / gpu.copy_bytes_per_s
+        theirs = memory_floor(gpu, moved_bytes(batch, np.dtype(pool)))
     case = f"`gated_delta_rule_step` B = {batch}, {pool} pool"
     return Measurement(case, "us", ours, against, theirs, error, error_limit(BFLOAT16))
 
@@ -56,7 +56,7 @@ def conv(gpu: Gpu, tokens: int, dtype: str) -> Measurement:
             x, weight, history, key_heads=KEY_HEADS, head_size=HEAD_SIZE, out=out
         )
 
-    error, floor = worst_error([call(0)], expected), 2e6 * x.nbytes / gpu.copy_bytes_per_s
+    error, floor = worst_error([call(0)], expected), memory_floor(gpu, 2 * x.nbytes)
     case, limit = f"`gdn_conv` {dtype}, T = {tokens}", error_limit(dtype)
     return Measurement(case, "us", microseconds(gpu, call), "memory floor", floor, error, limit)
 

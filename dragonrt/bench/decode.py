@@ -4,7 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from dragonrt.bench.gdn_inputs import HEAD_SIZE, KEY_HEADS, VALUE_HEADS, DeltaRuleInputs, Generator
+from dragonrt.bench.gdn_inputs import (
+    HEAD_SIZE,
+    HEADS,
+    KEY_HEADS,
+    VALUE_HEADS,
+    DeltaRuleInputs,
+    Generator,
+)
 from dragonrt.bench.machine import Gpu, Machine
 from dragonrt.bench.measure import measure_cases
 from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
@@ -29,7 +36,7 @@ def moved_bytes(batch: int, pool: DType) -> int:
 
 
 def input_sets(machine: Machine, batch: int, pool: DType) -> list[DeltaRuleInputs]:
-    count = machine.input_sets(batch * pool.itemsize * _STATE) if isinstance(machine, Gpu) else 1
+    count = machine.input_sets(batch * pool.itemsize * _STATE)
     generator = Generator(machine.xp, machine.settings.seed)
     sets = (generator.delta_rule(batch, 1, BFLOAT16) for _ in range(count))
     return [x._replace(state=x.state.astype(pool, copy=False)) for x in sets]
@@ -55,11 +62,10 @@ def _case(machine: Machine, batch: int, pool: DType) -> Case:
             variants, partial(first.expected, form=reference.token_loop), reset, len(sets)
         )
 
-    heads = {"key_heads": KEY_HEADS, "value_heads": VALUE_HEADS, "head_size": HEAD_SIZE}
     return Case(
         operation="gated_delta_rule_step",
         name=f"B={batch}, {pool} pool",
-        shape={"batch": batch, **heads, "dtype": "bfloat16", "pool": pool.name},
+        shape={"batch": batch, **HEADS, "dtype": "bfloat16", "pool": pool.name},
         tokens=batch,
         moved_bytes=moved_bytes(batch, pool),
         operations=7 * batch * _STATE,

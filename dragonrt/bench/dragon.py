@@ -123,10 +123,9 @@ def _case(
 ) -> Case:
     stateless = recurrence is ATTENTION and shape.dtype != FLOAT32
     moved = moved_bytes(recurrence, shape, backward)
-    tensor_cores = isinstance(machine, Gpu) and machine.device.arch.features["mma"]
 
     def make() -> Workload:
-        count = machine.input_sets(moved) if isinstance(machine, Gpu) else 1
+        count = machine.input_sets(moved)
         inputs = attention_inputs if recurrence is ATTENTION else rwkv8_inputs
         sets = [inputs(machine, shape) for _ in range(count)]
         options: dict[str, Any] = {"return_state": False} if stateless and not backward else {}
@@ -141,7 +140,7 @@ def _case(
 
             # Array code is held to the looser limit: its float32 sums over L are long and plain.
             limits = recurrence.limits(shape.dtype, backward, way.precision or "fast")
-            unit = Unit.TENSOR_16 if way.precision and tensor_cores else Unit.FLOAT32
+            unit = machine.float_unit if way.precision else Unit.FLOAT32
             is_loop = way.capturable and not way.precision
             return Variant(way.name, call, limits, unit, None, way.capturable, is_loop)
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from dragonrt.bench.gdn_backward_inputs import BackwardInputs, gradient_limits
-from dragonrt.bench.gdn_inputs import HEAD_SIZE, KEY_HEADS, VALUE_HEADS, Generator
+from dragonrt.bench.gdn_inputs import HEAD_SIZE, HEADS, KEY_HEADS, VALUE_HEADS, Generator
 from dragonrt.bench.machine import Gpu, Machine, Unit
 from dragonrt.bench.measure import measure_cases
 from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
@@ -19,7 +19,6 @@ from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
 
 DEFAULT_LENGTHS = (1024, 4096, 8192)
 
-_HEADS = {"key_heads": KEY_HEADS, "value_heads": VALUE_HEADS, "head_size": HEAD_SIZE}
 _VALUES = VALUE_HEADS * HEAD_SIZE
 _INPUTS = 2 * KEY_HEADS * HEAD_SIZE + _VALUES
 _STATE_BYTES = 4 * _VALUES * HEAD_SIZE
@@ -58,7 +57,7 @@ def recurrence_case(machine: Machine, tokens: int) -> Case:
     return Case(
         operation="gdn_recurrence",
         name=f"T={tokens}",
-        shape={"tokens": tokens, **_HEADS, "dtype": "float32"},
+        shape={"tokens": tokens, **HEADS, "dtype": "float32"},
         tokens=tokens,
         moved_bytes=recurrence_bytes(tokens),
         operations=tokens * _OPERATIONS,
@@ -69,11 +68,11 @@ def recurrence_case(machine: Machine, tokens: int) -> Case:
 
 def delta_rule_case(machine: Machine, batch: int, tokens: int, decay: bool) -> Case:
     moved = delta_rule_bytes(batch, tokens)
-    sets = machine.input_sets(moved) if isinstance(machine, Gpu) else 1
+    sets = machine.input_sets(moved)
     return Case(
         operation="gated_delta_rule",
         name=f"{batch}x{tokens}" + ("" if decay else ", no decay"),
-        shape={"batch": batch, "tokens": tokens, **_HEADS, "dtype": "bfloat16"},
+        shape={"batch": batch, "tokens": tokens, **HEADS, "dtype": "bfloat16"},
         tokens=batch * tokens,
         moved_bytes=moved,
         operations=batch * tokens * _OPERATIONS,
@@ -84,11 +83,11 @@ def delta_rule_case(machine: Machine, batch: int, tokens: int, decay: bool) -> C
 
 def backward_case(machine: Machine, tokens: int) -> Case:
     moved = 2 * delta_rule_bytes(1, tokens) - 2 * tokens * _VALUES - _STATE_BYTES
-    sets = machine.input_sets(moved) if isinstance(machine, Gpu) else 1
+    sets = machine.input_sets(moved)
     return Case(
         operation="gated_delta_rule_backward",
         name=f"1x{tokens}",
-        shape={"batch": 1, "tokens": tokens, **_HEADS, "dtype": "bfloat16"},
+        shape={"batch": 1, "tokens": tokens, **HEADS, "dtype": "bfloat16"},
         tokens=tokens,
         moved_bytes=moved,
         operations=tokens * _BACKWARD_OPERATIONS,
@@ -155,7 +154,7 @@ def _delta_rule(machine: Machine, batch: int, tokens: int, decay: bool, count: i
         gated_delta_rule(*x[:5], initial_state=x.state, out=out, state_out=state)
         return {"output": out, "state": state}
 
-    forward = Variant("forward", call, error_limit(BFLOAT16), _bfloat16_unit(machine))
+    forward = Variant("forward", call, error_limit(BFLOAT16), machine.float_unit)
     return Workload([forward], sets[0].expected, input_sets=count)
 
 
@@ -166,10 +165,5 @@ def _backward(machine: Machine, tokens: int, count: int) -> Workload:
     def call(i: int) -> Results:
         return sets[i % count].call()._asdict()
 
-    backward = Variant("backward", call, gradient_limits(BFLOAT16), _bfloat16_unit(machine))
+    backward = Variant("backward", call, gradient_limits(BFLOAT16), machine.float_unit)
     return Workload([backward], lambda: sets[0].expected()._asdict(), input_sets=count)
-
-
-def _bfloat16_unit(machine: Machine) -> Unit:
-    tensor_cores = isinstance(machine, Gpu) and machine.device.arch.features["mma"]
-    return Unit.TENSOR_16 if tensor_cores else Unit.FLOAT32

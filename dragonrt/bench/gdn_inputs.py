@@ -8,6 +8,7 @@ from dragonrt.reference import gdn as reference
 from dragonrt.reference.arrays import Array, namespace
 
 KEY_HEADS, VALUE_HEADS, HEAD_SIZE = 16, 48, 128
+HEADS = {"key_heads": KEY_HEADS, "value_heads": VALUE_HEADS, "head_size": HEAD_SIZE}
 _SEGMENT = 512  # tokens widened to float64 at a time
 
 

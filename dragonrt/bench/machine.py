@@ -12,6 +12,7 @@ import numpy as np
 
 from dragonrt.bench.timing import Settings, device_time
 from dragonrt.ops import checks
+from dragonrt.ops.sizes import ceil_div
 from dragonrt.runtime import driver, nvrtc
 from dragonrt.runtime.errors import GpuUnavailableError
 from dragonrt.runtime.install import current_gpu, require_cupy
@@ -45,6 +46,15 @@ class Machine(ABC):
 
     def pool_bytes(self) -> dict[str, int]:
         return {"reserved_bytes": 0, "used_bytes": 0}
+
+    def input_sets(self, moved_bytes: int) -> int:
+        """How many copies of a case to rotate through, so that none is still in L2."""
+        return 1
+
+    @property
+    def float_unit(self) -> Unit:
+        """What multiplies floats fastest here."""
+        return Unit.FLOAT32
 
     def shortage(self, needed_bytes: int) -> str | None:
         free = self.free_bytes()
@@ -125,8 +135,11 @@ class Gpu(Machine):
             target.data.copy_from_device_async(source.data, _BUSY_BYTES)
 
     def input_sets(self, moved_bytes: int) -> int:
-        """How many copies of a case to rotate through, so that none is still in L2."""
-        return min(self.settings.iters, -(-3 * self.card.l2_bytes // moved_bytes))
+        return min(self.settings.iters, ceil_div(3 * self.card.l2_bytes, moved_bytes))
+
+    @property
+    def float_unit(self) -> Unit:
+        return Unit.TENSOR_16 if self.device.arch.features["mma"] else Unit.FLOAT32
 
 
 def choose_machine(

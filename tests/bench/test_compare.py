@@ -4,11 +4,12 @@ import inspect
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from bench import chart, compare
 from bench.compare import find_measure, judge, load_targets
-from bench.measurement import Measurement
+from bench.measurement import Measurement, nearest_to_limit
 
 
 def test_every_target_fits_its_measurement():
@@ -32,6 +33,13 @@ def test_every_target_fits_its_measurement():
 def test_verdicts(target, error, met):
     cells, verdict = judge(target, Measurement("case", "us", 10, "peer", 20, error, 6e-3))
     assert (verdict, cells[-1]) == (met, "yes" if met else "MISSED")
+
+
+def test_the_reported_error_is_the_one_nearest_to_its_limit():
+    one = np.ones(1)
+    checks = [(1.5 * one, one, 1.0), (1.25 * one, one, 0.3)]
+    assert nearest_to_limit(checks) == (0.25, 0.3)
+    assert np.isnan(nearest_to_limit([*checks, (np.nan * one, one, 1.0)])[0])
 
 
 @pytest.mark.parametrize(("only", "written"), [("", {".md", ".svg"}), ("gdn", {".md"})])
