@@ -10,7 +10,7 @@
 
 namespace gdn::planes::scan {
 
-// What the packed layer adds to a Call, whose output is then y. Packed by ops/gdn/recurrence.py.
+// What the packed layer adds to a Call, whose output is then y. Packed by ops/gdn/layer.py.
 template <class Config>
 struct Layer {
   View<const float, 3> z;  // [token, head, channel]
