@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dragonrt import bench as bench
     from dragonrt import lowbit as lowbit
-    from dragonrt.ops.gdn.backward import gated_delta_rule_backward as gated_delta_rule_backward
-    from dragonrt.ops.gdn.conv import gdn_conv as gdn_conv
+    from dragonrt.ops.gdn.backward.gradients import (
+        gated_delta_rule_backward as gated_delta_rule_backward,
+    )
     from dragonrt.ops.gdn.delta_rule import gated_delta_rule as gated_delta_rule
-    from dragonrt.ops.gdn.gates import gdn_gates as gdn_gates
     from dragonrt.ops.gdn.recurrence import gdn_recurrence as gdn_recurrence
-    from dragonrt.ops.gdn.step import gated_delta_rule_step as gated_delta_rule_step
+    from dragonrt.ops.gdn.serving.conv import gdn_conv as gdn_conv
+    from dragonrt.ops.gdn.serving.gates import gdn_gates as gdn_gates
+    from dragonrt.ops.gdn.serving.step import gated_delta_rule_step as gated_delta_rule_step
     from dragonrt.ops.matmul.plan import MatmulPlan as MatmulPlan
     from dragonrt.ops.recurrent.attention import recurrent_attention as recurrent_attention
     from dragonrt.ops.recurrent.attention import (
@@ -40,10 +42,10 @@ _EXPORTS = {
     "capture": "runtime.graph",
     "compile": "runtime.launch",
     "gated_delta_rule": "ops.gdn.delta_rule",
-    "gated_delta_rule_backward": "ops.gdn.backward",
-    "gated_delta_rule_step": "ops.gdn.step",
-    "gdn_conv": "ops.gdn.conv",
-    "gdn_gates": "ops.gdn.gates",
+    "gated_delta_rule_backward": "ops.gdn.backward.gradients",
+    "gated_delta_rule_step": "ops.gdn.serving.step",
+    "gdn_conv": "ops.gdn.serving.conv",
+    "gdn_gates": "ops.gdn.serving.gates",
     "gdn_recurrence": "ops.gdn.recurrence",
     "recurrent_attention": "ops.recurrent.attention",
     "recurrent_attention_backward": "ops.recurrent.attention",

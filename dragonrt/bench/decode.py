@@ -15,7 +15,7 @@ from dragonrt.bench.gdn_inputs import (
 from dragonrt.bench.machine import Gpu, Machine
 from dragonrt.bench.measure import measure_cases
 from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
-from dragonrt.ops.gdn.step import gated_delta_rule_step
+from dragonrt.ops.gdn.serving.step import gated_delta_rule_step
 from dragonrt.reference import gdn as reference
 from dragonrt.reference.accuracy import error_limit
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType

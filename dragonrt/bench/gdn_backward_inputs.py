@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from dragonrt.bench.gdn_inputs import Generator
-from dragonrt.ops.gdn.backward import DeltaRuleGradients, gated_delta_rule_backward
+from dragonrt.ops.gdn.backward.gradients import DeltaRuleGradients, gated_delta_rule_backward
 from dragonrt.reference import gdn_backward as reference
 from dragonrt.reference.accuracy import gradient_error_limit
 from dragonrt.reference.arrays import Array

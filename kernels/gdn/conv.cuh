@@ -19,7 +19,7 @@ using common::View;
 
 constexpr int kThreads = 128;
 
-// Packed by dragonrt/ops/gdn/conv.py.
+// Packed by dragonrt/ops/gdn/serving/conv.py.
 template <class Config>
 struct Call {
   View<const typename Config::Element, 3> x;  // [batch, token, channel]

@@ -27,7 +27,7 @@ using common::Quad;
 constexpr int kRowThreads = 16;
 constexpr int kRawFloats = 2048;
 
-// Packed by dragonrt/ops/gdn/step.py.
+// Packed by dragonrt/ops/gdn/serving/step.py.
 template <class Config>
 struct Call {
   View<const typename Config::Element, 4> q, k, v, z;  // [batch, token, head, channel]

@@ -11,11 +11,11 @@ from dragonrt.bench.gdn_backward_inputs import BackwardInputs
 from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.ops.gdn import catalog as gdn_catalog
 from dragonrt.ops.gdn import configs
-from dragonrt.ops.gdn.conv import gdn_conv
 from dragonrt.ops.gdn.delta_rule import gated_delta_rule
-from dragonrt.ops.gdn.gates import gdn_gates
 from dragonrt.ops.gdn.recurrence import gdn_recurrence
-from dragonrt.ops.gdn.step import gated_delta_rule_step
+from dragonrt.ops.gdn.serving.conv import gdn_conv
+from dragonrt.ops.gdn.serving.gates import gdn_gates
+from dragonrt.ops.gdn.serving.step import gated_delta_rule_step
 from dragonrt.reference import gdn as reference
 from dragonrt.reference import gdn_backward, gdn_serving
 from dragonrt.reference.accuracy import error_limit, gradient_error_limit

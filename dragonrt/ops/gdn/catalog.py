@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from dragonrt.ops.gdn import configs
-from dragonrt.ops.gdn.backward import write_script
-from dragonrt.ops.gdn.backward_steps import Arrays, Options
+from dragonrt.ops.gdn.backward.gradients import write_script
+from dragonrt.ops.gdn.backward.steps import Arrays, Options
 from dragonrt.ops.gdn.configs import (
     ChunkMma,
     ChunkMmaScan,
@@ -17,7 +17,7 @@ from dragonrt.ops.gdn.configs import (
     ZeroTail,
 )
 from dragonrt.ops.gdn.planes import PlanesScan
-from dragonrt.ops.gdn.serving_configs import Conv, Gates, Step
+from dragonrt.ops.gdn.serving.configs import Conv, Gates, Step
 from dragonrt.ops.script import refs
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.arrays import dense_layout

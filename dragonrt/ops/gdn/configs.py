@@ -120,7 +120,7 @@ class SpanGradients(Problem):
 
 @dataclass(frozen=True)
 class ChunkMmaPrepare(Problem):
-    template = "gdn/chunk_mma_prepare"
+    template = "gdn/ampere/chunk_mma_prepare"
     derived = ("record_bytes",)
     threads = 128
     chunk: ClassVar[int] = 32
@@ -129,7 +129,7 @@ class ChunkMmaPrepare(Problem):
 
 @dataclass(frozen=True)
 class ChunkMmaScan(Problem):
-    template = "gdn/chunk_mma_scan"
+    template = "gdn/ampere/chunk_mma_scan"
     derived = "warps", "stages"
     whole_output: bool  # it holds aligned quads
 

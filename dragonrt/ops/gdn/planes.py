@@ -46,7 +46,7 @@ class _OnPlanes(Problem):
 
 @dataclass(frozen=True)
 class PlanesPrepare(_OnPlanes):
-    template = "gdn/chunk_mma_planes_prepare"
+    template = "gdn/planes/chunk_mma_planes_prepare"
     derived = "keys_bytes", "record_bytes"
     threads = 128
 
@@ -58,7 +58,7 @@ class PlanesPrepare(_OnPlanes):
 
 @dataclass(frozen=True)
 class PlanesScan(_OnPlanes):
-    template = "gdn/chunk_mma_planes_scan"
+    template = "gdn/planes/chunk_mma_planes_scan"
     derived = ("stages",)
     overlaps = True
     threads = 384

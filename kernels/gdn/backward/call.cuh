@@ -90,7 +90,7 @@ struct ValueSpan {
   float ends[kKeyBlocks<Config> + kChunks + 1][kSpan], starts[kKeyBlocks<Config>][kSpan];
 };
 
-// Packed by dragonrt/ops/gdn/portable_backward.py.
+// Packed by dragonrt/ops/gdn/backward/portable.py.
 template <class Config>
 struct Call {
   using Element = typename Config::Element;

@@ -30,7 +30,7 @@ using hopper::kWarpgroup;
 
 constexpr int kProductWarps = 8, kProductThreads = 32 * kProductWarps;
 
-// Packed by dragonrt/ops/gdn/hopper_backward.py.
+// Packed by dragonrt/ops/gdn/backward/hopper.py.
 template <class Config>
 struct Call {
   View<const typename Config::Gate, 3> g;  // [batch, token, head]

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from dragonrt.ops.gdn.backward.hopper import share_beside
 from dragonrt.ops.gdn.hopper import is_helped
-from dragonrt.ops.gdn.hopper_backward import share_beside
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
 from tests.backends import on_executor
 from tests.comparisons import assert_same_bits, more

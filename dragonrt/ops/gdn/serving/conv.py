@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 from dragonrt.ops import checks
 from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
-from dragonrt.ops.gdn import pool, validate
+from dragonrt.ops.gdn import validate
 from dragonrt.ops.gdn.configs import MAX_HEAD_SIZE
-from dragonrt.ops.gdn.serving_configs import Conv
+from dragonrt.ops.gdn.serving import pool
+from dragonrt.ops.gdn.serving.configs import Conv
 from dragonrt.ops.host import working_type
 from dragonrt.ops.script import Script, refs
 from dragonrt.ops.sizes import ceil_div

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from dragonrt.ops import checks
 from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
-from dragonrt.ops.gdn import pool, validate
-from dragonrt.ops.gdn.serving_configs import Step
+from dragonrt.ops.gdn import validate
+from dragonrt.ops.gdn.serving import pool
+from dragonrt.ops.gdn.serving.configs import Step
 from dragonrt.ops.host import working_type
 from dragonrt.ops.script import Script, any_floats, refs, view
 from dragonrt.ops.shortcut import with_shortcut

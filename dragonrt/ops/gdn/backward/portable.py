@@ -2,9 +2,9 @@
 
 import struct
 
-from dragonrt.ops.gdn import backward_configs as configs
-from dragonrt.ops.gdn.backward_configs import SPAN
-from dragonrt.ops.gdn.backward_steps import Arrays, Options, whole_rows, zero_tails
+from dragonrt.ops.gdn.backward import configs
+from dragonrt.ops.gdn.backward.configs import SPAN
+from dragonrt.ops.gdn.backward.steps import Arrays, Options, whole_rows, zero_tails
 from dragonrt.ops.gdn.places import Places
 from dragonrt.ops.script import Pointer, Script, view
 from dragonrt.runtime.arch import Arch

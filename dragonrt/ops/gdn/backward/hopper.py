@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 
 from dragonrt.ops.gdn import hopper
-from dragonrt.ops.gdn.backward_steps import Arrays, Options, whole_rows, zero_tails
+from dragonrt.ops.gdn.backward.steps import Arrays, Options, whole_rows, zero_tails
 from dragonrt.ops.gdn.configs import ChunkMma, Problem, SpanGradients
 from dragonrt.ops.gdn.hopper import WHOLE
 from dragonrt.ops.gdn.places import Places

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dragonrt.ops import checks
 from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
 from dragonrt.ops.flat import Flat
-from dragonrt.ops.gdn.serving_configs import Gates
+from dragonrt.ops.gdn.serving.configs import Gates
 from dragonrt.ops.host import working_type
 from dragonrt.ops.script import Pointer, Script, any_floats, refs, wide
 from dragonrt.ops.sizes import ceil_div

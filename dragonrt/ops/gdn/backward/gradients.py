@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from dragonrt.ops import checks
 from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
-from dragonrt.ops.gdn import hopper_backward, portable_backward, validate
-from dragonrt.ops.gdn.backward_steps import Arrays, Options
+from dragonrt.ops.gdn import validate
+from dragonrt.ops.gdn.backward import hopper, portable
+from dragonrt.ops.gdn.backward.steps import Arrays, Options
 from dragonrt.ops.host import working_type
 from dragonrt.ops.script import Script, refs
 from dragonrt.reference import gdn_backward as reference
@@ -125,6 +126,6 @@ def _plan(
 
 def write_script(arch: Arch, multiprocessors: int, x: Arrays, options: Options) -> Script:
     """Picks the design. A sequence's bits must not depend on lengths or the batch."""
-    if hopper_backward.serves(arch, x, options):
-        return hopper_backward.script(multiprocessors, x, options)
-    return portable_backward.script(arch, x, options)
+    if hopper.serves(arch, x, options):
+        return hopper.script(multiprocessors, x, options)
+    return portable.script(arch, x, options)
