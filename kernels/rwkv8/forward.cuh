@@ -77,6 +77,7 @@ struct ByChannel : Writing<Config> {
 
 template <class Config>
 struct ByColumn {
+  static constexpr bool kUnrolls = false;
   const Call<Config>& call;
   const Job<Config>& job;
   const int slab;

@@ -81,6 +81,7 @@ struct ByChannel : Writing<Config> {
 
 template <class Config>
 struct ByColumn {
+  static constexpr bool kUnrolls = Config::kStages > 0 && sizeof(typename Config::Element) == 2;
   const Call<Config>& call;
   const Job<Config>& job;
   const int slab;

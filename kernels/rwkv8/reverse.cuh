@@ -224,6 +224,7 @@ class ByChannel {
 
 template <class Config>
 struct ByColumn {
+  static constexpr bool kUnrolls = false;  // it has no registers to spare
   const Call<Config>& call;
   const Job<Config>& job;
   const int slab;

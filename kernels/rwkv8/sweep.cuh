@@ -166,6 +166,12 @@ DEVICE void run_roles(const Call& call) {
       ByColumn role{call, job, slab};
       end_round();
       for (int chunk = 0; chunk < job.chunks; end_round()) {
+        if (ByColumn::kUnrolls && chunk + kChunks <= job.chunks) {
+#pragma unroll
+          for (int i = 0; i < kChunks; ++i) role.step(chunk / kChunks * kChunks + i);
+          chunk += kChunks;
+          continue;
+        }
 #pragma unroll 1
         do role.step(chunk++);
         while (chunk % kChunks != 0 && chunk < job.chunks);
