@@ -193,13 +193,13 @@ class Device(ABC):
             self._programs[program] = self._compile(program)
         return self._programs[program]
 
-    def prepare(self, config: KernelConfig, blocks: int) -> Launch:
+    def prepare(self, config: KernelConfig, blocks: int, may_overlap: bool = True) -> Launch:
         """One of the project's kernels on a grid of `blocks`."""
         key = config, self.arch
         if key not in self._configs:
             self._configs[key] = self.functions(config.render(self.arch))[config.name]
         grid, block = (blocks, 1, 1), (config.threads, 1, 1)
-        overlaps = config.overlaps and self.arch.number >= HOPPER
+        overlaps = may_overlap and config.overlaps and self.arch.number >= HOPPER
         return Launch(self._configs[key], grid, block, config.shared_bytes, overlaps)
 
     def repeater(self, launch: Launch, packed: bytes) -> Callable[[Stream], None]:

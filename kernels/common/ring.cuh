@@ -13,6 +13,21 @@ struct BarrierRing {
 
   DEVICE void wait(u32 item) { ptx::wait((*this)[item], item / kSlots % 2); }
 
+  // Even a wait that passes takes as long as a load. Asking ahead hides that behind other work.
+  struct Answer {
+    BarrierRing& ring;
+    const u32 item;
+    const bool has_ended;
+
+    DEVICE void wait() const {
+      if (!has_ended) ring.wait(item);
+    }
+  };
+
+  DEVICE Answer ask(u32 item) {
+    return {*this, item, ptx::has_ended((*this)[item], item / kSlots % 2)};
+  }
+
   // Waits for the item that had this slot before; returns at once on the first lap.
   DEVICE void wait_for_predecessor(u32 item) { wait(item + kSlots); }
 };

@@ -52,17 +52,27 @@ struct alignas(1024) Tile {
   }
 };
 
+// A tile of one of two wide matrices whose tiles alternate. As an operand whose columns are the
+// terms, the first one then has the second's rows below its own.
+struct InterleavedTile : Tile {
+  DEVICE u64 descriptor() const { return Tile::descriptor() + (u64(sizeof(Tile) / 16) << 16); }
+  static constexpr int column_step(int j) { return Tile::column_step(j + j / 4 * 4); }
+};
+
 // A warp's 16 rows, from row 16i on, of tiles that lie side by side. Its one offset is pinned, lest
 // the address of every block be worked out ahead of the kernel's loops.
 class BlockRow {
   char* const tiles;
+  const int pitch;
   int offset;
 
-  DEVICE void* row(int j) const { return tiles + j / 4 * sizeof(Tile) + u32(offset ^ j % 4 * 32); }
+  DEVICE void* row(int j) const { return tiles + j / 4 * pitch + u32(offset ^ j % 4 * 32); }
 
  public:
-  DEVICE BlockRow(Tile* tiles, int i)
+  template <class Matrix>
+  DEVICE BlockRow(Matrix* tiles, int i)
       : tiles((char*)tiles),
+        pitch(16 * Matrix::column_step(4)),
         offset(128 * (16 * i + lane() % 16) + 16 * (lane() / 16 ^ lane() % 8)) {
     ptx::pin(offset);
   }
@@ -111,37 +121,40 @@ class Steps {
 
 // Each of these starts one group of products; ptx::wgmma_wait and ptx::pin end it.
 
-// sum = left * right^T, over 128 terms.
-template <class Element>
-DEVICE void start_product_nt(Accumulator (&sum)[4], const Tile (&left)[2], const Tile (&right)[2]) {
+// sum = left * right^T, over 128 terms. It waits after every kBurst steps but the last, which lets
+// another warpgroup's products catch up.
+template <class Element, int kBurst = 8, int kColumns, class Matrix>
+DEVICE void start_shared_product_nt(Accumulator (&sum)[kColumns], const Matrix* left,
+                                    const Matrix* right) {
   const Steps a(left->descriptor()), b(right->descriptor());
   ptx::wgmma_fence();
   ptx::wgmma_nt<Element, false>(sum, a + 0, b + 0);
 #pragma unroll
   for (int j = 1; j < 8; ++j) {
-    ptx::wgmma_nt<Element, true>(sum, a + Tile::column_step(j), b + Tile::column_step(j));
+    if (j % kBurst == 0) ptx::wgmma_commit(), ptx::wgmma_wait<0>(), ptx::wgmma_fence();
+    ptx::wgmma_nt<Element, true>(sum, a + Matrix::column_step(j), b + Matrix::column_step(j));
   }
   ptx::wgmma_commit();
 }
 
 // sum += left * right^T, over 16 kBlocks terms. The sum may still be under way.
-template <class Element, bool kAdd = true, int kBlocks>
-DEVICE void continue_product_nt(Accumulator (&sum)[4], const Operand (&left)[kBlocks],
-                                const Tile* right) {
+template <class Element, bool kAdd = true, int kColumns, int kBlocks, class Matrix>
+DEVICE void continue_product_nt(Accumulator (&sum)[kColumns], const Operand (&left)[kBlocks],
+                                const Matrix* right) {
   const Steps b(right->descriptor());
   ptx::wgmma_fence();
   ptx::wgmma<Element, kAdd, false>(sum, left[0], b + 0);
 #pragma unroll
   for (int j = 1; j < kBlocks; ++j) {
-    ptx::wgmma<Element, true, false>(sum, left[j], b + Tile::column_step(j));
+    ptx::wgmma<Element, true, false>(sum, left[j], b + Matrix::column_step(j));
   }
   ptx::wgmma_commit();
 }
 
 // sum (+)= left * right^T, where the sum is complete.
-template <class Element, bool kAdd = false, int kBlocks>
-DEVICE void start_product_nt(Accumulator (&sum)[4], const Operand (&left)[kBlocks],
-                             const Tile* right) {
+template <class Element, bool kAdd = false, int kColumns, int kBlocks, class Matrix>
+DEVICE void start_product_nt(Accumulator (&sum)[kColumns], const Operand (&left)[kBlocks],
+                             const Matrix* right) {
   ptx::pin(sum);
   continue_product_nt<Element, kAdd>(sum, left, right);
 }

@@ -42,12 +42,11 @@ DEVICE void run(const Call<Config>& call, const Maps& maps) {
   if (threadIdx.x == 0) shared.init();
   ptx::allow_next_kernel();
   __syncthreads();
-  call.runs_beside ? ptx::follow_previous_kernel() : ptx::wait_for_previous_kernel();
+  ptx::wait_for_previous_kernel();
 
   if (warp < kProductWarps) {
     ptx::grow_registers<232>();
     multiply(call, shared, warp);
-    ptx::wait_for_previous_kernel();  // so that the next kernel's wait covers both
   } else {
     ptx::shrink_registers<40>();
     if (warp == 8 && ptx::is_elected()) move_heads(call, shared, maps);

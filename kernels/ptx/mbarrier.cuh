@@ -48,6 +48,18 @@ DEVICE void arrive_expecting_at(int rank, Mbarrier& barrier, int bytes) {
                : "memory");
 }
 
+// Whether the phase of this parity has ended. The answer takes as long as a load.
+DEVICE bool has_ended(Mbarrier& barrier, int parity) {
+  int ended;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+      "  selp.b32 %0, 1, 0, p; }"
+      : "=r"(ended)
+      : "r"(shared_address(&barrier)), "r"(parity)
+      : "memory");
+  return ended;
+}
+
 // Returns once the phase of this parity has ended. On a new barrier, parity 1 counts as ended.
 DEVICE void wait(Mbarrier& barrier, int parity) {
   asm volatile(

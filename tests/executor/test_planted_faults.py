@@ -99,8 +99,8 @@ FAULTS = {
     ),
     "swapped operands": (
         "gdn/hopper/prepare.cuh",
-        "stage.q, stage.k)",
-        "stage.k, stage.q)",
+        "(products, &stage.k, &stage.k)",
+        "(products, &stage.q, &stage.k)",
         ragged(MMA),
         "assert",
     ),
@@ -112,8 +112,8 @@ FAULTS = {
         "assert",
     ),
     "missing wait": (
-        "gdn/hopper/chain.cuh",
-        "shared.ready(item).wait(item);",
+        "gdn/hopper/prepare.cuh",
+        "shared.keys_loaded.wait(item);",
         "",
         batch(MMA),
         "assert",

@@ -79,7 +79,7 @@ class ChunkFma(TokenFast):
 @dataclass(frozen=True)
 class ChunkMma(Problem):
     template = "gdn/chunk_mma"
-    threads = 384
+    threads = 512
     overlaps = True
     scanning_blocks: ClassVar[int] = 2  # of a cluster
     head_size: ClassVar[int] = 128

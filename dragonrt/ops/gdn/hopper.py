@@ -1,17 +1,37 @@
 """The launch of kernels/gdn/chunk_mma.cuh, and its tensor maps."""
 
 import dataclasses
-import struct
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from dragonrt.ops.gdn.call import STATES
 from dragonrt.ops.gdn.configs import ChunkMma
+from dragonrt.ops.script import Field, Pointer, structure
 from dragonrt.runtime.arrays import ALIGNMENT, Layout, Tensor
 from dragonrt.runtime.device import Device, TensorMapShape
 
 WHOLE = 64  # a Schedule counts in 64ths of a sequence
 STATE_BYTES = 4 * ChunkMma.head_size**2
-_SCHEDULE = struct.Struct("=8x6i")  # without the backward pass's checkpoints
+
+
+class Schedule(NamedTuple):
+    """What a launch computes; see kernels/gdn/hopper/job.cuh.
+
+    A launch that `leads` has the next one run beside it. It starts on an idle card, where a cluster
+    gets two neighbouring multiprocessors: neighbours that run different kernels take half as long
+    again.
+    """
+
+    jobs: int
+    pieces: int = 1
+    begin: int = 0
+    end: int = WHOLE
+    runs_beside: bool = False
+    leads: bool = False
+
+    def fields(self, checkpoints: Pointer | None = None) -> tuple[Field, ...]:
+        numbers = self.jobs, self.pieces, self.begin, self.end, self.runs_beside
+        return checkpoints or bytes(8), *numbers
 
 
 class Window:
@@ -63,19 +83,13 @@ def is_helped(multiprocessors: int, jobs: int) -> bool:
 
 
 def prepare_pass(
-    device: Device,
-    config: ChunkMma,
-    jobs: int,
-    pieces: int = 1,
-    begin: int = 0,
-    end: int = WHOLE,
-    beside: int = 0,
+    device: Device, config: ChunkMma, schedule: Schedule, busy_clusters: int = 0
 ) -> Callable[[int, bytes, Sequence[bytes]], None]:
-    """Takes the stream, the call and the windows. It runs `beside` so many clusters of the last."""
-    clusters = min(jobs, clusters_of(device.multiprocessors) - beside)
-    launch = device.prepare(config, config.cluster_blocks * clusters)
-    schedule = _SCHEDULE.pack(0, jobs, pieces, begin, end, beside > 0)
-    return lambda stream, call, windows: launch(stream, call, schedule, *windows)
+    """The result takes the stream, the call and the windows."""
+    clusters = min(schedule.jobs, clusters_of(device.multiprocessors) - busy_clusters)
+    launch = device.prepare(config, config.cluster_blocks * clusters, not schedule.leads)
+    packed = structure(*schedule.fields())({})
+    return lambda stream, call, windows: launch(stream, call, packed, *windows)
 
 
 def scratch_states(address: int, each_sequence: int) -> bytes:
@@ -91,7 +105,7 @@ class Whole:
     ) -> None:
         jobs = sequences * arrays[2].shape[2]
         config = dataclasses.replace(config, helped=is_helped(device.multiprocessors, jobs))
-        self._launch = prepare_pass(device, config, jobs)
+        self._launch = prepare_pass(device, config, Schedule(jobs))
         self._windows = Windows(device, config, arrays)
 
     def __call__(self, stream: int, call: bytes, arrays: Sequence[Tensor]) -> None:

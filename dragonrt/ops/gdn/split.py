@@ -15,15 +15,15 @@ from typing import NamedTuple
 from dragonrt.ops.gdn import hopper
 from dragonrt.ops.gdn.call import CALL_PARTS, NO_STATES
 from dragonrt.ops.gdn.configs import ChunkMma, JoinPieces
-from dragonrt.ops.gdn.hopper import STATE_BYTES, scratch_states
+from dragonrt.ops.gdn.hopper import STATE_BYTES, Schedule, scratch_states
 from dragonrt.ops.sizes import ceil_div
 from dragonrt.runtime.arrays import Layout, Tensor
 from dragonrt.runtime.device import Device
 
 # Times on an H100, in chunks of a whole sequence, which has a helper wherever it could be split.
-_CHUNK_OF_A_SPLIT = 1.7
+_CHUNK_OF_A_SPLIT = 1.25
 _JOINING_A_PIECE = 1
-_FURTHER_LAUNCHES = 24
+_FURTHER_LAUNCHES = 34
 
 _MAP_OVER_OUTPUT = 0.7  # the time of a map's job, over that of the same tokens' output
 
@@ -62,12 +62,14 @@ class Launches:
         heads = arrays[2].shape[2]
         leads, maps = sequences * heads, _map_jobs(sequences * heads, cut.pieces)
         mapping = dataclasses.replace(config, purpose="Maps", tiled_output=False)
-        rest = {"pieces": cut.pieces, "begin": cut.lead}
+        lead = Schedule(leads, end=cut.lead, leads=True)
+        pieces = Schedule(leads * cut.pieces, cut.pieces, begin=cut.lead)
+        beside = pieces._replace(jobs=maps, runs_beside=True)
         self._device, self._windows = device, hopper.Windows(device, config, arrays)
-        self._lead = hopper.prepare_pass(device, config, leads, end=cut.lead)
-        self._find_maps = hopper.prepare_pass(device, mapping, maps, **rest, beside=leads)
+        self._lead = hopper.prepare_pass(device, config, lead)
+        self._find_maps = hopper.prepare_pass(device, mapping, beside, busy_clusters=leads)
         self._join = device.prepare(JoinPieces(), leads * JoinPieces.blocks_a_head)
-        self._pieces = hopper.prepare_pass(device, config, leads * cut.pieces, **rest)
+        self._pieces = hopper.prepare_pass(device, config, pieces)
         self._counts = heads, cut.pieces
         self._maps_bytes = maps * STATE_BYTES
         self._scratch_bytes = self._maps_bytes + leads * cut.pieces * STATE_BYTES

@@ -11,7 +11,7 @@
 // It loads from shared memory a whole product ahead, since a load waits for what wgmma leaves over.
 #pragma once
 
-#include "gdn/hopper/shared.cuh"
+#include "gdn/hopper/state.cuh"
 
 namespace gdn::hopper {
 
@@ -40,36 +40,27 @@ struct Chain {
   Shared<Config>& shared;
   const int warp;
   Checkpoint* checkpoints;  // from the job's first span on
-  Accumulator state[8];
+  TurnedState& state;
   Operand rounded_state[8];
   Accumulator link[4] = {};  // what is recalled, then what is solved
 
-  DEVICE Chain(const Job<Config>& job, const Schedule& schedule, Shared<Config>& shared, int warp)
-      : job(job), shared(shared), warp(warp) {
+  DEVICE Chain(const Job<Config>& job, const Schedule& schedule, Shared<Config>& shared, int warp,
+               TurnedState& state)
+      : job(job), shared(shared), warp(warp), state(state) {
     const i64 place = Places<kSpan>::first_of(job.call, job.sequence) + job.skipped / kSpan;
     checkpoints = schedule.checkpoints + place * job.call.value_heads + job.head;
-    if (job.call.state_in.data) {
-      each_element(job.call.state_in[job.slot], [](float stored, float& held) { held = stored; });
-    } else {
-#pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        state[j] = make_block([&](int e) {
-          return float(job.is_linear_part() && 16 * j + fragment_column(e) == column(e));
-        });
-      }
-    }
   }
 
-  DEVICE void store_state() {
-    constexpr bool kEveryPiece = Config::kPass == Pass::kMaps;
-    if (!job.call.state_out.data || !(kEveryPiece || job.is_last_piece)) return;
-    each_element(job.call.state_out[kEveryPiece ? job.slot : job.sequence],
-                 [](float& stored, float held) { stored = held; });
+  DEVICE void start_first_recall(u32 item) {
+    ptx::fence_async_proxy();
+    free_keys_before(item, true);
+    shared.keys_loaded.wait(item);
+    start_recall(item);
   }
 
   DEVICE void start_recall(u32 item) {
     round_blocks<Element>(rounded_state, [&](int j, int e) { return state[j].value[e]; });
-    common::start_product_nt<Element>(link, rounded_state, shared.stage(item).k);
+    common::start_product_nt<Element>(link, rounded_state, &shared.stage(item).k);
   }
 
   DEVICE void decay_state(float factor) {
@@ -83,7 +74,7 @@ struct Chain {
   DEVICE void start_write(u32 item, const TokenValues& weight) {
     Operand left[4];
     round_blocks<Element>(left, [&](int j, int e) { return link[j].value[e] * weight(j, e); });
-    common::continue_product_nn<Element>(state, left, shared.stage(item).k);
+    common::continue_product_nn<Element>(state, left, &shared.stage(item).k);
   }
 
   DEVICE void load_values(u32 item, Operand (&values)[4]) {
@@ -91,7 +82,7 @@ struct Chain {
     for (int j = 0; j < 4; ++j) values[j] = shared.values_of(item).load_transposed(j, warp);
   }
 
-  // Hands value(j, e) to the values warp or, if TMA cannot store it, writes it out.
+  // Hands value(j, e) to the values thread or, if TMA cannot store it, writes it out.
   template <class Value>
   DEVICE void emit(u32 item, int chunk, Value value) {
     if constexpr (Config::kTiledOutput) {
@@ -104,24 +95,26 @@ struct Chain {
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const int j = i / 8, e = i % 8, t = 16 * j + fragment_column(e);
-        out[t].store_if(t < job.length - chunk * kChunk, column(e), value(j, e));
+        const int column = job.first_column + 16 * warp + fragment_row(e);
+        out[t].store_if(t < job.length - chunk * kChunk, column, value(j, e));
       }
     }
   }
 
-  DEVICE void wait_until_prepared(u32 item) { shared.ready(item).wait(item); }
-
-  // Once the chunk's write is done, with kPending newer groups.
+  // Once the chunk's write is done, with kPending newer groups. A job's last K and Q are kept, for
+  // the states to pass through.
   template <int kPending>
-  DEVICE void start_next_recall(u32 item, u32 next) {
-    shared.keys_loaded.wait(next);
+  DEVICE void start_next_recall(u32 item, const Answer& next_keys) {
+    next_keys.wait();
     finish<kPending>(state);
-    tell_blocks<false>(shared.keys_free[item]);
-    start_recall(next);
+    free_keys_before(item + 1, next_keys.item != item);
+    start_recall(next_keys.item);
   }
 
   // And with it the output.
-  DEVICE void free_stage(u32 item) { tell_blocks<Config::kHelped>(shared.stage_free[item]); }
+  DEVICE void free_stage(u32 item) {
+    tell(shared.emitted[item], Cluster<Config>::home_of(item % kTeams), shared.stage_free[item]);
+  }
 
   // Of the state as the chunk's recall read it.
   DEVICE void save_checkpoint(u32 chunk) {
@@ -132,30 +125,16 @@ struct Chain {
   }
 
  private:
-  template <bool kHelperToo>
-  DEVICE static void tell_blocks(ptx::Mbarrier& barrier) {
+  DEVICE static void tell(ptx::Mbarrier& here, int rank, ptx::Mbarrier& there,
+                          bool condition = true) {
     __syncwarp();
-    const bool elected = ptx::is_elected();
-    ptx::arrive(barrier, elected);
-    ptx::arrive_at(Cluster<Config>::rank() ^ 1, barrier, elected);
-    if constexpr (kHelperToo) ptx::arrive_at(Cluster<Config>::kHelper, barrier, elected);
+    const bool elected = ptx::is_elected() && condition;
+    ptx::arrive(here, elected);
+    ptx::arrive_at(rank, there, elected);
   }
 
-  DEVICE int column(int element) const {
-    return job.first_column + 16 * warp + fragment_row(element);
-  }
-
-  template <class Heads, class Visit>
-  DEVICE void each_element(const Heads& heads, Visit visit) {
-    auto row = heads[job.head][fragment_column(0)];
-    row.data = &row[column(0)];
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const int j = i / 4, e = i % 2 + i % 4 / 2 * 4;
-      visit(row[0], state[j].value[e]);
-      visit(row[8], state[j].value[e + 2]);
-      ptx::walk(row.data, (i % 2 ? 7 : 1) * heads.stride[1]);
-    }
+  DEVICE void free_keys_before(u32 item, bool condition) {
+    tell(shared.keys_free[item], Cluster<Config>::rank() ^ 1, shared.keys_free[item], condition);
   }
 };
 
@@ -164,17 +143,21 @@ struct Chain {
 // vain, which is cheaper than a branch.
 template <class Scan, class Config>
 DEVICE void scan(const Jobs<Config>& jobs, Shared<Config>& shared, int warp) {
-  jobs.each([&](const Job<Config>& job, u32, u32 item) {
-    Scan pass(job, jobs.schedule, shared, warp);
+  Handover<Config> handover{shared, warp};
+  u32 item = 0;
+  jobs.each([&](const Job<Config>& job, u32, u32) {
+    handover.begin(job, item);
     if (job.chunks > 0) {
+      Scan pass(job, jobs.schedule, shared, warp, handover.state);
       pass.begin(item);
 #pragma unroll 1
       for (int step = 0; step < job.chunks; ++step, ++item) {
         pass.step(item, item + (step + 1 < job.chunks), job.chunk_at(step));
       }
     }
-    pass.store_state();
+    handover.end(job);
   });
+  handover.save(item);
 }
 
 }  // namespace gdn::hopper

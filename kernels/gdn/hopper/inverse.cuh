@@ -1,5 +1,5 @@
 // T = (I - N)^-1 for a strictly lower triangular 64 x 64 matrix N, in 16 x 16 blocks. Warp w of a
-// warpgroup holds block row w of N and gets block row w of T.
+// warpgroup holds block column w of N, transposed, and gets block row w of T.
 //
 // Every intermediate is the exact inverse of a part of I - N, so none outgrows the result. The
 // power series I + N + N^2 + ... is shorter, but its terms reach 1e18 on a repeated key.
@@ -17,11 +17,12 @@ namespace gdn::hopper {
 struct DiagonalBlock {
   common::Quad columns[16][5], spare;
 
-  DEVICE void store(const Accumulator& n) {
+  DEVICE void store(const Accumulator& turned) {
 #pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      const bool above = e / 2 == 2;
-      if (!above) ((float*)columns[fragment_column(e)])[fragment_row(e)] = n.value[e];
+    for (int e = 0; e < 8; e += 2) {
+      const bool above = e == 2;
+      auto* pairs = reinterpret_cast<common::Vector<float, 2>*>(columns[fragment_row(e)]);
+      if (!above) pairs[fragment_column(e) / 2] = {turned.value[e], turned.value[e + 1]};
     }
   }
 
@@ -64,9 +65,9 @@ struct Triangle {
   common::Tile& tile;
   const int warp;
 
-  // Blocks from the diagonal rightwards may be stored too, before `invert_diagonal`.
-  DEVICE void store(int j, const Accumulator& n) {
-    tile.store_transposed(j, warp, round_block<Half>(n));
+  // Block (j, w) of N.
+  DEVICE void store(int j, const Accumulator& turned) {
+    tile.store(warp, j, round_block<Half>(turned));
   }
 
   // Solves T (I - N) = I from the right, so that no warp needs another's row:

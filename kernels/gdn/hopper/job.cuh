@@ -26,6 +26,16 @@ enum class Pass {
 template <class Config>
 constexpr bool kReadsQueries = Config::kPass == Pass::kOutput || Config::kPass == Pass::kReverse;
 
+// The scan has no time to scale its output. In Half it must, lest P leave the range.
+template <class Config>
+constexpr bool kScalesOutput =
+    Config::kPass == Pass::kOutput && kSame<typename Config::Element, Half>;
+
+template <class Config>
+DEVICE float query_scale_of(const Call<Config>& call) {
+  return kScalesOutput<Config> ? 1.f : call.scale;
+}
+
 // The backward pass keeps a rounded state and its gradient for each span of two chunks.
 constexpr int kSpan = 2 * kChunk;
 using Checkpoint = common::Squares<kHeadSize, kHeadSize>;  // [value, key]
@@ -33,7 +43,7 @@ using Checkpoint = common::Squares<kHeadSize, kHeadSize>;  // [value, key]
 // Packed by dragonrt/ops/gdn/hopper.py.
 struct Schedule {
   Checkpoint* checkpoints;  // [place, head]
-  int first_job, end_job;
+  int jobs;
   int pieces;       // equal ones, of
   int begin, end;   // these 64ths of each sequence
   int runs_beside;  // the previous launch, and waits for it only before it ends
@@ -49,6 +59,7 @@ struct Cluster {
   DEVICE static int rank() { return blockIdx.x % kSize; }
   DEVICE static bool is_helper() { return Config::kHelped && rank() == kHelper; }
   DEVICE static int home_of(u32 team) { return Config::kHelped ? kHelper : team; }
+  DEVICE static bool is_home_of(u32 team) { return home_of(team) == rank(); }
 };
 
 // A cluster's work on one head of one piece of a sequence. Jobs count heads fastest.
@@ -101,7 +112,7 @@ struct Jobs {
   template <class Work>
   DEVICE void each(Work work) const {
     u32 item = 0;
-    for (u32 index = schedule.first_job + Cluster<Config>::index(); index < schedule.end_job;
+    for (u32 index = Cluster<Config>::index(); index < schedule.jobs;
          index += Cluster<Config>::count()) {
       const Job<Config> job(call, schedule, index);
       work(job, index, item);

@@ -24,9 +24,8 @@ struct ReverseScan : Chain<Config> {
   TokenValues recall;
 
   DEVICE void begin(u32 item) {
-    shared.keys_loaded.wait(item);
-    this->start_recall(item);
-    open(item, true);
+    this->start_first_recall(item);
+    open(shared.prepared.ask(item), true);
     finish<0>(link);
     ptx::pin(within);
   }
@@ -34,20 +33,22 @@ struct ReverseScan : Chain<Config> {
   DEVICE void step(u32 item, u32 next, int chunk) {
     Stage& stage = shared.stage(item);
     const TokenValues write(shared.factors_of(item).write);
-    common::start_product_nn<Element>(state, weighted[0], stage.q);
+    common::start_product_nn<Element>(state, weighted[0], &stage.q);
     Operand left[4];
     round_blocks<Element>(left, [&](int j, int e) {
       return fmaf(recall(j, e), link[j].value[e], within[j].value[e]);
     });
     common::start_product_nn<Element, false>(link, left, &stage.t);
-    common::continue_product_nn<Element>(state, weighted[1], stage.q, 2);
+    common::continue_product_nn<Element>(state, weighted[1], &stage.q, 2);
+    const Answer keys = shared.keys_loaded.ask(next);
     finish<1>(link);
     this->start_write(item, write);
 
     if (chunk % 2 == 1 || chunk == job.chunks - 1) this->save_checkpoint(chunk);
     this->emit(item, chunk, [&](int j, int e) { return link[j].value[e]; });
-    this->template start_next_recall<0>(item, next);
-    open(next, next != item);
+    const Answer prepared = shared.prepared.ask(next);
+    this->template start_next_recall<0>(item, keys);
+    open(prepared, next != item);
     this->free_stage(item);
     finish<0>(link);
     ptx::pin(within);
@@ -55,10 +56,11 @@ struct ReverseScan : Chain<Config> {
 
  private:
   // What else precedes a chunk's solve, while its recall runs.
-  DEVICE void open(u32 item, bool is_real) {
+  DEVICE void open(const Answer& prepared, bool is_real) {
+    const u32 item = prepared.item;
     const Factors& factors = shared.factors_of(item);
     Operand grad_out[4];
-    this->wait_until_prepared(item);
+    prepared.wait();
     const float whole_chunk = factors.whole_chunk;
     this->load_values(item, grad_out);
     const TokenValues query(factors.query);

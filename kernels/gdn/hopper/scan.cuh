@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gdn/hopper/chain.cuh"
-#include "gdn/hopper/prepare.cuh"
 
 namespace gdn::hopper {
 
@@ -15,10 +14,10 @@ struct ForwardChain : Chain<Config> {
   Accumulator values[4];
   TokenValues recall;
 
-  DEVICE void load_for_solve(u32 item) {
-    this->wait_until_prepared(item);
-    this->load_values(item, loaded);
-    recall = TokenValues(shared.factors_of(item).recall);
+  DEVICE void load_for_solve(const Answer& prepared) {
+    prepared.wait();
+    this->load_values(prepared.item, loaded);
+    recall = TokenValues(shared.factors_of(prepared.item).recall);
   }
 
   // E^T = (V^T - S^T K^T e^c) T^T, subtracted before rounding: v and what the state recalls may
@@ -40,9 +39,8 @@ struct ForwardChain : Chain<Config> {
   }
 
   DEVICE void begin(u32 item) {
-    shared.keys_loaded.wait(item);
-    this->start_recall(item);
-    load_for_solve(item);
+    this->start_first_recall(item);
+    load_for_solve(shared.prepared.ask(item));
     finish_recall();
   }
 };
@@ -56,6 +54,18 @@ struct OutputScan : ForwardChain<Config> {
   using Base = ForwardChain<Config>;
   using Base::Base, Base::job, Base::shared, Base::link, Base::state, Base::rounded_state;
 
+  // Shared memory's bandwidth is scarcer than multiplications.
+  DEVICE TokenValues query_factors(const Factors& factors) const {
+    if constexpr (Config::kNormalize) return TokenValues(factors.query);
+    const float scale = query_scale_of(job.call);
+    TokenValues query;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      query.block[j] = this->recall.block[j] * common::ColumnValues{scale, scale, scale, scale};
+    }
+    return query;
+  }
+
   DEVICE void step(u32 item, u32 next, int chunk) {
     Stage& stage = shared.stage(item);
     const Factors& factors = shared.factors_of(item);
@@ -64,21 +74,23 @@ struct OutputScan : ForwardChain<Config> {
     const float whole_chunk = factors.whole_chunk;
     Accumulator output[4];
     this->start_solve(item);
-    common::continue_product_nt<Element, false>(output, rounded_state, stage.q);
-    const TokenValues query(factors.query);
+    common::continue_product_nt<Element, false>(output, rounded_state, &stage.q);
+    const TokenValues query = query_factors(factors);
     this->decay_state(whole_chunk);
     finish<1>(link);
     this->start_write(item, write);
 
     Operand error[4];
     round_blocks<Element>(error, [&](int j, int e) { return link[j].value[e]; });
+    const Answer keys = shared.keys_loaded.ask(next);
     finish<1>(output);
 #pragma unroll
     for (int j = 0; j < 4; ++j) output[j] = scale_columns(output[j], query.block[j]);
     common::start_product_nt<Element, true>(output, error, &stage.p);
-    this->template start_next_recall<1>(item, next);
+    const Answer prepared = shared.prepared.ask(next);
+    this->template start_next_recall<1>(item, keys);
 
-    this->load_for_solve(next);
+    this->load_for_solve(prepared);
     finish<1>(output);
     this->emit(item, chunk, [&](int j, int e) {
       return kScalesOutput<Config> ? output[j].value[e] * job.call.scale : output[j].value[e];
@@ -100,13 +112,15 @@ struct StateScan : ForwardChain<Config> {
     const float whole_chunk = factors.whole_chunk;
     this->start_solve(item);
     this->decay_state(whole_chunk);
+    const Answer keys = shared.keys_loaded.ask(next);
     finish<0>(link);
     this->start_write(item, write);
 
     if (Config::kPass == Pass::kErrors && chunk % 2 == 0) this->save_checkpoint(chunk);
     this->emit(item, chunk, [&](int j, int e) { return link[j].value[e]; });
-    this->template start_next_recall<0>(item, next);
-    this->load_for_solve(next);
+    const Answer prepared = shared.prepared.ask(next);
+    this->template start_next_recall<0>(item, keys);
+    this->load_for_solve(prepared);
     this->free_stage(item);
     this->finish_recall();
   }

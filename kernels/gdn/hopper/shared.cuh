@@ -1,26 +1,25 @@
 // The shared memory of chunk_mma and the barriers that pass it between the roles. Buffers and
 // barriers are rings, addressed by the item: the chunk's number among all that the cluster takes.
 //
-//     barrier         arrivals                                       waited on by
-//     keys_loaded     keys warp + bytes of K                         prepare, scan
-//     queries_loaded  keys warp + bytes of Q, in a pass with Q       prepare
-//     prepared        inverter; values warp + bytes of V             scan
-//     keys_free       each scan warp of both blocks                  keys warp
-//     stage_free      the same, once its output is stored too        prepare, values warp,
-//                                                                    keys warp before loading Q
+//     barrier        arrivals                                             waited on by
+//     keys_loaded    keys thread + bytes of K and Q                       the team, scan
+//     prepared       publisher + what it mirrors; values thread + V       scan
+//     keys_free      each scan warp of both blocks, for the item before   keys thread
+//     stage_free     the same, once done with T and P; in the team's      prepare
+//                    block only
+//     emitted        each scan warp, once done with V and the output      values thread
 //
-// That is in a block that prepares the chunk and scans it. A wait costs the scan 50 cycles, so in
-// one that only scans it `queries_loaded` stands in for `prepared`, and also counts V and what is
-// mirrored. A helper has no keys warp, and hears from both of the others. Within a team:
+// A helper has no keys thread, and hears from both of the others. Within a team:
 //
-//     gates_loaded    gates warp                                     prepare
-//     n_stored        each preparing warp                            inverter, gates warp
-//     inverted        inverter, once T's diagonal blocks are stored  prepare
-//     p_stored        each preparing warp, with the factors          inverter
-//     t_stored        each preparing warp                            inverter
+//     gates_loaded       gates warp                                       prepare
+//     queries_measured   gates warp and inverter                          prepare, gates warp
+//     n_stored           each preparing warp                              inverter, gates warp
+//     inverted           inverter, once T's diagonal blocks are stored    prepare
+//     p_stored           each preparing warp                              publisher
+//     t_stored           each preparing warp; gates warp, with factors    publisher
 //
-// The way from a stage being freed to its being scanned takes nearly three steps of the scan, which
-// is all that four stages allow. Hence K's own barriers: it is needed first, and is free first.
+// The way from K being freed to its place being scanned again takes nearly three steps of the scan,
+// which is all that four stages allow. Hence its own barriers: it is needed first, and free first.
 #pragma once
 
 #include "common/ring.cuh"
@@ -35,6 +34,8 @@ using common::Tile;
 // One being scanned, one being prepared by each team, and one being loaded.
 constexpr int kStages = 4;
 constexpr int kValueSlots = 3;
+
+using Answer = common::BarrierRing<kStages>::Answer;
 
 using PerToken = common::ColumnVector<kChunk>;
 
@@ -53,7 +54,7 @@ struct TokenValues {
 };
 
 struct Stage {
-  Tile k[2], q[2];
+  common::InterleavedTile k, q, k_right, q_right;
   Tile t, p;
 };
 
@@ -67,20 +68,32 @@ struct Factors {
   float whole_chunk;  // e^c_last
 };
 
+struct Norms {
+  PerToken key_scale;    // 1 / |k|
+  PerToken query_scale;  // the scale over |q|
+};
+
 // What a team's warps exchange about the chunk that they prepare. Barriers go by item / kTeams.
+// There are two of whatever the next chunk might reach before this one's readers do.
 struct Desk {
-  PerToken log2_decay, beta, key_scale;  // c to base 2, beta and 1 / |k|
+  PerToken log2_decay, beta;  // c to base 2
+  Norms norms[2];
   DiagonalBlock diagonal[4];
-  common::BarrierRing<1> gates_loaded, n_stored, inverted, t_stored;
-  common::BarrierRing<2> p_stored;  // the next P need not wait for the inverter, and could lap it
+  int is_finished;  // comes in the place of a chunk's gates
+  common::BarrierRing<1> gates_loaded, n_stored, inverted;
+  common::BarrierRing<2> queries_measured, p_stored, t_stored;
+
+  DEVICE Norms& norms_of(u32 item) { return norms[item / kTeams % 2]; }
 
   DEVICE void init_barriers() {
     ptx::mbarrier_init(gates_loaded[0], 1);
     ptx::mbarrier_init(n_stored[0], 4);
     ptx::mbarrier_init(inverted[0], 1);
-    ptx::mbarrier_init(p_stored[0], 4);
-    ptx::mbarrier_init(p_stored[1], 4);
-    ptx::mbarrier_init(t_stored[0], 4);
+    for (int i = 0; i < 2; ++i) {
+      ptx::mbarrier_init(queries_measured[i], 2);
+      ptx::mbarrier_init(p_stored[i], 4);
+      ptx::mbarrier_init(t_stored[i], 4 + 1);
+    }
   }
 };
 
@@ -96,14 +109,8 @@ struct Shared {
   Factors factors[kStages];
   Desk own_desk;
   ptx::Corner destination[kValueSlots];  // of the output
-  common::BarrierRing<kStages> keys_loaded, queries_loaded, prepared, keys_free, stage_free;
+  common::BarrierRing<kStages> keys_loaded, prepared, keys_free, stage_free, emitted;
 
-  DEVICE static bool prepares(u32 item) {
-    return Cluster::home_of(item % kTeams) == Cluster::rank();
-  }
-  DEVICE auto& ready(u32 item) {
-    return !Config::kHelped && prepares(item) ? prepared : queries_loaded;
-  }
   DEVICE Stage& stage(u32 item) { return stages[item % kStages]; }
   DEVICE Factors& factors_of(u32 item) { return factors[item % kStages]; }
   DEVICE Tile& values_of(u32 item) { return values[item % kValueSlots]; }
@@ -111,16 +118,15 @@ struct Shared {
 
   DEVICE void init_barriers() {
     static_assert(kStages % kTeams == 0, "a stage is always prepared by the same team");
-    const int keys_warps = Cluster::is_helper() ? kBlocks : 1;
     for (int i = 0; i < kStages; ++i) {
-      ptx::mbarrier_init(keys_loaded[i], keys_warps);
-      ptx::mbarrier_init(queries_loaded[i], prepares(i) ? keys_warps : 2 + kReadsQueries<Config>);
+      ptx::mbarrier_init(keys_loaded[i], Cluster::is_helper() ? kBlocks : 1);
       ptx::mbarrier_init(prepared[i], 2);
       ptx::mbarrier_init(keys_free[i], 4 * kBlocks);
       ptx::mbarrier_init(stage_free[i], 4 * kBlocks);
+      ptx::mbarrier_init(emitted[i], 4);
     }
     for (int team = 0; team < kTeams; ++team) {
-      if (prepares(team)) desk(team).init_barriers();
+      if (Cluster::is_home_of(team)) desk(team).init_barriers();
     }
     ptx::fence_mbarrier_init();
   }

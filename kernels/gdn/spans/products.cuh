@@ -229,7 +229,7 @@ class Products {
   DEVICE void start_square(Sums& sums, Rows& left, Rows& right, Rows& keys, int other,
                            const RowValues& weight, Column column, See see) {
     Accumulator dots[4];
-    common::start_product_nt<Element>(dots, left[half], right[other]);
+    common::start_shared_product_nt<Element>(dots, left[half], right[other]);
     const RowValues c = of_rows(shared.log2_decay);
     int ahead = token(0) - 64 * other - fragment_column(0);  // of the lane's first column
     ptx::pin(ahead);

@@ -43,8 +43,7 @@ struct Call {
   int tokens, key_heads, value_heads;
   int cyclic_heads;
   float scale;
-  u32 begin, end;   // of the launch's part of [place, key head]
-  int runs_beside;  // the previous launch, and waits for it only before it ends
+  u32 spans;  // [place, key head]
 };
 
 struct Maps {
@@ -74,7 +73,7 @@ DEVICE void each_span(const Call<Config>& call, Work work) {
   span.number = 0;
   span.heads = call.value_heads / call.key_heads;
   span.head_step = call.cyclic_heads ? call.key_heads : 1;
-  for (u32 index = call.begin + blockIdx.x; index < call.end; index += gridDim.x) {
+  for (u32 index = blockIdx.x; index < call.spans; index += gridDim.x) {
     span.place = index / call.key_heads;
     span.key_head = index % call.key_heads;
     span.first_head = call.cyclic_heads ? span.key_head : span.key_head * span.heads;

@@ -70,6 +70,10 @@ void mbarrier_arrive(int rank, void* barrier, int expected_bytes) {
   count(mbarrier_at(block_of_rank(rank), barrier), 1, expected_bytes);
 }
 
+bool mbarrier_has_ended(void* place, int parity) {
+  return mbarrier_at(*current->block, place).phase != parity;
+}
+
 void mbarrier_wait(void* place, int parity) {
   Mbarrier& barrier = mbarrier_at(*current->block, place);
   while (barrier.phase == parity) {

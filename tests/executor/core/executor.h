@@ -53,6 +53,7 @@ void wgmma(const Wgmma& product);
 // async.cpp. A rank of -1 is the caller's own block.
 void mbarrier_init(void* barrier, int arrivals);
 void mbarrier_arrive(int rank, void* barrier, int expected_bytes);
+bool mbarrier_has_ended(void* barrier, int parity);
 void mbarrier_wait(void* barrier, int parity);
 void deliver_bytes(int rank, void* target, const void* source, int bytes, void* barrier);
 void deliver_float(int rank, float* target, float value, void* barrier);

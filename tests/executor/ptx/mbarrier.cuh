@@ -26,6 +26,10 @@ inline void arrive_expecting(Mbarrier& barrier, int bytes) {
   arrive_expecting_at(-1, barrier, bytes);
 }
 
+inline bool has_ended(Mbarrier& barrier, int parity) {
+  return executor::mbarrier_has_ended(&barrier, parity);
+}
+
 inline void wait(Mbarrier& barrier, int parity) { executor::mbarrier_wait(&barrier, parity); }
 
 }  // namespace ptx

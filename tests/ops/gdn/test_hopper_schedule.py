@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import dragonrt
 from dragonrt.ops.gdn.backward.hopper import share_beside
 from dragonrt.ops.gdn.hopper import is_helped
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
@@ -11,6 +12,7 @@ from tests.comparisons import assert_same_bits, more
 from tests.executor import Executor
 from tests.ops.gdn import cases
 from tests.ops.gdn.backward_cases import NATIVE
+from tests.views import every_second, transposed
 
 
 def card(compiler, multiprocessors):
@@ -27,6 +29,20 @@ def test_forward_on_one_cluster_and_on_several(compiler):
         cases.MMA.check(card(compiler, n), x, cu_seqlens=np.array([0, 5, 5, 200])) for n in (2, 8)
     ]
     assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("view", [transposed, every_second])
+@pytest.mark.parametrize("layout", ["kv", "vk"])
+def test_one_cluster_hands_over_states_of_any_strides(compiler, view, layout):
+    """Empty sequences come first, between and last, and pass their states through."""
+    backend, x = card(compiler, 2), cases.inputs(cases.MMA.dtype, 140, sequences=5, heads=(1, 1))
+    options = {"cu_seqlens": np.array([0, 0, 70, 70, 140, 140]), "state_layout": layout}
+    dense = cases.MMA.check(backend, x, **options)
+    assert_same_bits([dense.state[::2]], [x.state[::2]])
+    arrays, strided = list(map(backend.array, x[:5])), view(backend, x.state)
+    for first, last in ((strided, None), (backend.array(x.state), strided)):
+        result = dragonrt.gated_delta_rule(*arrays, initial_state=first, state_out=last, **options)
+        assert_same_bits(map(backend.numpy, result), dense)
 
 
 @pytest.mark.parametrize(("dtype", "normalize"), [(BFLOAT16, False), more(FLOAT16, True)])
@@ -47,6 +63,23 @@ def test_backward_with_its_passes_side_by_side(compiler, multiprocessors, beside
     x = x._replace(g=x.g / 30)
     gradients = NATIVE.check(card(compiler, multiprocessors), x, cu_seqlens=offsets)
     assert_same_bits(gradients, NATIVE.run(in_turn, x, cu_seqlens=offsets))
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_only_a_launch_with_another_beside_it_waits_for_an_idle_card(compiler, monkeypatch, split):
+    backend, overlapping = card(compiler, 132), []
+
+    def prepare(config, blocks, *rest):
+        launch = Executor.prepare(backend.device, config, blocks, *rest)
+        launch.submit = lambda *_: overlapping.append(launch.shape[3])
+        return launch
+
+    monkeypatch.setattr(backend.device, "prepare", prepare)
+    if split:
+        cases.MMA.run(backend, cases.inputs(BFLOAT16, 4096), split_sequence=True)
+    else:
+        NATIVE.run(backend, NATIVE.inputs(backend, 600))
+    assert overlapping == [False, True, True] + [True] * split
 
 
 @pytest.mark.parametrize(("jobs", "tokens"), [(66, 8192), (64, 1024), (48, 512), (0, 8192)])

@@ -109,13 +109,13 @@ def test_without_states(card):
 
 
 @pytest.mark.parametrize(
-    ("heads", "tokens"), [(48, 32768), (32, 32768), (16, 4096), (8, 3072), (0, 32768)]
+    ("heads", "tokens"), [(34, 10**7), (32, 16384), (16, 4096), (8, 3072), (0, 32768)]
 )
 def test_many_heads_or_few_tokens_stay_whole(heads, tokens):
     assert split.best_cut(132, heads, tokens) is None
 
 
-@pytest.mark.parametrize("heads", [1, 8, 16, 22])
+@pytest.mark.parametrize("heads", [1, 8, 16, 22, 32])
 def test_long_sequences_fill_the_card(heads):
     assert split.best_cut(132, heads, 10**7).pieces == 66 // heads
 

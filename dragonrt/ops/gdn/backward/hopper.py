@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dragonrt.ops.gdn import hopper
 from dragonrt.ops.gdn.backward.steps import Arrays, Options, whole_rows, zero_tails
 from dragonrt.ops.gdn.configs import ChunkMma, Problem, SpanGradients
-from dragonrt.ops.gdn.hopper import WHOLE
+from dragonrt.ops.gdn.hopper import WHOLE, Schedule
 from dragonrt.ops.gdn.places import Places
 from dragonrt.ops.script import Addresses, Field, Pointer, Ref, Script, Step, structure, view
 from dragonrt.ops.sizes import ceil_div
@@ -55,16 +55,16 @@ def script(multiprocessors: int, x: Arrays, options: Options) -> Script:
     jobs = x.sequences * heads
 
     def scan(
-        purpose: str, clusters: int, first: Ref | None, last: Ref | None, *schedule: int
+        purpose: str, clusters: int, first: Ref | None, last: Ref | None, schedule: Schedule
     ) -> None:
-        """`schedule` is where it begins and ends, and whether it runs beside the launch before."""
         values, out, checkpoints = (
             (v, error, states) if purpose == "Errors" else (grad_out, x.v_gradient, grad_states)
         )
         config = ChunkMma(**vars(problem), tiled_output=True, purpose=purpose)
         call = q, k, values, x.g, x.beta, out, view(first, 4), view(last, 4), *x.offsets, *sizes
-        structures: list[Sequence[Field]] = [call, (checkpoints, 0, jobs, 1, *schedule)]
-        _launch(script, config, config.cluster_blocks * clusters, structures, [q, k, values, out])
+        structures: list[Sequence[Field]] = [call, schedule.fields(checkpoints)]
+        blocks = config.cluster_blocks * clusters
+        _launch(script, config, blocks, structures, [q, k, values, out], not schedule.leads)
 
     clusters = min(jobs, hopper.clusters_of(multiprocessors))
     idle_clusters, share = share_beside(
@@ -73,11 +73,12 @@ def script(multiprocessors: int, x: Arrays, options: Options) -> Script:
     state = x.initial_state
     if share:
         midway = script.scratch(FLOAT32, x.sequences, heads, size, size) if share < WHOLE else None
-        scan("Errors", idle_clusters, state, midway, 0, share, False)
+        scan("Errors", idle_clusters, state, midway, Schedule(jobs, end=share, leads=True))
         state = midway
-    scan("Reverse", clusters, x.grad_state, x.initial_state_gradient, 0, WHOLE, share > 0)
+    reverse = Schedule(jobs, runs_beside=share > 0)
+    scan("Reverse", clusters, x.grad_state, x.initial_state_gradient, reverse)
     if share < WHOLE:
-        scan("Errors", clusters, state, None, share, WHOLE, False)
+        scan("Errors", clusters, state, None, Schedule(jobs, begin=share))
 
     arrays = x.g, x.beta, x.g_gradient, x.beta_gradient, states, grad_states
     spans = places.total * key_heads
@@ -85,7 +86,7 @@ def script(multiprocessors: int, x: Arrays, options: Options) -> Script:
         script,
         SpanGradients(**vars(problem)),
         min(spans, multiprocessors),
-        [(*arrays, *x.offsets, *places, *sizes, 0, spans, False)],
+        [(*arrays, *x.offsets, *places, *sizes, spans)],
         [q, k, error, x.v_gradient, grad_out, x.q_gradient, x.k_gradient],
     )
     zero_tails(script, x)
@@ -98,13 +99,14 @@ def _launch(
     blocks: int,
     structures: Sequence[Sequence[Field]],
     mapped: Sequence[Ref],
+    may_overlap: bool = True,
 ) -> None:
     """Of a kernel whose parameters are these structures, then these arrays' tensor maps."""
     packers = [structure(*fields) for fields in structures]
     windows = [(hopper.Window(x.layout), x) for x in mapped]
 
     def bind(device: Device) -> Step:
-        submit = device.prepare(config, blocks).submit
+        submit = device.prepare(config, blocks, may_overlap).submit
 
         def step(stream: int, addresses: Addresses) -> None:
             maps = [window.encode(device, x.address(addresses)) for window, x in windows]
