@@ -111,7 +111,7 @@ struct Chain {
     start_recall(next_keys.item);
   }
 
-  // And with it the output.
+  // Frees T, P and the factors, and hands over the output.
   DEVICE void free_stage(u32 item) {
     tell(shared.emitted[item], Cluster<Config>::home_of(item % kTeams), shared.stage_free[item]);
   }
@@ -145,7 +145,7 @@ template <class Scan, class Config>
 DEVICE void scan(const Jobs<Config>& jobs, Shared<Config>& shared, int warp) {
   Handover<Config> handover{shared, warp};
   u32 item = 0;
-  jobs.each([&](const Job<Config>& job, u32, u32) {
+  jobs.each([&](const Job<Config>& job, u32) {
     handover.begin(job, item);
     if (job.chunks > 0) {
       Scan pass(job, jobs.schedule, shared, warp, handover.state);

@@ -108,14 +108,14 @@ struct Jobs {
   const Call<Config>& call;
   const Schedule& schedule;
 
-  // Calls work(job, index, item), where `item` counts the chunks of the cluster's earlier jobs.
+  // Calls work(job, item), where `item` counts the chunks of the cluster's earlier jobs.
   template <class Work>
   DEVICE void each(Work work) const {
     u32 item = 0;
     for (u32 index = Cluster<Config>::index(); index < schedule.jobs;
          index += Cluster<Config>::count()) {
       const Job<Config> job(call, schedule, index);
-      work(job, index, item);
+      work(job, item);
       item += job.chunks;
     }
   }

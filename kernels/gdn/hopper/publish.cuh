@@ -40,8 +40,8 @@ DEVICE void publish(const Jobs<Config>& jobs, Shared<Config>& shared, int team) 
       ptx::arrive_expecting_at(rank, prepared, kBytes);
     });
   });
-  // Or a helper might leave with the scan's last arrivals still on their way to it.
-  if (Config::kHelped && end) shared.stage_free.wait(end - 1);
+  // Or the block might leave with the scan's last arrivals still on their way to it.
+  if (end) shared.stage_free.wait(end - 1);
 }
 
 }  // namespace gdn::hopper

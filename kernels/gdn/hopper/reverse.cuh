@@ -49,7 +49,7 @@ struct ReverseScan : Chain<Config> {
     const Answer prepared = shared.prepared.ask(next);
     this->template start_next_recall<0>(item, keys);
     open(prepared, next != item);
-    this->free_stage(item);
+    this->free_stage(item);  // a last step still reads P, but in vain
     finish<0>(link);
     ptx::pin(within);
   }

@@ -83,6 +83,7 @@ struct Desk {
   common::BarrierRing<1> gates_loaded, n_stored, inverted;
   common::BarrierRing<2> queries_measured, p_stored, t_stored;
 
+  static_assert(kStages <= 2 * kTeams, "only the wait for K keeps norms from being overwritten");
   DEVICE Norms& norms_of(u32 item) { return norms[item / kTeams % 2]; }
 
   DEVICE void init_barriers() {
@@ -140,7 +141,7 @@ DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
 // Calls work(job, step, item) for the chunks that a team prepares.
 template <class Config, class Work>
 DEVICE void each_own_chunk(const Jobs<Config>& jobs, int team, Work work) {
-  jobs.each([&](const Job<Config>& job, u32, u32 first_item) {
+  jobs.each([&](const Job<Config>& job, u32 first_item) {
 #pragma unroll 1
     for (int step = (first_item ^ team) % kTeams; step < job.chunks; step += kTeams) {
       work(job, step, first_item + step);

@@ -46,7 +46,7 @@ DEVICE void load_halves(Stage& stage, const ptx::TensorMap& q, const ptx::Tensor
 template <class Config>
 DEVICE void load_keys(const Jobs<Config>& jobs, Shared<Config>& shared, const ptx::TensorMap& q,
                       const ptx::TensorMap& k) {
-  jobs.each([&](const Job<Config>& job, u32, u32 item) {
+  jobs.each([&](const Job<Config>& job, u32 item) {
     if (item > 0) prefetch_state(job);
 #pragma unroll 1
     for (int step = 0; step < job.chunks; ++step, ++item) {
@@ -74,7 +74,7 @@ DEVICE void move_values(const Jobs<Config>& jobs, Shared<Config>& shared, const 
       ptx::wait_stores_read();
     }
   };
-  jobs.each([&](const Job<Config>& job, u32, u32) {
+  jobs.each([&](const Job<Config>& job, u32) {
 #pragma unroll 1
     for (int step = 0; step < job.chunks; ++step, ++item) {
       const ptx::Corner corner =
