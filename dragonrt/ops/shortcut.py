@@ -49,12 +49,19 @@ def with_shortcut(
                 plans[key] = plan.device, plan.run, plan.results["out"]
             return out
 
-        device, run, layout = known
+        device = known[0]
+        if stream is None and (handle := device.current_stream()) is not None:
+            return _enqueue(known, handle, out, addresses)
         with device.on(stream) as handle:
-            if out is None:
-                tensor = device.empty(layout)
-                out, addresses["out"] = tensor.array, tensor.address
-            run(handle, addresses)
-        return out
+            return _enqueue(known, handle, out, addresses)
 
     return call
+
+
+def _enqueue(known: tuple[Any, ...], stream: int, out: Array, addresses: dict[str, int]) -> Array:
+    device, run, layout = known
+    if out is None:
+        tensor = device.empty(layout)
+        out, addresses["out"] = tensor.array, tensor.address
+    run(stream, addresses)
+    return out

@@ -161,6 +161,9 @@ class CupyDevice(Device):
         """Comparing contexts, not devices, also catches a new thread that has none yet."""
         return _current_context() == self.context  # type: ignore[no-any-return]
 
+    def current_stream(self) -> int | None:
+        return _current_stream(self.index).ptr if _current_context() == self.context else None
+
     def owns(self, stream: Any) -> bool:
         return stream.device_id in self._own_ids
 

@@ -215,6 +215,10 @@ class Device(ABC):
     def on(self, stream: Stream) -> AbstractContextManager[int]:
         """Makes this device and `stream` current for the methods below; gives the handle."""
 
+    def current_stream(self) -> int | None:
+        """The handle that `on(None)` would give, if it is known to have nothing to switch."""
+        return None
+
     @abstractmethod
     def empty(self, layout: Layout) -> Tensor:
         """Memory for a dense layout. It belongs to the current stream."""

@@ -40,7 +40,7 @@ struct Call {
   gates::Weights logits;  // null if g and beta are gates already
   common::AnyFloats gamma;
   int tokens, key_heads, value_heads, cyclic_heads, writes_every_token;
-  int prefetching_blocks;  // those that start beside the previous kernel, if their slots are known
+  int prefetches;  // if the slots are known before the previous kernel ends
   float scale, eps;
 };
 
@@ -294,7 +294,8 @@ struct Job {
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   const Job<Config> job{call};
-  if (int(blockIdx.x) < call.prefetching_blocks) job.prefetch();
+  // Blocks that start later gain too, by asking for whole lines.
+  if (call.prefetches) job.prefetch();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const i64 slot = call.slots.load(job.batch, 0, job.batch);

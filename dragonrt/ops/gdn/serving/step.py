@@ -137,7 +137,7 @@ def _plan(named: NamedLayouts, options: _Options) -> Plan:
     return Plan.of(device, {"out": out}, partial(_script, x, options))
 
 
-def _script(layouts: Mapping[str, Layout], options: _Options, device: Device) -> Script:
+def _script(layouts: Mapping[str, Layout], options: _Options, _device: Device) -> Script:
     x, script = refs(layouts), Script()
     q, k, v, g, beta = (layouts[name] for name in ("q", "k", "v", "g", "beta"))
     (batch, tokens, key_heads, key_size), (heads, value_size) = q.shape, v.shape[2:]
@@ -172,7 +172,7 @@ def _script(layouts: Mapping[str, Layout], options: _Options, device: Device) ->
         *pool.slot_fields(x["write_slots"], state.layout),
         *(field for name in ("a_log", "dt_bias", "gamma") for field in any_floats(x[name])),
         *(tokens, key_heads, heads, options.head_map == "cyclic", write_rank == 2),
-        device.multiprocessors * config.resident if prefetches else 0,
+        prefetches,
         struct.pack("=2f", scale, options.eps),
     )
     return script
