@@ -10,13 +10,13 @@
 //
 // A cluster of two blocks owns one head of one sequence at a time, 64 value columns each. In each:
 //
-//     warps 0-3      scan       hold S and walk the chunks               hopper/chain.cuh, scan.cuh
-//     warps 4-7      prepare    T and P of every second chunk, for both  hopper/prepare.cuh
-//     warp 8 or 9    gates      their c, beta and decay factors          hopper/assist.cuh
-//     warp 10 or 11  inverter   the diagonal blocks of their T
-//     warp 12 or 13  publisher  those results, into the other block      hopper/publish.cuh
-//     warp 14        values     V in, O out                              hopper/transfer.cuh
-//     warp 15        keys       half of each K and Q, for both blocks
+//     warps 12-15    scan       hold S and walk the chunks               hopper/chain.cuh, scan.cuh
+//     warps 8-11     prepare    T and P of every second chunk, for both  hopper/prepare.cuh
+//     warp 4 or 5    gates      their c, beta and decay factors          hopper/assist.cuh
+//     warp 6 or 7    inverter   the diagonal blocks of their T
+//     warp 0 or 1    publisher  those results, into the other block      hopper/publish.cuh
+//     warp 2         values     V in, O out                              hopper/transfer.cuh
+//     warp 3         keys       half of each K and Q, for both blocks
 //
 // T and P do not depend on S, so they are computed beside the scan, up to three chunks ahead, and
 // never leave the cluster. The roles from prepare to publisher are a team. They take tensor-core
@@ -55,7 +55,8 @@ DEVICE void run(const Call<Config>& call, const Schedule& schedule, const ptx::T
   using Cluster = hopper::Cluster<Config>;
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const Jobs<Config> jobs{call, schedule};
-  const int group = common::warp() / 4, warp = common::warp() % 4;
+  // Numbered from the last warpgroup, which is slightly faster.
+  const int group = 3 - common::warp() / 4, warp = common::warp() % 4;
   if (threadIdx.x == 0) shared.init_barriers();
   if (threadIdx.x == 32) ptx::prefetch_map(q), ptx::prefetch_map(k), ptx::prefetch_map(v);
   ptx::cluster_sync();
