@@ -42,12 +42,13 @@ def test_all_memory_is_pytorchs(cuda, cupy, case):
             self.count += 1
 
     inputs = case.inputs(cuda, torch.bfloat16, tokens=300)
-    training_step(case, inputs)
-    gc.collect()  # or earlier tests' tensors may be freed in between
-    before = torch.cuda.memory_allocated()
-    # The hook is this thread's alone.
-    with Allocations() as allocations, torch.autograd.set_multithreading_enabled(False):
-        results = training_step(case, inputs)
+    # The hook is this thread's alone, and autograd's own may free the first step's tensors late.
+    with torch.autograd.set_multithreading_enabled(False):
+        training_step(case, inputs)
+        gc.collect()  # or earlier tests' tensors may be freed in between
+        before = torch.cuda.memory_allocated()
+        with Allocations() as allocations:
+            results = training_step(case, inputs)
     assert allocations.count == 0
     assert torch.cuda.memory_allocated() >= before + sum(x.nbytes for x in results)
     del results
