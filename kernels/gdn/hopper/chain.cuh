@@ -6,9 +6,10 @@
 //
 //     recall  S^T K^T   ->   solve, with T   ->   write  S^T += (...) K   ->   round S^T
 //
-// Nothing else limits the speed on one sequence. So a pass does all other arithmetic while one of
-// these products runs, and gives the tensor cores its other products for the gaps between them.
-// It loads from shared memory a whole product ahead, since a load waits for what wgmma leaves over.
+// A pass does all other arithmetic while one of these products runs, and gives the tensor cores its
+// other products for the gaps between them. It loads from shared memory a whole product ahead,
+// since a load waits for what wgmma leaves over. What then limits it is the time that one warp
+// takes to issue a step's 500 instructions beside a team.
 #pragma once
 
 #include "gdn/hopper/state.cuh"
