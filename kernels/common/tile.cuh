@@ -63,16 +63,13 @@ struct InterleavedTile : Tile {
 // the address of every block be worked out ahead of the kernel's loops.
 class BlockRow {
   char* const tiles;
-  const int pitch;
   int offset;
 
-  DEVICE void* row(int j) const { return tiles + j / 4 * pitch + u32(offset ^ j % 4 * 32); }
+  DEVICE void* row(int j) const { return tiles + j / 4 * sizeof(Tile) + u32(offset ^ j % 4 * 32); }
 
  public:
-  template <class Matrix>
-  DEVICE BlockRow(Matrix* tiles, int i)
+  DEVICE BlockRow(Tile* tiles, int i)
       : tiles((char*)tiles),
-        pitch(16 * Matrix::column_step(4)),
         offset(128 * (16 * i + lane() % 16) + 16 * (lane() / 16 ^ lane() % 8)) {
     ptx::pin(offset);
   }
@@ -138,8 +135,8 @@ DEVICE void start_shared_product_nt(Accumulator (&sum)[kColumns], const Matrix* 
 }
 
 // sum += left * right^T, over 16 kBlocks terms. The sum may still be under way.
-template <class Element, bool kAdd = true, int kColumns, int kBlocks, class Matrix>
-DEVICE void continue_product_nt(Accumulator (&sum)[kColumns], const Operand (&left)[kBlocks],
+template <class Element, bool kAdd = true, int kBlocks, class Matrix>
+DEVICE void continue_product_nt(Accumulator (&sum)[4], const Operand (&left)[kBlocks],
                                 const Matrix* right) {
   const Steps b(right->descriptor());
   ptx::wgmma_fence();
@@ -152,8 +149,8 @@ DEVICE void continue_product_nt(Accumulator (&sum)[kColumns], const Operand (&le
 }
 
 // sum (+)= left * right^T, where the sum is complete.
-template <class Element, bool kAdd = false, int kColumns, int kBlocks, class Matrix>
-DEVICE void start_product_nt(Accumulator (&sum)[kColumns], const Operand (&left)[kBlocks],
+template <class Element, bool kAdd = false, int kBlocks, class Matrix>
+DEVICE void start_product_nt(Accumulator (&sum)[4], const Operand (&left)[kBlocks],
                              const Matrix* right) {
   ptx::pin(sum);
   continue_product_nt<Element, kAdd>(sum, left, right);

@@ -16,7 +16,7 @@ from dragonrt.ops.shortcut import with_shortcut
 from dragonrt.ops.sizes import ceil_div, round_up
 from dragonrt.reference import gdn_serving as reference
 from dragonrt.runtime.arrays import ALIGNMENT, Array, Layout, dense_layout
-from dragonrt.runtime.device import Device, Stream, cached_plan
+from dragonrt.runtime.device import Stream, cached_plan
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, FLOAT64, INDICES
 
 _REQUIRED = "q", "k", "v", "g", "beta", "state"
@@ -134,10 +134,10 @@ def _plan(named: NamedLayouts, options: _Options) -> Plan:
     device = checks.common_device(x)
     _check(x, options.state_layout == "vk")
     out = x.setdefault("out", dense_layout(device, x["v"].shape, x["v"].dtype))
-    return Plan.of(device, {"out": out}, partial(_script, x, options))
+    return Plan.of(device, {"out": out}, lambda _: _script(x, options))
 
 
-def _script(layouts: Mapping[str, Layout], options: _Options, _device: Device) -> Script:
+def _script(layouts: Mapping[str, Layout], options: _Options) -> Script:
     x, script = refs(layouts), Script()
     q, k, v, g, beta = (layouts[name] for name in ("q", "k", "v", "g", "beta"))
     (batch, tokens, key_heads, key_size), (heads, value_size) = q.shape, v.shape[2:]
