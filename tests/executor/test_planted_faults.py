@@ -118,6 +118,13 @@ FAULTS = {
         batch(MMA),
         "assert",
     ),
+    "scan ahead of its team": (
+        "gdn/hopper/scan.cuh",
+        "prepared.wait();",
+        "",
+        batch(MMA),
+        "assert",
+    ),
     "wrong arrival count": (
         "gdn/hopper/shared.cuh",
         "stage_free[i], 4 * kBlocks)",

@@ -109,7 +109,7 @@ def test_without_states(card):
 
 
 @pytest.mark.parametrize(
-    ("heads", "tokens"), [(34, 10**7), (32, 16384), (16, 4096), (8, 3072), (0, 32768)]
+    ("heads", "tokens"), [(48, 32768), (34, 10**7), (32, 16384), (16, 4096), (8, 3072), (0, 32768)]
 )
 def test_many_heads_or_few_tokens_stay_whole(heads, tokens):
     assert split.best_cut(132, heads, tokens) is None
