@@ -294,7 +294,7 @@ struct Job {
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   const Job<Config> job{call};
-  // Blocks that start later gain too, by asking for whole lines.
+  // Even blocks that start after the previous kernel's end are faster for it.
   if (call.prefetches) job.prefetch();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();

@@ -17,9 +17,9 @@ STATE_BYTES = 4 * ChunkMma.head_size**2
 class Schedule(NamedTuple):
     """What a launch computes; see kernels/gdn/hopper/job.cuh.
 
-    A launch that `leads` has the next one run beside it. It starts on an idle card, where a cluster
-    gets two neighbouring multiprocessors: neighbours that run different kernels take half as long
-    again.
+    A launch that `leads` has the next one run beside it. It must start on an idle card: otherwise
+    some clusters of both take half as long again, probably since neighbouring multiprocessors then
+    run different kernels.
     """
 
     jobs: int

@@ -5,7 +5,7 @@
 //     keys_loaded    keys thread + bytes of K and Q                       the team, scan
 //     prepared       publisher + what it mirrors; values thread + V       scan
 //     keys_free      each scan warp of both blocks, for the item before   keys thread
-//     stage_free     the same, once done with T and P; in the team's      prepare
+//     stage_free     the same, once done with T and P; in the team's      prepare, publisher
 //                    block only
 //     emitted        each scan warp, once done with V and the output      values thread
 //
