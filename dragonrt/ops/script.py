@@ -34,8 +34,8 @@ class Ref(NamedTuple):
     def address(self, addresses: Addresses) -> int:
         return addresses[self.name] + self.offset
 
-    def turned(self) -> "Ref":
-        return self._replace(layout=self.layout.turned())
+    def transposed(self) -> "Ref":
+        return self._replace(layout=self.layout.transposed())
 
     def ranked(self, rank: int) -> "Ref":
         """With as many leading axes of size one as make up `rank`."""

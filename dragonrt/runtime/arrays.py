@@ -71,13 +71,13 @@ class Layout:
             self.device, shape, strides, dtype, (self.misalignment + offset) % ALIGNMENT
         )
 
-    def transposed(self, *axes: int) -> "Layout":
+    def permuted(self, *axes: int) -> "Layout":
         return self.view(tuple(self.shape[i] for i in axes), tuple(self.strides[i] for i in axes))
 
-    def turned(self) -> "Layout":
+    def transposed(self) -> "Layout":
         """With the last two axes swapped."""
         rank = len(self.shape)
-        return self.transposed(*range(rank - 2), rank - 1, rank - 2)
+        return self.permuted(*range(rank - 2), rank - 1, rank - 2)
 
     def batched(self, axes: int = 1) -> "Layout":
         """With leading axes of size one."""

@@ -139,7 +139,7 @@ class Function(ABC):
 
     @abstractmethod
     def submitter(self, grid: Dim3, block: Dim3, shared_bytes: int, overlaps: bool) -> Submit:
-        """With `overlaps`, the kernel may start before the previous one ends (ptx/overlap.cuh)."""
+        """With `overlaps`, the kernel may start before the previous one ends (ptx/pdl.cuh)."""
 
 
 class Launch:

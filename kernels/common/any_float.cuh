@@ -5,7 +5,7 @@
 
 namespace common {
 
-// Packed by dragonrt/ops/script.py. A vector has a stride of zero for `j`.
+// A vector has a stride of zero for `j`.
 struct AnyFloats {
   enum Kind : i64 { kFloat, kHalf, kBFloat16 };
   char* data;

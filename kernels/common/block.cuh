@@ -1,8 +1,8 @@
 // Products of 16 x 16 blocks within a warp, on any card. Both operands and the sum have the layout
 // of fragment.cuh.
 //
-// From 8.0 on a Block is kPlanes bfloat16 numbers for each element (exact.cuh), or one Half, and
-// tensor cores multiply the pairs of planes that matter. Before 8.0 it is a FloatBlock, whose
+// From 8.0 on a Block is kLimbs bfloat16 numbers for each element (exact.cuh), or one Half, and
+// tensor cores multiply the pairs of limbs that matter. Before 8.0 it is a FloatBlock, whose
 // floats shuffles bring to multiply-adds.
 #pragma once
 
@@ -24,7 +24,7 @@ struct alignas(16) FloatBlock {
 
   DEVICE Accumulator widened() const { return floats; }
 
-  DEVICE FloatBlock turned() const {
+  DEVICE FloatBlock transposed() const {
     return {make_block([&](int e) {
       const int source = fragment_column(e) % 8 * 4 + lane() / 8;
       const float* pair = floats.value + 2 * (e / 4) + 4 * row_slot(e);
@@ -61,38 +61,36 @@ DEVICE Accumulator product(const FloatBlock& left, const FloatBlock& right, Accu
 }
 
 #if DRAGONRT_ARCH >= 80
-// Turns a block whose four 8 x 8 quarters are each turned already.
+// Turns a block whose four 8 x 8 quarters are each transposed already.
 DEVICE Operand swap_corners(const Operand& x) {
   return {x.pair[0], x.pair[2], x.pair[1], x.pair[3]};
 }
 
-template <int kPlanes, class Element = BFloat16>
+template <int kLimbs, class Element = BFloat16>
 struct alignas(16) Block {
-  static_assert(kPlanes == 1 || kSame<Element, BFloat16>);
-  Operand plane[kPlanes];
+  static_assert(kLimbs == 1 || kSame<Element, BFloat16>);
+  Operand limb[kLimbs];
 
   DEVICE static Block of(Accumulator x) {
     Block block;
 #pragma unroll
-    for (Operand& plane : block.plane)
-      plane = kPlanes == 1 ? round_block<Element>(x) : peel_block(x);
+    for (Operand& limb : block.limb) limb = kLimbs == 1 ? round_block<Element>(x) : peel_block(x);
     return block;
   }
 
   DEVICE Accumulator widened() const {
     return make_block([&](int e) {
-      float sum = widen_element<Element>(plane[0], e);
+      float sum = widen_element<Element>(limb[0], e);
 #pragma unroll
-      for (int p = 1; p < kPlanes; ++p) sum += widen_element<Element>(plane[p], e);
+      for (int p = 1; p < kLimbs; ++p) sum += widen_element<Element>(limb[p], e);
       return sum;
     });
   }
 
-  DEVICE Block turned() const {
+  DEVICE Block transposed() const {
     Block block;
 #pragma unroll
-    for (int p = 0; p < kPlanes; ++p)
-      block.plane[p] = swap_corners(ptx::transpose_matrices(plane[p]));
+    for (int p = 0; p < kLimbs; ++p) block.limb[p] = swap_corners(ptx::transpose_matrices(limb[p]));
     return block;
   }
 };
@@ -104,45 +102,45 @@ DEVICE Accumulator product(const Block<kLeft, Element>& left, const Block<kRight
   for (int n = 0; n < kLeft * kRight; ++n) {
     const int i = n / kRight, j = n % kRight;
     if (i + j < max(kLeft, kRight)) {
-      sum = ptx::mma<Element>(left.plane[i], swap_corners(right.plane[j]), sum);
+      sum = ptx::mma<Element>(left.limb[i], swap_corners(right.limb[j]), sum);
     }
   }
   return sum;
 }
 
 // Two blocks in shared memory, one above the other. Each lane writes a row.
-template <int kPlanes>
+template <int kLimbs>
 struct SharedBlocks {
-  Block<1> half_rows[kPlanes][2][32];
+  Block<1> half_rows[kLimbs][2][32];
 
   DEVICE void write(const float (&row)[16]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto split = Block<kPlanes>::of(make_block([&](int e) { return row[8 * half + e]; }));
+      const auto split = Block<kLimbs>::of(make_block([&](int e) { return row[8 * half + e]; }));
 #pragma unroll
-      for (int p = 0; p < kPlanes; ++p) half_rows[p][half][lane()] = {split.plane[p]};
+      for (int p = 0; p < kLimbs; ++p) half_rows[p][half][lane()] = {split.limb[p]};
     }
   }
 
-  template <bool kTurned = false>
-  DEVICE Block<kPlanes> load(int i) const {
-    Block<kPlanes> block;
+  template <bool kTransposed = false>
+  DEVICE Block<kLimbs> load(int i) const {
+    Block<kLimbs> block;
 #pragma unroll
-    for (int p = 0; p < kPlanes; ++p) {
+    for (int p = 0; p < kLimbs; ++p) {
       const void* row = &half_rows[p][lane() / 16][16 * i + lane() % 16];
-      block.plane[p] =
-          kTurned ? swap_corners(ptx::load_matrices_transposed(row)) : ptx::load_matrices(row);
+      block.limb[p] =
+          kTransposed ? swap_corners(ptx::load_matrices_transposed(row)) : ptx::load_matrices(row);
     }
     return block;
   }
 
   // The same as load<true>, in the order of registers that a left operand needs.
-  DEVICE Block<kPlanes> load_turned_left(int i) const {
-    Block<kPlanes> block;
+  DEVICE Block<kLimbs> load_transposed_left(int i) const {
+    Block<kLimbs> block;
 #pragma unroll
-    for (int p = 0; p < kPlanes; ++p) {
+    for (int p = 0; p < kLimbs; ++p) {
       const int row = 16 * i + lane() / 16 * 8 + lane() % 8;
-      block.plane[p] = ptx::load_matrices_transposed(&half_rows[p][lane() / 8 % 2][row]);
+      block.limb[p] = ptx::load_matrices_transposed(&half_rows[p][lane() / 8 % 2][row]);
     }
     return block;
   }
@@ -151,7 +149,7 @@ struct SharedBlocks {
 template <int, class = BFloat16>
 using Block = FloatBlock;
 
-template <int kPlanes>
+template <int kLimbs>
 struct SharedBlocks {
   float columns[16][32];
 
@@ -160,31 +158,31 @@ struct SharedBlocks {
     for (int j = 0; j < 16; ++j) columns[j][lane() ^ 2 * j] = row[j];
   }
 
-  template <bool kTurned = false>
-  DEVICE Block<kPlanes> load(int i) const {
+  template <bool kTransposed = false>
+  DEVICE Block<kLimbs> load(int i) const {
     return {make_block([&](int e) {
-      const int row = kTurned ? fragment_column(e) : fragment_row(e);
-      const int column = kTurned ? fragment_row(e) : fragment_column(e);
+      const int row = kTransposed ? fragment_column(e) : fragment_row(e);
+      const int column = kTransposed ? fragment_row(e) : fragment_column(e);
       return columns[column][(16 * i + row) ^ 2 * column];
     })};
   }
 
-  DEVICE Block<kPlanes> load_turned_left(int i) const { return load<true>(i); }
+  DEVICE Block<kLimbs> load_transposed_left(int i) const { return load<true>(i); }
 };
 #endif
 
-// The same as Block::of, with the tensor cores subtracting each plane: two instructions for
+// The same as Block::of, with the tensor cores subtracting each limb: two instructions for
 // sixteen.
-template <int kPlanes>
-DEVICE Block<kPlanes> split_by_products(Accumulator x) {
+template <int kLimbs>
+DEVICE Block<kLimbs> split_by_products(Accumulator x) {
 #if DRAGONRT_ARCH >= 80
   const int row = fragment_row(0), column = fragment_column(0);
   const u32 minus_one = row == column ? 0xbf80 : row == column + 1 ? 0xbf800000 : 0;
-  Block<kPlanes> block;
+  Block<kLimbs> block;
 #pragma unroll
-  for (int p = 0; p < kPlanes; ++p) {
-    block.plane[p] = round_block<BFloat16>(x);
-    if (p + 1 < kPlanes) x = ptx::mma_diagonal(block.plane[p], minus_one, x);
+  for (int p = 0; p < kLimbs; ++p) {
+    block.limb[p] = round_block<BFloat16>(x);
+    if (p + 1 < kLimbs) x = ptx::mma_diagonal(block.limb[p], minus_one, x);
   }
   return block;
 #else
@@ -194,27 +192,27 @@ DEVICE Block<kPlanes> split_by_products(Accumulator x) {
 
 // The same numbers with fewer bits, for a product that needs no more.
 #if DRAGONRT_ARCH >= 80
-template <int kFewer, int kPlanes>
-DEVICE Block<kFewer> leading_planes(const Block<kPlanes>& block) {
+template <int kFewer, int kLimbs>
+DEVICE Block<kFewer> leading_limbs(const Block<kLimbs>& block) {
   Block<kFewer> leading;
 #pragma unroll
-  for (int p = 0; p < kFewer; ++p) leading.plane[p] = block.plane[p];
+  for (int p = 0; p < kFewer; ++p) leading.limb[p] = block.limb[p];
   return leading;
 }
 #else
 template <int>
-DEVICE FloatBlock leading_planes(const FloatBlock& block) {
+DEVICE FloatBlock leading_limbs(const FloatBlock& block) {
   return block;
 }
 #endif
 
-template <int kFewer, int kPlanes>
-DEVICE const SharedBlocks<kFewer>& leading_planes(const SharedBlocks<kPlanes>& blocks) {
+template <int kFewer, int kLimbs>
+DEVICE const SharedBlocks<kFewer>& leading_limbs(const SharedBlocks<kLimbs>& blocks) {
   return reinterpret_cast<const SharedBlocks<kFewer>&>(blocks);
 }
 
 // The block of which a lane has loaded its elements from two rows: four of each, from `first` on.
-template <int kPlanes, class Element>
+template <int kLimbs, class Element>
 DEVICE auto block_of(const Packed<Element, 8> (&rows)[2], int first) {
 #if DRAGONRT_ARCH >= 80
   if constexpr (kSame<Element, BFloat16>) {
@@ -222,7 +220,7 @@ DEVICE auto block_of(const Packed<Element, 8> (&rows)[2], int first) {
     return Block<1>{upper[0], lower[0], upper[1], lower[1]};
   } else
 #endif
-    return Block<(kSame<Element, float> ? kPlanes : 2)>::of(
+    return Block<(kSame<Element, float> ? kLimbs : 2)>::of(
         make_block([&](int e) { return rows[row_slot(e)][first + column_slot(e)]; }));
 }
 

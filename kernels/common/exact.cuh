@@ -15,10 +15,10 @@ DEVICE u32 peel_pair(float& low, float& high) {
 }
 
 DEVICE Operand peel_block(Accumulator& block) {
-  Operand plane;
+  Operand limb;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) plane.pair[i] = peel_pair(block.value[2 * i], block.value[2 * i + 1]);
-  return plane;
+  for (int i = 0; i < 4; ++i) limb.pair[i] = peel_pair(block.value[2 * i], block.value[2 * i + 1]);
+  return limb;
 }
 
 // Codes 2 * which and the next of a word, as a bfloat16 pair. In bfloat16, 0x4300 + n is 128 + n

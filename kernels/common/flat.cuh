@@ -54,26 +54,26 @@ DEVICE void store_flat(Element* data, i64 first, i64 count, const Vector<Element
 }
 
 // An element-wise kernel works in spans of 4,096 elements, four quads to each of 256 threads.
-constexpr int kSpanThreads = 256;
-constexpr int kSpanQuads = 4;
-constexpr int kSpan = 4 * kSpanQuads * kSpanThreads;
+constexpr int kBlockThreads = 256;
+constexpr int kThreadQuads = 4;
+constexpr int kBlockElements = 4 * kThreadQuads * kBlockThreads;
 
 // Calls visit(first, quad) for the thread's quads, those past the end too, after loading them all.
 template <class Element, bool kDense, class Visit>
-DEVICE void visit_span(const Flat<Element, kDense>& flat, i64 span, Visit visit) {
-  const i64 first = span * kSpan + 4 * threadIdx.x;
-  Vector<Element, 4> quads[kSpanQuads];
-  if (kDense && (span + 1) * kSpan <= flat.count) {
+DEVICE void visit_block(const Flat<Element, kDense>& flat, i64 span, Visit visit) {
+  const i64 first = span * kBlockElements + 4 * threadIdx.x;
+  Vector<Element, 4> quads[kThreadQuads];
+  if (kDense && (span + 1) * kBlockElements <= flat.count) {
 #pragma unroll
-    for (int i = 0; i < kSpanQuads; ++i) {
-      quads[i] = ((const Vector<Element, 4>*)(flat.data + first))[i * kSpanThreads];
+    for (int i = 0; i < kThreadQuads; ++i) {
+      quads[i] = ((const Vector<Element, 4>*)(flat.data + first))[i * kBlockThreads];
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < kSpanQuads; ++i) quads[i] = flat.quad(first + 4 * i * kSpanThreads);
+    for (int i = 0; i < kThreadQuads; ++i) quads[i] = flat.quad(first + 4 * i * kBlockThreads);
   }
 #pragma unroll
-  for (int i = 0; i < kSpanQuads; ++i) visit(first + 4 * i * kSpanThreads, quads[i]);
+  for (int i = 0; i < kThreadQuads; ++i) visit(first + 4 * i * kBlockThreads, quads[i]);
 }
 
 }  // namespace common

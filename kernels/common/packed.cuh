@@ -20,12 +20,12 @@ struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Pa
     }
   }
 
-  // Elements `first` onwards of a row, zero from `size` on. With kWhole, the row is dense and
+  // Elements `first` onwards of a row, zero from `size` on. With kVectorized, the row is dense and
   // aligned and `size` is a multiple of kCount, so that one load does it.
-  template <bool kWhole>
+  template <bool kVectorized>
   DEVICE static Packed load(View<const Element, 1> row, int first, int size) {
     Packed packed = {};
-    if constexpr (kWhole) {
+    if constexpr (kVectorized) {
       if (first < size) packed = *reinterpret_cast<const Packed*>(row.data + first);
     } else {
 #pragma unroll

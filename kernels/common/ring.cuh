@@ -14,7 +14,7 @@ struct BarrierRing {
   DEVICE void wait(u32 item) { ptx::wait((*this)[item], item / kSlots % 2); }
 
   // Even a wait that passes takes as long as a load. Asking ahead hides that behind other work.
-  struct Answer {
+  struct WaitToken {
     BarrierRing& ring;
     const u32 item;
     const bool has_ended;
@@ -24,8 +24,8 @@ struct BarrierRing {
     }
   };
 
-  DEVICE Answer ask(u32 item) {
-    return {*this, item, ptx::has_ended((*this)[item], item / kSlots % 2)};
+  DEVICE WaitToken try_wait(u32 item) {
+    return {*this, item, ptx::test_wait((*this)[item], item / kSlots % 2)};
   }
 
   // Waits for the item that had this slot before; returns at once on the first lap.

@@ -39,9 +39,9 @@ struct alignas(1024) Tile {
   // What to add to a descriptor to reach column 16j, or row 16i.
   static constexpr int column_step(int j) { return j / 4 * (64 * 8) + j % 4 * 2; }
   static constexpr int row_step(int i) { return kBlockRow * i; }
-  // To reach term 16j of an operand, whose terms are the columns unless it lies turned.
-  static constexpr int term_step(bool turned, int j) {
-    return turned ? row_step(j) : column_step(j);
+  // To reach term 16j of an operand, whose terms are the columns unless it lies transposed.
+  static constexpr int term_step(bool transposed, int j) {
+    return transposed ? row_step(j) : column_step(j);
   }
 
  private:

@@ -100,26 +100,26 @@ DEVICE void store_quad(View<Element, 1> row, int first, int size, const Vector<E
 
 // A row known to be dense, aligned and long enough, so that its quads need no checks.
 template <class Element>
-struct WholeRow {
+struct VectorizedRow {
   Element* data;
 };
 
-template <bool kWhole, class Element>
+template <bool kVectorized, class Element>
 DEVICE auto quads_of(View<Element, 1> row) {
-  if constexpr (kWhole) {
-    return WholeRow<Element>{row.data};
+  if constexpr (kVectorized) {
+    return VectorizedRow<Element>{row.data};
   } else {
     return row;
   }
 }
 
 template <class Element>
-DEVICE Quad load_quad(WholeRow<Element> row, int first, int) {
+DEVICE Quad load_quad(VectorizedRow<Element> row, int first, int) {
   return widen_quad(*reinterpret_cast<const Vector<Element, 4>*>(row.data + first));
 }
 
 template <class Element>
-DEVICE void store_quad(WholeRow<Element> row, int first, int, const Vector<Element, 4>& quad) {
+DEVICE void store_quad(VectorizedRow<Element> row, int first, int, const Vector<Element, 4>& quad) {
   if constexpr (sizeof(quad) == 16) {
     ptx::store_past_l1(row.data + first, reinterpret_cast<const u32*>(&quad));
   } else {

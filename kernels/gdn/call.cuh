@@ -30,7 +30,6 @@ struct Offsets {
   }
 };
 
-// Packed by dragonrt/ops/gdn/call.py.
 template <class Config>
 struct Call {
   View<const typename Config::Element, 4> q, k, v;  // [batch, token, head, channel]

@@ -9,7 +9,7 @@
 // staging.cuh also compute the weights of delta_s above, behind a barrier of their own. A chunk is
 // one run of 8 or 16 tokens: longer ones would add products and save only decays.
 //
-// Each d sums just the gates that it spans. They share a sign, so nothing cancels and a reset
+// Each d sums just the gates that it segments. They share a sign, so nothing cancels and a reset
 // costs the later tokens no accuracy. The deltas come from substitution, not from an inverse.
 #pragma once
 

@@ -5,23 +5,23 @@
 //     T = (I + N diag(beta))^-1                     E = T (V - e^c K S)
 //     O = scale (e^c Q S + P E)                     S = e^c_last S + K^T e^(c_last - c) beta E
 //
-// Row t of E is the error v_t - k_t^T S of the token loop. ampere/record.cuh has the design for
-// other cards and head sizes, and hopper/job.cuh the kernel's passes beside this one.
+// Row t of E is the error v_t - k_t^T S of the token loop. sm80/prepared.cuh has the design for
+// other cards and head sizes, and sm90/job.cuh the kernel's passes beside this one.
 //
 // A cluster of two blocks owns one head of one sequence at a time, 64 value columns each. In each:
 //
-//     warps 12-15    scan       hold S and walk the chunks               hopper/chain.cuh, scan.cuh
-//     warps 8-11     prepare    T and P of every second chunk, for both  hopper/prepare.cuh
-//     warp 4 or 5    gates      their c, beta and decay factors          hopper/assist.cuh
+//     warps 12-15    scan       hold S and walk the chunks               sm90/chain.cuh, scan.cuh
+//     warps 8-11     prepare    T and P of every second chunk, for both  sm90/prepare.cuh
+//     warp 4 or 5    gates      their c, beta and decay factors          sm90/assist.cuh
 //     warp 6 or 7    inverter   the diagonal blocks of their T
-//     warp 0 or 1    publisher  those results, into the other block      hopper/publish.cuh
-//     warp 2         values     V in, O out                              hopper/transfer.cuh
+//     warp 0 or 1    publisher  those results, into the other block      sm90/publish.cuh
+//     warp 2         values     V in, O out                              sm90/transfer.cuh
 //     warp 3         keys       half of each K and Q, for both blocks
 //
 // T and P do not depend on S, so they are computed beside the scan, up to three chunks ahead, and
 // never leave the cluster. The roles from prepare to publisher are a team. They take tensor-core
 // time from the scan, so where the card has room a third block, the helper, holds both teams and
-// nothing else. hopper/shared.cuh lists who arrives at and waits on each barrier.
+// nothing else. sm90/shared.cuh lists who arrives at and waits on each barrier.
 //
 // The roles' loops together have 1,600 instructions, or 1,950 with norms. Near 2,000 they begin to
 // evict each other from the instruction cache, so none is unrolled further than it must be.
@@ -30,17 +30,17 @@
 // operands, and T's blocks below the diagonal are built from Half operands.
 #pragma once
 
-#include "gdn/hopper/assist.cuh"
-#include "gdn/hopper/prepare.cuh"
-#include "gdn/hopper/publish.cuh"
-#include "gdn/hopper/reverse.cuh"
-#include "gdn/hopper/scan.cuh"
-#include "gdn/hopper/transfer.cuh"
+#include "gdn/sm90/assist.cuh"
+#include "gdn/sm90/prepare.cuh"
+#include "gdn/sm90/publish.cuh"
+#include "gdn/sm90/reverse.cuh"
+#include "gdn/sm90/scan.cuh"
+#include "gdn/sm90/transfer.cuh"
 #include "ptx/registers.cuh"
 
 namespace gdn::chunk_mma {
 
-using namespace hopper;
+using namespace sm90;
 
 constexpr int kThreads = 4 * kWarpgroup;
 
@@ -52,7 +52,7 @@ template <class Config>
 DEVICE void run(const Call<Config>& call, const Schedule& schedule, const ptx::TensorMap& q,
                 const ptx::TensorMap& k, const ptx::TensorMap& v, const ptx::TensorMap& out) {
   static_assert(Config::kKeySize == kHeadSize && Config::kValueSize == kHeadSize);
-  using Cluster = hopper::Cluster<Config>;
+  using Cluster = sm90::Cluster<Config>;
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const Jobs<Config> jobs{call, schedule};
   // Numbered from the last warpgroup, which is slightly faster.
@@ -60,7 +60,7 @@ DEVICE void run(const Call<Config>& call, const Schedule& schedule, const ptx::T
   if (threadIdx.x == 0) shared.init_barriers();
   if (threadIdx.x == 32) ptx::prefetch_map(q), ptx::prefetch_map(k), ptx::prefetch_map(v);
   ptx::cluster_sync();
-  schedule.runs_beside ? ptx::follow_previous_kernel() : ptx::wait_for_previous_kernel();
+  schedule.concurrent ? ptx::follow_previous_kernel() : ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();  // only now, since the next one may run beside this one
 
   const bool helps = Cluster::is_helper();
@@ -69,7 +69,7 @@ DEVICE void run(const Call<Config>& call, const Schedule& schedule, const ptx::T
     scan<Scan<Config>>(jobs, shared, warp);
   } else if (group <= 1) {
     ptx::grow_registers<160>();
-    const int team = Config::kHelped ? group % 2 : Cluster::rank();
+    const int team = Config::kHasProducerBlock ? group % 2 : Cluster::rank();
     if (Cluster::is_home_of(team)) Preparation<Config>(call, shared, team, warp).run();
   } else if (group == 2) {
     ptx::shrink_registers<80>();

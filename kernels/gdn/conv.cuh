@@ -9,7 +9,7 @@
 #include "common/packed.cuh"
 #include "common/warp.cuh"
 #include "gdn/pool.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 
 namespace gdn::conv {
 
@@ -19,7 +19,6 @@ using common::View;
 
 constexpr int kThreads = 128;
 
-// Packed by dragonrt/ops/gdn/serving/conv.py.
 template <class Config>
 struct Call {
   View<const typename Config::Element, 3> x;  // [batch, token, channel]
@@ -27,7 +26,7 @@ struct Call {
   View<const typename Config::Weight, 2> weight;  // [channel, tap]
   View<typename Config::History, 3> history;      // [slot, channel, token]
   Slots slots;
-  int tokens, channels, normalised_rows;
+  int tokens, channels, normalized_rows;
   int run, runs, blocks_across;  // a run is at least as long as the history
   float eps;
 };
@@ -50,8 +49,8 @@ struct Window {
   DEVICE int channel(int c) const { return min(first + c, end - 1); }
 
   DEVICE Packed fetch(View<const typename Config::Element, 1> row, bool real = true) const {
-    if (!Config::kWhole && !real) return {};
-    return Packed::template load<Config::kWhole>(row, first, real ? end : 0);
+    if (!Config::kVectorized && !real) return {};
+    return Packed::template load<Config::kVectorized>(row, first, real ? end : 0);
   }
 
   DEVICE void load_weights(View<const typename Config::Weight, 2> weight) {
@@ -144,7 +143,7 @@ DEVICE void run(const Call<Config>& call) {
     for (int j = 0; j < kQuads; ++j) {
       const int first = windows[j].first, end = windows[j].end;
       if (first < end)
-        common::store_rounded(common::quads_of<Config::kWhole>(next_out), first, end, y[j]);
+        common::store_rounded(common::quads_of<Config::kVectorized>(next_out), first, end, y[j]);
     }
     ptx::walk(next_out.data, call.out.stride[1]);
   };
@@ -179,7 +178,7 @@ DEVICE void run(const Call<Config>& call) {
         windows[j].push(fetched[i][j]);
         y[j] = windows[j].activation();
       }
-      if (warp_row < call.normalised_rows) {
+      if (warp_row < call.normalized_rows) {
         float squares = 0.f;
 #pragma unroll
         for (int c = 0; c < 4 * kQuads; ++c) {
@@ -190,7 +189,7 @@ DEVICE void run(const Call<Config>& call) {
         const float inverse = rsqrtf(common::sum_lanes<kLanes>(squares) + call.eps);
 #pragma unroll
         for (int c = 0; c < 4 * kQuads; ++c) {
-          y[c / 4].at[c % 4] *= row < call.normalised_rows ? inverse : 1.f;
+          y[c / 4].at[c % 4] *= row < call.normalized_rows ? inverse : 1.f;
         }
       }
       store(y);

@@ -5,7 +5,7 @@
 #include "common/any_float.cuh"
 #include "common/flat.cuh"
 #include "ptx/math.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 
 namespace gdn::gates {
 

@@ -1,7 +1,7 @@
 // Finds the state with which each piece of a split sequence starts.
 //
-// The rule is affine in the state: a piece turns S into A S + B. Pass::kMaps of chunk_mma has found
-// B, by starting from zero, and A, by starting from the identity with no values.
+// The rule is affine in the state: a piece turns S into A S + B. Pass::kTransitions of chunk_mma
+// has found B, by starting from zero, and A, by starting from the identity with no values.
 //
 // A block owns eight value columns of one head and walks the pieces. A lane has four rows. In the
 // product a warp takes 16 of A's columns, and in the sum of those one of the block's own. All
@@ -10,7 +10,7 @@
 
 #include "common/view.cuh"
 #include "common/warp.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 #include "ptx/shared.cuh"
 
 namespace gdn::join_pieces {
@@ -25,10 +25,9 @@ struct Matrix {
   Quad columns[kSize][kSize / 4];
 };
 
-// Packed by dragonrt/ops/gdn/split.py.
 struct Call {
-  const Matrix* maps;  // [sequence, piece but the last, B and A, head]
-  Matrix* starts;      // [sequence, piece, head]; the first piece's is given
+  const Matrix* transitions;  // [sequence, piece but the last, B and A, head]
+  Matrix* starts;             // [sequence, piece, head]; the first piece's is given
   int heads, pieces;
 };
 
@@ -57,7 +56,7 @@ DEVICE void run(const Call& call) {
   const int lane = common::lane(), warp = threadIdx.x / 32;
   const int column = blockIdx.x % kSlabs * kColumns + warp, head = blockIdx.x / kSlabs % call.heads;
   const i64 sequence = blockIdx.x / kSlabs / call.heads;
-  const Matrix* map = call.maps + sequence * 2 * (call.pieces - 1) * call.heads + head;
+  const Matrix* map = call.transitions + sequence * 2 * (call.pieces - 1) * call.heads + head;
   Matrix* start = call.starts + sequence * call.pieces * call.heads + head;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();

@@ -5,7 +5,7 @@
 
 namespace gdn {
 
-// Packed by dragonrt/ops/gdn/serving/pool.py. A vector has a stride of zero for the token.
+// A vector has a stride of zero for the token.
 struct Slots {
   const char* data;
   i64 stride[2];

@@ -1,8 +1,9 @@
-// What ampere/ and planes/ share: chunks of 32 tokens, a lane each, that are prepared into records.
+// What sm80/ and sm90_fp32/ share: chunks of 32 tokens, a lane each, that are prepared into
+// records.
 #pragma once
 
 #include "gdn/chunk.cuh"
-#include "gdn/places.cuh"
+#include "gdn/chunk_index.cuh"
 
 namespace gdn::short_chunk {
 

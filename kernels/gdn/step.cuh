@@ -27,7 +27,6 @@ using common::Quad;
 constexpr int kRowThreads = 16;
 constexpr int kRawFloats = 2048;
 
-// Packed by dragonrt/ops/gdn/serving/step.py.
 template <class Config>
 struct Call {
   View<const typename Config::Element, 4> q, k, v, z;  // [batch, token, head, channel]
@@ -89,8 +88,8 @@ struct Token {
 #pragma unroll
     for (int j = 0; j < Shape<Config>::kRowQuads; ++j) {
       const int first = Shape<Config>::first_row(j), size = Config::kKeySize;
-      q[j] = Rows::template load<Config::kWholeKeys>(call.q[batch][t][key_head], first, size);
-      k[j] = Rows::template load<Config::kWholeKeys>(call.k[batch][t][key_head], first, size);
+      q[j] = Rows::template load<Config::kVectorizedKeys>(call.q[batch][t][key_head], first, size);
+      k[j] = Rows::template load<Config::kVectorizedKeys>(call.k[batch][t][key_head], first, size);
     }
     v = call.v[batch][t][head][min(column, Config::kValueSize - 1)];
     g = call.g[batch][t][head];
@@ -174,7 +173,7 @@ class Patch : Shape<Config> {
         const int r = kByKeys ? 4 * j : n, c = kByKeys ? n : 4 * j;
         if (kRows * kRowThreads > Config::kKeySize && row(r) >= Config::kKeySize) continue;
         if (S::kSlabs * S::kSlab > Config::kValueSize && column(c) >= Config::kValueSize) continue;
-        visit(common::quads_of<Config::kWholePool>(line), kByKeys ? row(r) : column(c),
+        visit(common::quads_of<Config::kVectorizedPool>(line), kByKeys ? row(r) : column(c),
               kByKeys ? Config::kKeySize : Config::kValueSize,
               [&](int i) -> float& { return kByKeys ? state[r + i][c] : state[r][c + i]; });
       }

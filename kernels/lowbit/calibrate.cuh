@@ -8,12 +8,12 @@
 #include "common/flat.cuh"
 #include "common/warp.cuh"
 #include "lowbit/codes.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 #include "ptx/shared.cuh"
 
 namespace lowbit::calibrate {
 
-constexpr int kThreads = common::kSpanThreads;
+constexpr int kThreads = common::kBlockThreads;
 
 struct Shared {
   double of_warp[kThreads / 32];
@@ -51,8 +51,8 @@ DEVICE void measure(const MeasureCall<Config>& call) {
   ptx::allow_next_kernel();
   double sum = 0;
   u32 largest = 0;
-  for (i64 span = blockIdx.x; span * common::kSpan < call.x.count; span += gridDim.x) {
-    common::visit_span(call.x, span, [&](i64, const auto& quad) {
+  for (i64 span = blockIdx.x; span * common::kBlockElements < call.x.count; span += gridDim.x) {
+    common::visit_block(call.x, span, [&](i64, const auto& quad) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const u32 bits = magnitude_bits(common::widen(quad.at[i]));

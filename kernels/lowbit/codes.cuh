@@ -9,10 +9,10 @@ constexpr float kSmallestScale = 1e-8f;
 
 // A number that came from Python, or one that stays on the device.
 struct Scale {
-  const float* place;
+  const float* pointer;
   float value;
 
-  DEVICE float load() const { return place ? *place : value; }
+  DEVICE float load() const { return pointer ? *pointer : value; }
 };
 
 // As integers, magnitudes keep their order, and NaN comes after infinity; fmaxf would drop it.

@@ -4,7 +4,7 @@
 
 #include "common/flat.cuh"
 #include "lowbit/codes.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 
 namespace lowbit::decode {
 
@@ -24,13 +24,13 @@ DEVICE float scale_of(const Call<Config>& call, i64 index) {
   if constexpr (Config::kRuns == kOneScale) return call.scale.load();
   index = min(index, call.codes.count - 1);
   const i64 number = Config::kRuns == kPowerOfTwo ? index >> call.log2_run : index / call.run;
-  return *(const float*)((const char*)call.scale.place + number * call.scale_stride);
+  return *(const float*)((const char*)call.scale.pointer + number * call.scale_stride);
 }
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   ptx::wait_for_previous_kernel();
-  common::visit_span(call.codes, blockIdx.x, [&](i64 first, const auto& codes) {
+  common::visit_block(call.codes, blockIdx.x, [&](i64 first, const auto& codes) {
     const float shared_scale = scale_of(call, first);
     common::Vector<float, 4> x;
 #pragma unroll

@@ -4,7 +4,7 @@
 
 #include "common/flat.cuh"
 #include "lowbit/codes.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 
 namespace lowbit::encode {
 
@@ -34,7 +34,7 @@ DEVICE void run(const Call<Config>& call) {
   ptx::wait_for_previous_kernel();
   const float scale = call.scale.load();
   u32 largest = 0;
-  common::visit_span(call.x, gridDim.x - 1 - blockIdx.x, [&](i64 first, const auto& quad) {
+  common::visit_block(call.x, gridDim.x - 1 - blockIdx.x, [&](i64 first, const auto& quad) {
     common::Vector<i8, 4> codes;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

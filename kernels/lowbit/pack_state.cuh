@@ -7,7 +7,7 @@
 #include "common/flat.cuh"
 #include "common/warp.cuh"
 #include "lowbit/codes.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 
 namespace lowbit::pack_state {
 
@@ -33,7 +33,7 @@ DEVICE float scale_of_lanes(u32 largest) {
 template <class Config>
 DEVICE void pack_span(const Call<Config>& call) {
   constexpr u64 kRun = 4 * Config::kRunLanes;
-  common::visit_span(call.x, blockIdx.x, [&](i64 first, const auto& quad) {
+  common::visit_block(call.x, blockIdx.x, [&](i64 first, const auto& quad) {
     u32 largest = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) largest = max(largest, magnitude_bits(common::widen(quad.at[i])));
@@ -49,7 +49,7 @@ DEVICE void pack_span(const Call<Config>& call) {
 
 template <class Config>
 DEVICE void pack_run(const Call<Config>& call) {
-  const i64 number = i64(blockIdx.x) * (common::kSpanThreads / 32) + common::warp();
+  const i64 number = i64(blockIdx.x) * (common::kBlockThreads / 32) + common::warp();
   const i64 begin = number * call.run, end = min(begin + call.run, call.x.count);
   if (begin >= end) return;
   u32 largest = 0;

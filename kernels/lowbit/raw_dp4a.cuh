@@ -5,7 +5,7 @@
 
 #include "matmul/product.cuh"
 #include "ptx/math.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 
 namespace lowbit::raw_dp4a {
 
@@ -16,9 +16,9 @@ DEVICE void run(const matmul::Call<Config>& call) {
   ptx::wait_for_previous_kernel();
   if (column >= call.columns) return;
   int sum = 0;
-  for (int segment = 0; segment < call.segments; ++segment) {
-    const auto a = call.a[tile.outer][tile.inner][segment][tile.row];
-    const auto b = call.b[tile.outer][tile.inner][segment][column];
+  for (int addend = 0; addend < call.addends; ++addend) {
+    const auto a = call.a[tile.outer][tile.inner][addend][tile.row];
+    const auto b = call.b[tile.outer][tile.inner][addend][column];
     for (int word = 0; word < call.terms; ++word) sum = ptx::dp4a(a[word], b[word], sum);
   }
   call.c[0][tile.outer][tile.inner][tile.row][column] = call.epilogue.start_single()(sum);

@@ -4,7 +4,7 @@
 
 #include "common/warp.cuh"
 #include "matmul/loader.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 
 namespace lowbit::relayout {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/flat.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 
 namespace lowbit::words {
 

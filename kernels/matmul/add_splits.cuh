@@ -4,7 +4,7 @@
 
 #include "common/view.cuh"
 #include "common/warp.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 
 namespace matmul::add_splits {
 
@@ -14,7 +14,7 @@ template <class Config>
 struct Call {
   common::View<const typename Config::Sum, 5> parts;  // [split, outer, inner, row, column]
   common::View<typename Config::Output, 4> c;         // the rows of `parts` are whole quads
-  int splits, outers, inners, rows, columns, unused;
+  int splits, outers, inners, rows, columns;
   typename Config::Epilogue epilogue;
 };
 

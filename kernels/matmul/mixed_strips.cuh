@@ -102,10 +102,10 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
     const auto writer = tile.writer(tile.start_epilogue());
     ptx::Accumulator sums[1][Config::kColumns / 16] = {};
     for (int step = 0; step < tile.steps; ++step, ++count) {
-      ptx::Operand planes[4 * Config::kPlanes];
-      mixed_wgmma::load_planes<Config>(planes, next_stage().floats, warp);
-      ptx::pin(planes);
-      mixed_wgmma::add_step<Config>(sums, planes, shared.codes[step], free[count]);
+      ptx::Operand limbs[4 * Config::kLimbs];
+      mixed_wgmma::load_limbs<Config>(limbs, next_stage().floats, warp);
+      ptx::pin(limbs);
+      mixed_wgmma::add_step<Config>(sums, limbs, shared.codes[step], free[count]);
     }
     if (opens && group == 0) ptx::sync_threads<2, kMultiplying>();
     mixed_wgmma::store(sums, warp, writer);

@@ -1,8 +1,8 @@
 // The product of product.cuh for float32 times int8 on wgmma and TMA (9.0). Either operand may be
 // dense along its rows or along its terms.
 //
-// Codes are exact in bfloat16, and a float is the sum of kPlanes of them (common/exact.cuh), so a
-// step of 64 terms is kPlanes bfloat16 products. Blocks stay resident and take tiles in turn.
+// Codes are exact in bfloat16, and a float is the sum of kLimbs of them (common/exact.cuh), so a
+// step of 64 terms is kLimbs bfloat16 products. Blocks stay resident and take tiles in turn.
 //
 //     one warpgroup for each 64 rows   splits its floats in registers, multiplies, stores its sums
 //     one warpgroup                    converts the codes
@@ -22,7 +22,7 @@
 #include "common/tile.cuh"
 #include "matmul/product.cuh"
 #include "matmul/tensor_map.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 #include "ptx/registers.cuh"
 
 namespace matmul::mixed_wgmma {
@@ -142,8 +142,8 @@ DEVICE void convert(const Call<Config>& call, Shared<Config>& shared) {
 DEVICE int shuffled_row(int r) { return r / 8 * 8 + r % 4 * 2 + r / 4 % 2; }
 
 template <class Config>
-DEVICE void load_planes(ptx::Operand (&planes)[4 * Config::kPlanes], const FloatTile (&floats)[2],
-                        int warp) {
+DEVICE void load_limbs(ptx::Operand (&limbs)[4 * Config::kLimbs], const FloatTile (&floats)[2],
+                       int warp) {
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     const int j = i / 4, pair = i % 4;
@@ -157,23 +157,23 @@ DEVICE void load_planes(ptx::Operand (&planes)[4 * Config::kPlanes], const Float
       x = (const common::Vector<float, 2>&)floats[j / 2].at(row, j % 2 * 16 + column);
     }
 #pragma unroll
-    for (int p = 0; p < Config::kPlanes; ++p) {
-      planes[j * Config::kPlanes + p].pair[pair] = common::peel_pair(x.at[0], x.at[1]);
+    for (int p = 0; p < Config::kLimbs; ++p) {
+      limbs[j * Config::kLimbs + p].pair[pair] = common::peel_pair(x.at[0], x.at[1]);
     }
   }
 }
 
 // Straight from the registers: the main loop leaves shared memory no time to turn them.
-template <bool kWhole, int kBlocks, class Writer>
+template <bool kVectorized, int kBlocks, class Writer>
 DEVICE void store_part(const ptx::Accumulator (&sums)[kBlocks], int row, int column,
                        const Writer& writer) {
 #pragma unroll
   for (int i = 0; i < 2 * kBlocks; ++i) {
     const int j = i % kBlocks, e = i / kBlocks * 2;
     const float* x = sums[j].value + e;
-    writer.template write<kWhole>(row + shuffled_row(common::fragment_row(e)),
-                                  column + 16 * j + lane() % 4 * 4,
-                                  common::Quad{x[0], x[1], x[4], x[5]});
+    writer.template write<kVectorized>(row + shuffled_row(common::fragment_row(e)),
+                                       column + 16 * j + lane() % 4 * 4,
+                                       common::Quad{x[0], x[1], x[4], x[5]});
   }
 }
 
@@ -189,22 +189,22 @@ DEVICE void store(const ptx::Accumulator (&sums)[kParts][kBlocks], int warp, con
   }
 }
 
-// The products of one step. `floats_free` is for the buffer that the planes were made from.
+// The products of one step. `floats_free` is for the buffer that the limbs were made from.
 template <class Config, int kParts, int kBlocks>
 DEVICE void add_step(ptx::Accumulator (&sums)[kParts][kBlocks],
-                     const ptx::Operand (&planes)[4 * Config::kPlanes], const common::Tile* tiles,
+                     const ptx::Operand (&limbs)[4 * Config::kLimbs], const common::Tile* tiles,
                      ptx::Mbarrier& floats_free) {
   const u64 codes = tiles->descriptor();
 #pragma unroll
   for (auto& part : sums) ptx::pin(part);
   ptx::wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < 4 * Config::kPlanes; ++i) {
-    const int along = common::Tile::term_step(Config::kRightByRows, i / Config::kPlanes);
+  for (int i = 0; i < 4 * Config::kLimbs; ++i) {
+    const int along = common::Tile::term_step(Config::kRightByRows, i / Config::kLimbs);
 #pragma unroll
     for (int n = 0; n < kParts; ++n) {
       const int across = common::Tile::column_step(n * kBlocks);
-      ptx::wgmma<BFloat16, true, Config::kRightByRows>(sums[n], planes[i], codes + along + across);
+      ptx::wgmma<BFloat16, true, Config::kRightByRows>(sums[n], limbs[i], codes + along + across);
     }
   }
   ptx::wgmma_commit();
@@ -227,12 +227,12 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
     const auto writer = tile.writer(tile.start_epilogue());
     ptx::Accumulator sums[kParts][kPartColumns / 16] = {};
     for (int step = 0; step < tile.steps; ++step, ++count) {
-      ptx::Operand planes[4 * Config::kPlanes];
+      ptx::Operand limbs[4 * Config::kLimbs];
       shared.loaded.wait(count);
-      load_planes<Config>(planes, shared.raw[count % Config::kStages].floats[warp / 4], warp);
-      ptx::pin(planes);
+      load_limbs<Config>(limbs, shared.raw[count % Config::kStages].floats[warp / 4], warp);
+      ptx::pin(limbs);
       shared.converted.wait(count);
-      add_step<Config>(sums, planes, shared.codes[count % kSlots], shared.raw_free[count]);
+      add_step<Config>(sums, limbs, shared.codes[count % kSlots], shared.raw_free[count]);
       ptx::arrive(shared.converted_free[count], lane() == 0);
     }
     store(sums, warp, writer);

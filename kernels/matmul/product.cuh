@@ -1,12 +1,12 @@
 // What every matrix-product kernel is given, and how its tiles are shared out.
 //
-//     c[outer][inner] = epilogue(sum over segments of a[outer][inner][s] * b[outer][inner][s]^T)
+//     c[outer][inner] = epilogue(sum over addends of a[outer][inner][s] * b[outer][inner][s]^T)
 //
 // Strides may be zero, so this covers batches, shared weights and sums over heads alike. A long sum
 // can be cut into `splits` parts, each with a c of its own.
 //
 // A Config names the types Left, Right, Output and Epilogue, and the tile, kRows by kColumns.
-// Tensor cores take one 16-bit type or int8; any other floats become kPlanes bfloat16 numbers each.
+// Tensor cores take one 16-bit type or int8; any other floats become kLimbs bfloat16 numbers each.
 // `epilogue.start(inner)` gives a function that stores a quad of sums: (row of c, first, size,
 // sums).
 #pragma once
@@ -20,13 +20,12 @@ using common::ceil_div;
 using common::lane;
 using common::View;
 
-// Packed by dragonrt/ops/matmul/product.py.
 template <class Config>
 struct Call {
-  View<const typename Config::Left, 5> a;  // [outer, inner, segment, row, term]
+  View<const typename Config::Left, 5> a;  // [outer, inner, addend, row, term]
   View<const typename Config::Right, 5> b;
   View<typename Config::Output, 5> c;  // [split, outer, inner, row, column]
-  int outers, inners, segments, rows, columns, terms, splits;
+  int outers, inners, addends, rows, columns, terms, splits;
   int tiles;
   typename Config::Epilogue epilogue;
 };
@@ -43,10 +42,10 @@ struct Writer {
   int rows, first_column, columns;
   bool whole;  // the tile lies inside c, in dense and aligned rows
 
-  template <bool kWhole = false, class Sums>
+  template <bool kVectorized = false, class Sums>
   DEVICE void write(int r, int n, const Sums& sums) const {
-    if constexpr (kWhole) {
-      store(common::WholeRow<Output>{c[r].data + first_column}, n, 0, sums);
+    if constexpr (kVectorized) {
+      store(common::VectorizedRow<Output>{c[r].data + first_column}, n, 0, sums);
     } else if (r < rows && first_column + n < columns) {
       store(c[r], first_column + n, columns, sums);
     }
@@ -58,7 +57,7 @@ struct Writer {
   DEVICE void write_four(int r, int n, const Sums (&sums)[4]) const {
     if constexpr (kReadsC<Store>) {
       const auto row = [&](int i) {
-        return common::WholeRow<Output>{c[r + 4 * i].data + first_column};
+        return common::VectorizedRow<Output>{c[r + 4 * i].data + first_column};
       };
       common::Quad old[4];
 #pragma unroll
@@ -91,17 +90,17 @@ struct Tile {
     outer = matrix % call.outers;
     inner = matrix / call.outers % call.inners;
     split = matrix / call.outers / call.inners;
-    const int all_steps = call.segments * segment_steps(), each = ceil_div(all_steps, call.splits);
+    const int all_steps = call.addends * addend_steps(), each = ceil_div(all_steps, call.splits);
     first_step = split * each;
     steps = max(0, min(each, all_steps - first_step));
   }
 
-  DEVICE int segment(int step) const { return u32(first_step + step) / segment_steps(); }
-  DEVICE int term(int step) const { return u32(first_step + step) % segment_steps() * kTerms; }
+  DEVICE int addend(int step) const { return u32(first_step + step) / addend_steps(); }
+  DEVICE int term(int step) const { return u32(first_step + step) % addend_steps() * kTerms; }
 
-  // From the tile's first row on, with all of the segment's terms.
-  DEVICE auto a(int step) const { return call.a[outer][inner][segment(step)].from(row); }
-  DEVICE auto b(int step) const { return call.b[outer][inner][segment(step)].from(column); }
+  // From the tile's first row on, with all of the addend's terms.
+  DEVICE auto a(int step) const { return call.a[outer][inner][addend(step)].from(row); }
+  DEVICE auto b(int step) const { return call.b[outer][inner][addend(step)].from(column); }
 
   // Reads the epilogue's scales, so it comes after the wait for the previous kernel.
   DEVICE auto start_epilogue() const { return call.epilogue.start(inner); }
@@ -144,7 +143,7 @@ struct Tile {
     return index / each;
   }
 
-  DEVICE u32 segment_steps() const { return ceil_div(call.terms, kTerms); }
+  DEVICE u32 addend_steps() const { return ceil_div(call.terms, kTerms); }
 };
 
 }  // namespace matmul

@@ -14,7 +14,7 @@
 #include "matmul/loader.cuh"
 #include "matmul/product.cuh"
 #include "ptx/mma.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 #include "ptx/shared.cuh"
 
 namespace matmul::skinny {

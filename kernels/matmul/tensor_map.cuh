@@ -3,7 +3,7 @@
 // axis whose stride is zero.
 #pragma once
 
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 #include "ptx/tma.cuh"
 
 namespace matmul {
@@ -19,7 +19,7 @@ DEVICE void start_loading(const ptx::TensorMap& a, const ptx::TensorMap& b) {
 template <bool kByRows, class Operand, class Tile>
 DEVICE ptx::Corner corner_of(const Operand& operand, const Tile& tile, int row, int step) {
   const int term = tile.term(step);
-  return {{kByRows ? row : term, kByRows ? term : row, operand.stride[2] ? tile.segment(step) : 0,
+  return {{kByRows ? row : term, kByRows ? term : row, operand.stride[2] ? tile.addend(step) : 0,
            operand.stride[1] ? tile.inner : 0, operand.stride[0] ? tile.outer : 0}};
 }
 

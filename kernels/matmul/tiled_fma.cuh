@@ -9,7 +9,7 @@
 #include "matmul/loader.cuh"
 #include "matmul/product.cuh"
 #include "ptx/math.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 #include "ptx/shared.cuh"
 
 namespace matmul::tiled_fma {

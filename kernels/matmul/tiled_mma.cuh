@@ -1,6 +1,6 @@
 // The product of product.cuh on mma.sync (8.0), for operands of one 16-bit type or int8. Any
-// other pair becomes bfloat16 on the way in (common/exact.cuh), and products of planes that are
-// smaller than the last plane are left out. Hopper comes here for what its own kernels cannot take.
+// other pair becomes bfloat16 on the way in (common/exact.cuh), and products of limbs that are
+// smaller than the last limb are left out. Hopper comes here for what its own kernels cannot take.
 //
 // A block owns a tile of c, and its eight warps 4 x 2 parts of that. A step is 64 bytes of each
 // row; loader.cuh has the loop. Sums are float32 or int32.
@@ -12,7 +12,7 @@
 #include "matmul/unload.cuh"
 #include "ptx/matrix.cuh"
 #include "ptx/mma.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 
 namespace matmul::tiled_mma {
 
@@ -24,7 +24,7 @@ template <class Config>
 constexpr bool kMixed =
     !kSame<typename Config::Left, typename Config::Right> || kSame<typename Config::Left, float>;
 template <class Config>
-constexpr int kRightPlanes = kSame<typename Config::Right, i8> ? 1 : Config::kPlanes;
+constexpr int kRightLimbs = kSame<typename Config::Right, i8> ? 1 : Config::kLimbs;
 
 template <class Config>
 union Shared {
@@ -32,16 +32,16 @@ union Shared {
   using Piece = common::Packed<Element, 16 / sizeof(Element)>;
   // The spare piece puts the eight rows of a matrix in different banks.
   struct Buffer {
-    Piece a[Config::kPlanes][Config::kRows][kPieces + 1];
-    Piece b[kRightPlanes<Config>][Config::kColumns][kPieces + 1];
+    Piece a[Config::kLimbs][Config::kRows][kPieces + 1];
+    Piece b[kRightLimbs<Config>][Config::kColumns][kPieces + 1];
   } buffers[2];
   Unloader<ptx::SumOf<Element>> unloaders[kWarps];
 };
 
-template <class Piece, int kPlanes, int kRows, class Loader>
-DEVICE void stage_operand(Piece (&planes)[kPlanes][kRows][kPieces + 1], const Loader& loader) {
+template <class Piece, int kLimbs, int kRows, class Loader>
+DEVICE void stage_operand(Piece (&limbs)[kLimbs][kRows][kPieces + 1], const Loader& loader) {
   loader.deliver([&](int r, int p, const typename Loader::Piece& loaded) {
-    Piece converted[kPlanes];
+    Piece converted[kLimbs];
     if constexpr (kSame<typename Loader::Piece, Piece>) {
       converted[0] = loaded;
     } else {
@@ -52,12 +52,12 @@ DEVICE void stage_operand(Piece (&planes)[kPlanes][kRows][kPieces + 1], const Lo
         } else {
           float low = loaded[2 * w], high = loaded[2 * w + 1];
 #pragma unroll
-          for (Piece& plane : converted) plane.word[w] = common::peel_pair(low, high);
+          for (Piece& limb : converted) limb.word[w] = common::peel_pair(low, high);
         }
       }
     }
 #pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) planes[plane][r][p] = converted[plane];
+    for (int limb = 0; limb < kLimbs; ++limb) limbs[limb][r][p] = converted[limb];
   });
 }
 
@@ -83,19 +83,19 @@ DEVICE void run(const Call<Config>& call) {
   const auto multiply = [&](int buffer) {
     const auto& staged = shared.buffers[buffer];
 #pragma unroll
-    for (int pass = 0; pass < 2 * kRightPlanes<Config>; ++pass) {
-      const int p = pass % 2 * 2, right_plane = pass / 2;
+    for (int pass = 0; pass < 2 * kRightLimbs<Config>; ++pass) {
+      const int p = pass % 2 * 2, right_limb = pass / 2;
       ptx::Operand b[kAcross];
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
         const int n = column + 16 * j + lane() / 16 * 8 + lane() % 8;
-        b[j] = ptx::load_matrices(&staged.b[right_plane][n][p + lane() / 8 % 2]);
+        b[j] = ptx::load_matrices(&staged.b[right_limb][n][p + lane() / 8 % 2]);
       }
 #pragma unroll
-      for (int n = 0; n < (Config::kPlanes - right_plane) * kDown; ++n) {
-        const int plane = n / kDown, i = n % kDown;
+      for (int n = 0; n < (Config::kLimbs - right_limb) * kDown; ++n) {
+        const int limb = n / kDown, i = n % kDown;
         const ptx::Operand a =
-            ptx::load_matrices(&staged.a[plane][row + 16 * i + lane() % 16][p + lane() / 16]);
+            ptx::load_matrices(&staged.a[limb][row + 16 * i + lane() % 16][p + lane() / 16]);
 #pragma unroll
         for (int j = 0; j < kAcross; ++j) sums[i][j] = ptx::mma<Element>(a, b[j], sums[i][j]);
       }

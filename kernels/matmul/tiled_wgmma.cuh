@@ -19,7 +19,7 @@
 #include "matmul/product.cuh"
 #include "matmul/tensor_map.cuh"
 #include "matmul/unload.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 #include "ptx/registers.cuh"
 
 namespace matmul::tiled_wgmma {

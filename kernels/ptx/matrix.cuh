@@ -25,14 +25,14 @@ DEVICE Operand load_matrices_transposed(const void* row) {
 }
 
 DEVICE Operand transpose_matrices(const Operand& x) {
-  Operand turned;
+  Operand transposed;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
-                 : "=r"(turned.pair[i])
+                 : "=r"(transposed.pair[i])
                  : "r"(x.pair[i]));
   }
-  return turned;
+  return transposed;
 }
 
 #if DRAGONRT_ARCH >= 90

@@ -49,7 +49,7 @@ DEVICE void arrive_expecting_at(int rank, Mbarrier& barrier, int bytes) {
 }
 
 // Whether the phase of this parity has ended. The answer takes as long as a load.
-DEVICE bool has_ended(Mbarrier& barrier, int parity) {
+DEVICE bool test_wait(Mbarrier& barrier, int parity) {
   int ended;
   asm volatile(
       "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"

@@ -66,7 +66,7 @@ DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define PTX_LEFT "r"(left.pair[0]), "r"(left.pair[1]), "r"(left.pair[2]), "r"(left.pair[3])
-#define PTX_SHARED "l"(left), "l"(right), "n"(int(kAdd)), "n"(int(kLeftTurned)), "n"(int(kRightTurned))
+#define PTX_SHARED "l"(left), "l"(right), "n"(int(kAdd)), "n"(int(kLeftTransposed)), "n"(int(kRightTransposed))
 
 #define PTX_ISSUE(columns, types, constraint, operands, ...)                                 \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns types " {" PTX_NAMES_##columns "}, " \
@@ -82,8 +82,8 @@ DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
     PTX_ISSUE(columns, "k32.s32.s8.s8", "+r", operands, __VA_ARGS__);           \
   }
 
-// sum (+)= left * right^T, both operands in shared memory. A 16-bit one may lie there turned.
-template <class Element, bool kAdd, bool kLeftTurned = false, bool kRightTurned = false, int kBlocks>
+// sum (+)= left * right^T, both operands in shared memory. A 16-bit one may lie there transposed.
+template <class Element, bool kAdd, bool kLeftTransposed = false, bool kRightTransposed = false, int kBlocks>
 DEVICE void wgmma_nt(Sums<SumOf<Element>> (&sum)[kBlocks], u64 left, u64 right) {
   static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 16);
   PTX_WGMMA(64, "%32, %33, %34", ", 1, 1, %35, %36", PTX_SHARED)

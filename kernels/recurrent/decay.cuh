@@ -9,7 +9,7 @@
 #include "common/any_float.cuh"
 #include "common/view.cuh"
 #include "common/warp.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 #include "ptx/shared.cuh"
 
 namespace recurrent {

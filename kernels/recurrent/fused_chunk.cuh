@@ -4,7 +4,7 @@
 //
 //     warps 0-7    carry     rho^T, 64 columns to a warpgroup, from device memory into registers:
 //                            context^T += rho^T Q^T, and rho^T = d^n rho^T + (d^(n - s) V)^T Q
-//     warps 8-11   prepare   split Q into planes; add up Q Q^T, taking turns with the other slabs
+//     warps 8-11   prepare   split Q into limbs; add up Q Q^T, taking turns with the other slabs
 //
 //     barrier   arrivals                waited on by
 //     filled    each preparing thread   all
@@ -13,7 +13,7 @@
 // Held transposed, the state is an operand where it lies, and never passes through shared memory.
 // Both roles prefetch into L2, so that their own loads are short.
 //
-// Every operand is kPlanes bfloat16 numbers (common/exact.cuh). With two, that is 16 bits of
+// Every operand is kLimbs bfloat16 numbers (common/exact.cuh). With two, that is 16 bits of
 // mantissa and three products for each one. Sums and the state are float32.
 #pragma once
 
@@ -40,26 +40,26 @@ using Job = Slab<Config, kColumns>;
 
 template <class Config>
 struct Shared {
-  Tile queries[kStages][Config::kPlanes][2];  // [token, channel]
-  Tile values[2][Config::kPlanes][2];         // [column, token], for each warpgroup
-  float to_end[kTokens];                      // d^(n - s)
+  Tile queries[kStages][Config::kLimbs][2];  // [token, channel]
+  Tile values[2][Config::kLimbs][2];         // [column, token], for each warpgroup
+  float to_end[kTokens];                     // d^(n - s)
   common::BarrierRing<kStages> filled, free;
 };
 
-// Calls product(i, j) for the pairs of planes that matter.
-template <int kPlanes, class Product>
+// Calls product(i, j) for the pairs of limbs that matter.
+template <int kLimbs, class Product>
 DEVICE void each_pair(Product product) {
 #pragma unroll
-  for (int i = 0; i < kPlanes * kPlanes; ++i) {
-    if (i / kPlanes + i % kPlanes < kPlanes) product(i / kPlanes, i % kPlanes);
+  for (int i = 0; i < kLimbs * kLimbs; ++i) {
+    if (i / kLimbs + i % kLimbs < kLimbs) product(i / kLimbs, i % kLimbs);
   }
 }
 
 // Calls visit(pair in `matrix`, first, second) for a lane's elements of the transposed blocks. Its
 // two rows of a block stand for neighbouring columns, so that eight lanes cover 64 bytes.
 template <int kBlocks, class Element, class Visit>
-DEVICE void each_turned(Accumulator (&blocks)[kBlocks], View<Element, 2> matrix, int rows,
-                        int column, Visit visit) {
+DEVICE void each_transposed(Accumulator (&blocks)[kBlocks], View<Element, 2> matrix, int rows,
+                            int column, Visit visit) {
   const int top = common::fragment_column(0);
   Element* place = matrix[top].data + column;
 #pragma unroll
@@ -71,21 +71,22 @@ DEVICE void each_turned(Accumulator (&blocks)[kBlocks], View<Element, 2> matrix,
 }
 
 template <int kBlocks, class Element>
-DEVICE void load_turned(Accumulator (&blocks)[kBlocks], View<const Element, 2> matrix, int rows,
-                        int column) {
+DEVICE void load_transposed(Accumulator (&blocks)[kBlocks], View<const Element, 2> matrix, int rows,
+                            int column) {
 #pragma unroll
   for (Accumulator& block : blocks) block = {};
-  each_turned(blocks, matrix, rows, column, [](const Element* place, float& first, float& second) {
-    const auto pair = *reinterpret_cast<const common::Vector<Element, 2>*>(place);
-    first = common::widen(pair.at[0]);
-    second = common::widen(pair.at[1]);
-  });
+  each_transposed(blocks, matrix, rows, column,
+                  [](const Element* place, float& first, float& second) {
+                    const auto pair = *reinterpret_cast<const common::Vector<Element, 2>*>(place);
+                    first = common::widen(pair.at[0]);
+                    second = common::widen(pair.at[1]);
+                  });
 }
 
 template <int kBlocks>
-DEVICE void store_turned(Accumulator (&blocks)[kBlocks], View<float, 2> matrix, int rows,
-                         int column) {
-  each_turned(blocks, matrix, rows, column, [](float* place, float first, float second) {
+DEVICE void store_transposed(Accumulator (&blocks)[kBlocks], View<float, 2> matrix, int rows,
+                             int column) {
+  each_transposed(blocks, matrix, rows, column, [](float* place, float first, float second) {
     *reinterpret_cast<common::Vector<float, 2>*>(place) = {first, second};
   });
 }
@@ -103,8 +104,8 @@ template <class Config>
 DEVICE void stage_values(const Job<Config>& job, Shared<Config>& shared, int warp, int column) {
   const auto& call = job.call;
   Accumulator values[kTokens / 16];
-  load_turned(values, call.value[job.batch][job.head], column < call.columns ? call.tokens : 0,
-              column);
+  load_transposed(values, call.value[job.batch][job.head], column < call.columns ? call.tokens : 0,
+                  column);
   if (threadIdx.x < kTokens) {
     shared.to_end[threadIdx.x] = call.decay.power(job.head, call.tokens - int(threadIdx.x));
   }
@@ -115,8 +116,8 @@ DEVICE void stage_values(const Job<Config>& job, Shared<Config>& shared, int war
       return values[j].value[e] * shared.to_end[16 * j + common::fragment_column(e)];
     });
 #pragma unroll
-    for (auto& plane : shared.values[warp / 4]) {
-      plane[j / 4].store(warp % 4, j % 4, common::peel_block(block));
+    for (auto& limb : shared.values[warp / 4]) {
+      limb[j / 4].store(warp % 4, j % 4, common::peel_block(block));
     }
   }
   ptx::fence_async_proxy();
@@ -137,7 +138,7 @@ DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
   const float whole_chunk = shared.to_end[0];
 
   Accumulator context[kTokens / 16] = {}, state[4];
-  load_turned(state, job.state_in(), loaded, column);
+  load_transposed(state, job.state_in(), loaded, column);
   for (int step = 0, l = 0; l < job.channels; ++step, l += kStep) {
     const u64 queries = shared.queries[step % kStages][0]->descriptor();
     // Asked for anew, or all 16 of its descriptors would be kept in registers.
@@ -148,7 +149,7 @@ DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
     shared.filled.wait(step);
     ptx::pin(next);
     ptx::wgmma_fence();
-    each_pair<Config::kPlanes>([&](int left, int right) {
+    each_pair<Config::kLimbs>([&](int left, int right) {
 #pragma unroll
       for (int j = 0; j < kTokens / 16; ++j) {
         ptx::wgmma_nt<BFloat16, true, false, true>(next, values + Tile::column_step(8 * left + j),
@@ -161,19 +162,19 @@ DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
 #pragma unroll
     for (int i = 0; i < 32; ++i)
       next[i / 8].value[i % 8] += whole_chunk * state[i / 8].value[i % 8];
-    store_turned(next, job.state_out().from(l), stored - l, column);
+    store_transposed(next, job.state_out().from(l), stored - l, column);
 
-    ptx::Operand planes[4 * Config::kPlanes];
+    ptx::Operand limbs[4 * Config::kLimbs];
 #pragma unroll
-    for (int i = 0; i < 4 * Config::kPlanes; ++i) planes[i] = common::peel_block(state[i % 4]);
-    ptx::pin(planes);
-    load_turned(state, job.state_in().from(l + kStep), loaded - l - kStep, column);
+    for (int i = 0; i < 4 * Config::kLimbs; ++i) limbs[i] = common::peel_block(state[i % 4]);
+    ptx::pin(limbs);
+    load_transposed(state, job.state_in().from(l + kStep), loaded - l - kStep, column);
     ptx::pin(context);
     ptx::wgmma_fence();
-    each_pair<Config::kPlanes>([&](int left, int right) {
+    each_pair<Config::kLimbs>([&](int left, int right) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        ptx::wgmma<BFloat16, true, false>(context, planes[4 * left + j],
+        ptx::wgmma<BFloat16, true, false>(context, limbs[4 * left + j],
                                           queries + Tile::column_step(8 * right + j));
       }
     });
@@ -182,7 +183,7 @@ DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
     ptx::pin(context);
     ptx::arrive(shared.free[step]);
   }
-  store_turned(context, part, inside ? call.tokens : 0, column);
+  store_transposed(context, part, inside ? call.tokens : 0, column);
 }
 
 // A thread takes one piece of eight channels from every 16th token, four tokens at a time.
@@ -208,9 +209,9 @@ DEVICE void stage_queries(const Job<Config>& job, Shared<Config>& shared, int st
     for (int i = 0; i < 4; ++i) {
       Accumulator rest = common::make_block([&](int e) { return pieces[i][e]; });
 #pragma unroll
-      for (auto& plane : shared.queries[step % kStages]) {
+      for (auto& limb : shared.queries[step % kStages]) {
         const ptx::Operand x = common::peel_block(rest);
-        plane[half].piece(16 * i + thread / 8, p) = {x.pair[0], x.pair[1], x.pair[2], x.pair[3]};
+        limb[half].piece(16 * i + thread / 8, p) = {x.pair[0], x.pair[1], x.pair[2], x.pair[3]};
       }
     }
   }
@@ -242,7 +243,7 @@ DEVICE void prepare(const Job<Config>& job, Shared<Config>& shared, int warp) {
       ptx::pin(early);
       ptx::pin(late);
       ptx::wgmma_fence();
-      each_pair<Config::kPlanes>([&](int left, int right) {
+      each_pair<Config::kLimbs>([&](int left, int right) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const u64 rows = queries + Tile::column_step(8 * left + j);

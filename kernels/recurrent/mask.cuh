@@ -7,17 +7,17 @@
 // squares, and what the products left unwritten is never used.
 #pragma once
 
-#include "recurrent/slope.cuh"
+#include "recurrent/decay_grad.cuh"
 
 namespace recurrent::mask {
 
 constexpr int kSide = 32;
-constexpr int kThreads = slope::kThreads;
+constexpr int kThreads = decay_grad::kThreads;
 
 struct Shared {
   float power[2 * kSide], slope[2 * kSide];  // by t - s within the square, from -32
   float square[kSide][kSide + 1];
-  slope::Shared block;
+  decay_grad::Shared block;
 };
 
 template <class Config>
@@ -25,9 +25,9 @@ struct Call {
   View<const typename Config::Element, 5> queries;    // q.q: [part, batch, head, t, s]
   View<const typename Config::Element, 5> gradients;  // G.v
   View<typename Config::Element, 4> p, w;
-  slope::Slots slots;  // null for no decay
+  decay_grad::Partials partials;  // null for no decay
   Decay decay;
-  int query_parts, gradient_parts, heads, tokens, squares, unused;
+  int query_parts, gradient_parts, heads, tokens, squares;
 };
 
 template <class Config>
@@ -77,7 +77,7 @@ DEVICE void run(const Call<Config>& call) {
   };
   store(call.p, masked(dots, shared.power), {});
   if constexpr (Config::kBackward) {
-    Quad gradients = add_parts(call.gradients, call.gradient_parts), turned;
+    Quad gradients = add_parts(call.gradients, call.gradient_parts), transposed;
     const Quad lower = masked(gradients, shared.power);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -86,11 +86,11 @@ DEVICE void run(const Call<Config>& call) {
     }
     const Quad terms = masked(gradients, shared.slope);
     const float sum = shared.block.sum(terms.at[0] + terms.at[1] + terms.at[2] + terms.at[3]);
-    if (threadIdx.x == 0 && call.slots.data) call.slots[batch][head][square] += sum;
+    if (threadIdx.x == 0 && call.partials.data) call.partials[batch][head][square] += sum;
     // The sum's barrier has published the square.
 #pragma unroll
-    for (int i = 0; i < 4; ++i) turned.at[i] = shared.square[c + i][r];
-    store(call.w, lower, turned);
+    for (int i = 0; i < 4; ++i) transposed.at[i] = shared.square[c + i][r];
+    store(call.w, lower, transposed);
   }
 }
 

@@ -31,7 +31,7 @@ DEVICE void run(const Sweep<Config>& call, Start start) {
   const auto query = call.query[slab.batch][slab.head][0];
   const auto state_in = slab.state_in();
   const auto state_out = slab.state_out();
-  if (Config::kWhole && call.state_in.data &&
+  if (Config::kVectorized && call.state_in.data &&
       int(threadIdx.x) < min(kDepth * kRows, slab.channels)) {
     const int columns = min(4 * kQuads, call.columns - slab.first_column);
     ptx::prefetch_to_l2(state_in[threadIdx.x].data + slab.first_column, 4 * columns);
@@ -49,8 +49,8 @@ DEVICE void run(const Sweep<Config>& call, Start start) {
     for (int i = 0; i < kDepth; ++i) {
       const int l = top + i * kRows;
       if (call.state_in.data && l < channels) {
-        state[i] =
-            common::load_quad(common::quads_of<Config::kWhole>(state_in[l]), first, call.columns);
+        state[i] = common::load_quad(common::quads_of<Config::kVectorized>(state_in[l]), first,
+                                     call.columns);
       }
     }
     // Each of a row's 16 threads needs its factors, so they share out the eight rows.
@@ -69,7 +69,7 @@ DEVICE void run(const Sweep<Config>& call, Start start) {
       add_scaled(next, factors.key, value);
       add_scaled(next, factors.decay, state[i]);
       if (call.state_out.data) {
-        common::store_quad(common::quads_of<Config::kWhole>(state_out[l]), first, call.columns,
+        common::store_quad(common::quads_of<Config::kVectorized>(state_out[l]), first, call.columns,
                            next);
       }
     }

@@ -8,7 +8,6 @@
 
 namespace recurrent {
 
-// Packed by dragonrt/ops/recurrent/sweep.py.
 template <class Config>
 struct Sweep {
   View<const typename Config::Element, 4> query, value;  // [batch, head, token, channel or column]

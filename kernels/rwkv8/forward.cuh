@@ -24,8 +24,8 @@ struct Call {
 template <class Config>
 struct Shared {
   struct Chunk {
-    common::SharedBlocks<Config::kPlanes> keys, readers;
-    Scores<Config::kPlanes> scores;
+    common::SharedBlocks<Config::kLimbs> keys, readers;
+    Scores<Config::kLimbs> scores;
     ChannelValues decay;
   };
   Chunks<Config, Chunk> chunks;
@@ -89,12 +89,12 @@ struct ByColumn {
   DEVICE void step(int chunk) {
     const auto& operands = shared.chunks[chunk];
     const common::Quad decay = operands.decay.of_rows();
-    const auto value = reader.take(chunk).value.turned();
+    const auto value = reader.take(chunk).value.transposed();
     const auto scores = operands.scores.of_lane[lane()];
     Accumulator sums[2] = {product(scores, value.block[0]), product(scores, value.block[1])};
 #pragma unroll
     for (int a = 0; a < 2; ++a) {
-      read_rows<Config::kRowPlanes>(sums, operands.readers.load_turned_left(a), rho.operand(a));
+      read_rows<Config::kRowLimbs>(sums, operands.readers.load_transposed_left(a), rho.operand(a));
       rho.advance(a, decay, operands.keys, value);
     }
     part.put(chunk, sums);

@@ -9,14 +9,14 @@ namespace rwkv8 {
 //
 // That is no matrix product as it stands, and d^i d^-j would overflow. But pairs that lie on either
 // side of a pivot can share the power at the pivot, and four levels of pivots cover all pairs.
-template <int kPlanes>
+template <int kLimbs>
 struct Scores {
-  static constexpr int kAtOnce = kPlanes == 1 ? 4 : 2;
+  static constexpr int kAtOnce = kLimbs == 1 ? 4 : 2;
   union {
-    common::SharedBlocks<kPlanes> levels[kAtOnce];
+    common::SharedBlocks<kLimbs> levels[kAtOnce];
     Parked spare[2];  // between two calls of `compute`
   };
-  common::Block<kPlanes> of_lane[32];
+  common::Block<kLimbs> of_lane[32];
 
   DEVICE void compute(const Steps& c, const Steps& k, float decay) {
     float power[kChunk / 2] = {1.f};
@@ -51,7 +51,7 @@ struct Scores {
         });
       }
     }
-    of_lane[lane()] = common::Block<kPlanes>::of(scores);
+    of_lane[lane()] = common::Block<kLimbs>::of(scores);
     __syncwarp();
   }
 };

@@ -23,7 +23,7 @@ template <class Block>
 struct Rows {
   Block block[2];
 
-  DEVICE Rows turned() const { return {block[0].turned(), block[1].turned()}; }
+  DEVICE Rows transposed() const { return {block[0].transposed(), block[1].transposed()}; }
 };
 
 // left * right^T, over the warp's columns.
@@ -33,12 +33,13 @@ DEVICE Accumulator product(const Rows<Left>& left, const Rows<Right>& right) {
 }
 
 // Adds c^T S over 16 channels for each step, where c has been decayed from the chunk's start.
-template <int kPlanes, class State>
-DEVICE void read_rows(Accumulator (&sums)[2], const common::Block<kPlanes>& turned_c,
+template <int kLimbs, class State>
+DEVICE void read_rows(Accumulator (&sums)[2], const common::Block<kLimbs>& transposed_c,
                       const Rows<State>& state) {
 #pragma unroll
   for (int b = 0; b < 2; ++b) {
-    sums[b] = product(turned_c, common::leading_planes<kPlanes>(state.block[b]).turned(), sums[b]);
+    sums[b] =
+        product(transposed_c, common::leading_limbs<kLimbs>(state.block[b]).transposed(), sums[b]);
   }
 }
 
@@ -71,7 +72,7 @@ class RowReader {
 
  public:
   struct Taken {
-    Rows<decltype(common::block_of<Config::kPlanes>(pieces[0], 0))> value, grad;
+    Rows<decltype(common::block_of<Config::kLimbs>(pieces[0], 0))> value, grad;
   };
 
   template <class... Arrays>
@@ -96,7 +97,7 @@ class RowReader {
       });
     }
     const auto block = [&](int n, int b) {
-      return common::block_of<Config::kPlanes>(pieces[n], 4 * b);
+      return common::block_of<Config::kLimbs>(pieces[n], 4 * b);
     };
     const Taken taken = {{block(0, 0), block(0, 1)},
                          {block(kArrays - 1, 0), block(kArrays - 1, 1)}};
@@ -119,14 +120,14 @@ class RowReader {
       });
       ptx::commit_copies();
     } else {
-      const int first = Config::kWhole ? first_column(job) : anew(first_column(job));
+      const int first = Config::kVectorized ? first_column(job) : anew(first_column(job));
 #pragma unroll
       for (int i = 0; i < 2 * kArrays; ++i) {
         const int n = i / 2, r = i % 2;
         pieces[n][r] = {};
         if (job.is_token(chunk, lane() / 4 + 8 * r)) {
-          pieces[n][r] = Piece::template load<Config::kWhole>({rows[n], {arrays[n]->stride[3]}},
-                                                              first, job.sweep.columns);
+          pieces[n][r] = Piece::template load<Config::kVectorized>(
+              {rows[n], {arrays[n]->stride[3]}}, first, job.sweep.columns);
         }
         skip_eight_rows(n);
       }
@@ -158,8 +159,8 @@ struct ChannelValues {
 
 template <class Config>
 struct Patch {
-  using Block = common::Block<Config::kPlanes>;
-  using Operands = common::SharedBlocks<Config::kPlanes>;
+  using Block = common::Block<Config::kLimbs>;
+  using Operands = common::SharedBlocks<Config::kLimbs>;
   Accumulator at[2][2] = {};  // [channels, columns]
 
   Patch() = default;
@@ -185,12 +186,12 @@ struct Patch {
   // S = decay S + k^T x for block row `a`, where `k` has been decayed to the chunk's end.
   template <class Input>
   DEVICE void advance(int a, const common::Quad& decay, const Operands& k,
-                      const Rows<Input>& turned_x) {
+                      const Rows<Input>& transposed_x) {
     const Block keys = k.load(a);
 #pragma unroll
     for (int b = 0; b < 2; ++b) {
       // Added here, since tensor cores would truncate the state a little with every chunk.
-      const Accumulator added = product(keys, turned_x.block[b]);
+      const Accumulator added = product(keys, transposed_x.block[b]);
       at[a][b] = make_block([&](int e) {
         return fmaf(at[a][b].value[e], decay.at[2 * a + row_slot(e)], added.value[e]);
       });
@@ -198,8 +199,8 @@ struct Patch {
   }
 
   DEVICE Rows<Block> operand(int a) const {
-    return {common::split_by_products<Config::kPlanes>(at[a][0]),
-            common::split_by_products<Config::kPlanes>(at[a][1])};
+    return {common::split_by_products<Config::kLimbs>(at[a][0]),
+            common::split_by_products<Config::kLimbs>(at[a][1])};
   }
 
   DEVICE static common::Quad quad_of(const Accumulator& block, int r) {

@@ -23,7 +23,7 @@ struct Call {
 template <class Config>
 struct Shared {
   struct Chunk {
-    common::SharedBlocks<Config::kPlanes> keys;
+    common::SharedBlocks<Config::kLimbs> keys;
     Findings<Config::kPatches, 3> findings;
     ChannelValues decay;
   };
@@ -94,12 +94,12 @@ struct ByColumn {
     auto& operands = shared.chunks[chunk];
     const common::Quad decay = operands.decay.of_rows();
     const auto [value, grad] = reader.take(chunk);
-    const auto turned_value = value.turned();
+    const auto transposed_value = value.transposed();
     Accumulator found[3];
 #pragma unroll
     for (int a = 0; a < 2; ++a) {
       const auto state = rho.operand(a);
-      rho.advance(a, decay, operands.keys, turned_value);
+      rho.advance(a, decay, operands.keys, transposed_value);
       found[a] = product(state, grad);
     }
     found[2] = product(grad, value);

@@ -41,8 +41,8 @@ using Job = rwkv8::Job<Config, true>;
 template <class Config>
 struct Shared {
   struct Chunk {
-    common::SharedBlocks<Config::kPlanes> keys, key_slopes, readers;
-    Scores<Config::kRowPlanes> scores;
+    common::SharedBlocks<Config::kLimbs> keys, key_slopes, readers;
+    Scores<Config::kRowLimbs> scores;
     Findings<Config::kPatches, 2> findings;
     Agreements agreements;
     Parked reaches;
@@ -238,23 +238,23 @@ struct ByColumn {
   DEVICE void step(int chunk) {
     auto& operands = shared.chunks[chunk];
     const auto [value, grad] = reader.take(chunk);
-    const auto& row_readers = common::leading_planes<Config::kRowPlanes>(operands.readers);
+    const auto& row_readers = common::leading_limbs<Config::kRowLimbs>(operands.readers);
     Accumulator sums[2] = {};
     Accumulator found[2];
 #pragma unroll
     for (int a = 0; a < 2; ++a) {
       const auto state = gradient.operand(a);
       found[a] = product(state, value);
-      read_rows<Config::kRowPlanes>(sums, row_readers.load_turned_left(a), state);
+      read_rows<Config::kRowLimbs>(sums, row_readers.load_transposed_left(a), state);
     }
     operands.findings.store(job.warp, found);
-    const auto turned_grad = grad.turned();
+    const auto transposed_grad = grad.transposed();
     const auto scores = operands.scores.of_lane[lane()];
 #pragma unroll
-    for (int b = 0; b < 2; ++b) sums[b] = product(scores, turned_grad.block[b], sums[b]);
+    for (int b = 0; b < 2; ++b) sums[b] = product(scores, transposed_grad.block[b], sums[b]);
     part.put(chunk, sums);
 
-    const auto turned_value = value.turned();
+    const auto transposed_value = value.transposed();
     const common::Quad decay = operands.decay.of_rows(),
                        decay_slope = operands.decay_slope.of_rows();
 #pragma unroll
@@ -262,15 +262,15 @@ struct ByColumn {
       // q A' v, summed over the chunk first, needs no operand made of A'.
       const auto readers = operands.readers.load(a);
 #pragma unroll
-      for (int b = 0; b < 2; ++b) add_slopes(a, b, product(readers, turned_value.block[b]));
-      derivative.advance(a, decay, operands.key_slopes, turned_grad);
+      for (int b = 0; b < 2; ++b) add_slopes(a, b, product(readers, transposed_value.block[b]));
+      derivative.advance(a, decay, operands.key_slopes, transposed_grad);
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const int b = i / 8, e = i % 8;
         derivative.at[a][b].value[e] +=
             decay_slope.at[2 * a + row_slot(e)] * gradient.at[a][b].value[e];
       }
-      gradient.advance(a, decay, operands.keys, turned_grad);
+      gradient.advance(a, decay, operands.keys, transposed_grad);
     }
   }
 

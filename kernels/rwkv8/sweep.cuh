@@ -20,14 +20,14 @@
 // after, in the other half of shared memory. A block barrier ends each round. With kStages, each
 // role copies its inputs to shared memory ahead of their use; otherwise it loads them to registers.
 //
-// Operands that are computed, S among them, are split into kPlanes bfloat16 numbers
-// (common/block.cuh). Reading rows cancels nothing, and takes only kRowPlanes. All else is float32.
+// Operands that are computed, S among them, are split into kLimbs bfloat16 numbers
+// (common/block.cuh). Reading rows cancels nothing, and takes only kRowLimbs. All else is float32.
 #pragma once
 
 #include "common/any_float.cuh"
 #include "common/block.cuh"
 #include "ptx/barrier.cuh"
-#include "ptx/overlap.cuh"
+#include "ptx/pdl.cuh"
 #include "ptx/shared.cuh"
 
 namespace rwkv8 {
@@ -46,7 +46,6 @@ using Steps = float[kChunk];
 template <class Config>
 constexpr int kThreads = 32 * (Config::kChunks + Config::kPatches);
 
-// Packed by dragonrt/ops/rwkv8/launches.py.
 template <class Config>
 struct Sweep {
   View<const typename Config::Element, 4> query;  // [batch, head, token, channel]
@@ -118,8 +117,8 @@ struct Job {
   }
 
   // The head's first record, of so many for each chunk.
-  template <class Record>
-  DEVICE Record* records(Record* all, int each) const {
+  template <class PreparedChunk>
+  DEVICE PreparedChunk* records(PreparedChunk* all, int each) const {
     return kept(all + i64(batch * sweep.heads + head) * chunks * each);
   }
 };

@@ -46,7 +46,7 @@ FAULTS = {
         lambda backend: test_plan.check(backend, 8, 64, 8),
         "before the wait for the previous kernel",
     ),
-    "square above the diagonal not turned": (
+    "square above the diagonal not transposed": (
         "matmul/gram.cuh",
         "if (above) block = ptx::transpose_matrices(block);",
         "",
@@ -61,7 +61,7 @@ FAULTS = {
         "assert",
     ),
     "stage overwritten while it is read": (
-        "gdn/ampere/scan.cuh",
+        "gdn/sm80/scan.cuh",
         "__syncthreads();",
         "",
         lambda backend: test_delta_rule.test_other_head_sizes_on_tensor_cores(
@@ -98,7 +98,7 @@ FAULTS = {
         "outside every array",
     ),
     "swapped operands": (
-        "gdn/hopper/prepare.cuh",
+        "gdn/sm90/prepare.cuh",
         "(products, &stage.k, &stage.k)",
         "(products, &stage.q, &stage.k)",
         ragged(MMA),
@@ -112,35 +112,35 @@ FAULTS = {
         "assert",
     ),
     "missing wait": (
-        "gdn/hopper/prepare.cuh",
+        "gdn/sm90/prepare.cuh",
         "shared.keys_loaded.wait(item);",
         "",
         batch(MMA),
         "assert",
     ),
     "scan ahead of its team": (
-        "gdn/hopper/scan.cuh",
+        "gdn/sm90/scan.cuh",
         "prepared.wait();",
         "",
         batch(MMA),
         "assert",
     ),
     "wrong arrival count": (
-        "gdn/hopper/shared.cuh",
+        "gdn/sm90/shared.cuh",
         "stage_free[i], 4 * kBlocks)",
         "stage_free[i], 4 * kBlocks + 1)",
         ragged(MMA),
         "deadlock",
     ),
     "box past the sequence's end": (
-        "gdn/hopper/window.cuh",
+        "gdn/sm90/window.cuh",
         "kWindow - tokens, first + tokens",
         "0, first + tokens",
         batch(MMA),
         "assert",
     ),
     "box wholly outside its tensor": (
-        "gdn/hopper/window.cuh",
+        "gdn/sm90/window.cuh",
         "if (is_empty(window)) return",
         "if (false) return",
         lambda backend: test_backward.test_lengths(backend, NATIVE, 63),

@@ -20,7 +20,12 @@ def checks(arch: Arch) -> Iterator[Check]:
         (sweep, ATTENTION, Shape(1, 2, 150, 200, 136), False),
         ("products, causal_mask, weigh", ATTENTION, Shape(1, 2, 150, 72, 40, BFLOAT16), False),
         (f"{gram}, causal_mask", ATTENTION, Shape(1, 1, 470, 3456, 8, BFLOAT16), False),
-        ("products, causal_mask, slope, slope_total", ATTENTION, Shape(1, 2, 70, 72, 40), True),
+        (
+            "products, causal_mask, slope, decay_grad_total",
+            ATTENTION,
+            Shape(1, 2, 70, 72, 40),
+            True,
+        ),
         (f"{scan}, slope", ATTENTION, Shape(1, 2, 210, 264, 24, BFLOAT16), True),
         ("rwkv8_token, rwkv8_token_finish", RWKV8, Shape(1, 2, 1, 300, 72), False),
         ("rwkv8_forward, rwkv8_combine", RWKV8, Shape(1, 2, 150, 70, 128), False),

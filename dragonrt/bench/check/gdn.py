@@ -48,7 +48,7 @@ def _forward_checks(arch: Arch) -> Iterator[Check]:
         case = "gated_delta_rule, bfloat16, split"
         yield Check("chunk_mma, join_pieces", case, error_limit(BFLOAT16), _split_sequence)
     if configs.on_planes("chunk_mma", arch, FLOAT32, (128, 128)):
-        kernels = "chunk_mma_planes_prepare, chunk_mma_planes_scan"
+        kernels = "chunk_mma_fp32_prepare, chunk_mma_fp32_scan"
         run = partial(_packed_sequences, "chunk_mma", FLOAT32)
         yield Check(kernels, "gated_delta_rule, float32, packed", error_limit(FLOAT32), run)
         for precision in ("highest", "fast"):

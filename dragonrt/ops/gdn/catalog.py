@@ -53,8 +53,10 @@ def _on_planes(arch: Arch) -> Iterator[KernelConfig]:
     x = _PROBLEMS[1]
     if configs.on_planes("chunk_mma", arch, x.element, (x.key_size, x.value_size)):
         yield from _configure("chunk_mma", arch, dataclasses.replace(x, normalize=True), "highest")
-        yield PlanesScan(**vars(x), planes=1, whole=True, layer=True)
-        yield PlanesScan(**vars(x), planes=2, whole=False, layer=True, gamma=BFLOAT16, silu=True)
+        yield PlanesScan(**vars(x), limbs=1, vectorized=True, layer=True)
+        yield PlanesScan(
+            **vars(x), limbs=2, vectorized=False, layer=True, gamma=BFLOAT16, silu=True
+        )
 
 
 def _steps() -> Iterator[Step]:
@@ -64,7 +66,11 @@ def _steps() -> Iterator[Step]:
         (_PROBLEMS[3], FLOAT32, False, True, True),
         (_PROBLEMS[1], BFLOAT16, False, False, False),
     ):
-        flags: dict[str, Any] = {"keys_dense": keys_dense, "whole_pool": whole, "whole_keys": whole}
+        flags: dict[str, Any] = {
+            "keys_dense": keys_dense,
+            "vectorized_pool": whole,
+            "vectorized_keys": whole,
+        }
         flags |= dict.fromkeys(("logits", "gated", "silu"), fused)
         yield Step(**(vars(x) | flags), state=state)
 
@@ -99,15 +105,21 @@ def kernels(arch: Arch) -> Iterator[KernelConfig]:
         yield from _backward(arch, FLOAT32, 128, 128, "chunk_fma")
     if arch.features["wgmma"]:
         yield from _backward(arch, FLOAT16, 128, 128)
-        yield ChunkMma(**vars(_PROBLEMS[0]), tiled_output=False, purpose="Maps")
+        yield ChunkMma(**vars(_PROBLEMS[0]), tiled_output=False, scan_pass="Transitions")
         yield JoinPieces()
         for x in (_PROBLEMS[0], _PROBLEMS[2]):
-            yield ChunkMma(**vars(x), tiled_output=True, helped=True)
+            yield ChunkMma(**vars(x), tiled_output=True, has_producer_block=True)
     yield from _on_planes(arch)
     yield from _steps()
-    yield Conv(BFLOAT16, BFLOAT16, BFLOAT16, taps=4, head_size=128, whole=True, dense_history=True)
-    yield Conv(FLOAT32, FLOAT32, FLOAT32, taps=4, head_size=256, whole=True, dense_history=False)
-    yield Conv(FLOAT16, FLOAT32, FLOAT32, taps=3, head_size=45, whole=False, dense_history=False)
+    yield Conv(
+        BFLOAT16, BFLOAT16, BFLOAT16, taps=4, head_size=128, vectorized=True, dense_history=True
+    )
+    yield Conv(
+        FLOAT32, FLOAT32, FLOAT32, taps=4, head_size=256, vectorized=True, dense_history=False
+    )
+    yield Conv(
+        FLOAT16, FLOAT32, FLOAT32, taps=3, head_size=45, vectorized=False, dense_history=False
+    )
     yield Gates(BFLOAT16, BFLOAT16, dense=False)
     yield Gates(FLOAT32, FLOAT32, dense=True)
     yield Gather(FLOAT32, FLOAT16)

@@ -85,12 +85,12 @@ class ChunkMma(Problem):
     head_size: ClassVar[int] = 128
     tile: ClassVar[int] = 64
     tiled_output: bool  # stored by TMA, else element by element
-    purpose: str = "Output"  # or another Pass of kernels/gdn/hopper/job.cuh
-    helped: bool = False  # by a third block, which prepares the chunks
+    scan_pass: str = "Output"  # or another Pass of kernels/gdn/sm90/job.cuh
+    has_producer_block: bool = False  # by a third block, which prepares the chunks
 
     @property
     def cluster_blocks(self) -> int:
-        return self.scanning_blocks + self.helped
+        return self.scanning_blocks + self.has_producer_block
 
     @property
     def block_columns(self) -> int:
@@ -111,7 +111,7 @@ class JoinPieces(OverlappingConfig):
 
 @dataclass(frozen=True)
 class SpanGradients(Problem):
-    template = "gdn/span_gradients"
+    template = "gdn/segment_gradients"
     threads = 384
     overlaps = True
     span: ClassVar[int] = 128
@@ -120,18 +120,18 @@ class SpanGradients(Problem):
 
 @dataclass(frozen=True)
 class ChunkMmaPrepare(Problem):
-    template = "gdn/ampere/chunk_mma_prepare"
-    derived = ("record_bytes",)
+    template = "gdn/sm80/chunk_mma_prepare"
+    derived = ("prepared_bytes",)
     threads = 128
     chunk: ClassVar[int] = 32
-    record_bytes: ClassVar[int] = 3472
+    prepared_bytes: ClassVar[int] = 3472
 
 
 @dataclass(frozen=True)
 class ChunkMmaScan(Problem):
-    template = "gdn/ampere/chunk_mma_scan"
+    template = "gdn/sm80/chunk_mma_scan"
     derived = "warps", "stages"
-    whole_output: bool  # it holds aligned quads
+    vectorized_output: bool  # it holds aligned quads
 
     @property
     def preparation(self) -> ChunkMmaPrepare:
@@ -162,7 +162,7 @@ class ChunkMmaScan(Problem):
     @property
     def _stage_bytes(self) -> int:
         pieces = 2 * (2 * ceil_div(self.key_size, 16) + 1) + (2 * self.warps | 2)
-        return 16 * ChunkMmaPrepare.chunk * pieces + ChunkMmaPrepare.record_bytes
+        return 16 * ChunkMmaPrepare.chunk * pieces + ChunkMmaPrepare.prepared_bytes
 
 
 @dataclass(frozen=True)
@@ -263,7 +263,7 @@ def configure(algorithm: str, arch: Arch, problem: Problem, out: Layout) -> Prob
         fields["element"] = tensor_core_type(problem.element)
         if arch.features["wgmma"] and problem.key_size == problem.value_size == ChunkMma.head_size:
             return ChunkMma(**fields, tiled_output=out.tileable and out.dtype == fields["element"])
-        return ChunkMmaScan(**fields, whole_output=out.holds_quads)
+        return ChunkMmaScan(**fields, vectorized_output=out.holds_quads)
     kind = TokenFast if algorithm == "token_fast" else ChunkFma
     # At most 64 registers of state a thread, and the longer run where its buffers fit.
     config = kind(**fields, lane_columns=4 if problem.key_size <= 128 else 2, run_tokens=16)

@@ -171,7 +171,7 @@ def _check(
         options.algorithm, device.arch, q.dtype, (q.shape[3], v.shape[3]), options.precision
     )
     kv_in, kv_out = (
-        x.turned() if x and swapped else x
+        x.transposed() if x and swapped else x
         for x in (state_in, state if options.return_state else None)
     )
     layouts = Layouts(q, k, v, g, beta, out, kv_in, kv_out, offsets)

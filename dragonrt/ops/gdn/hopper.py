@@ -15,7 +15,7 @@ STATE_BYTES = 4 * ChunkMma.head_size**2
 
 
 class Schedule(NamedTuple):
-    """What a launch computes; see kernels/gdn/hopper/job.cuh.
+    """What a launch computes; see kernels/gdn/sm90/job.cuh.
 
     A launch that `leads` has the next one run beside it. It must start on an idle card: otherwise
     some clusters of both take half as long again, probably since neighbouring multiprocessors then
@@ -35,7 +35,7 @@ class Schedule(NamedTuple):
 
 
 class Window:
-    """The tensor map of a [B,T,H,128] array; kernels/gdn/hopper/window.cuh explains its axes."""
+    """The tensor map of a [B,T,H,128] array; kernels/gdn/sm90/window.cuh explains its axes."""
 
     def __init__(self, layout: Layout) -> None:
         batch, tokens, heads, size = layout.shape
@@ -104,7 +104,9 @@ class Whole:
         self, device: Device, config: ChunkMma, arrays: Sequence[Layout], sequences: int
     ) -> None:
         jobs = sequences * arrays[2].shape[2]
-        config = dataclasses.replace(config, helped=is_helped(device.multiprocessors, jobs))
+        config = dataclasses.replace(
+            config, has_producer_block=is_helped(device.multiprocessors, jobs)
+        )
         self._launch = prepare_pass(device, config, Schedule(jobs))
         self._windows = Windows(device, config, arrays)
 

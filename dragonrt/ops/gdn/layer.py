@@ -55,7 +55,7 @@ class Launches:
             x.h.view((1, tokens, n, size), (0, by_token, size * by_channel, by_channel), start)
             for n, start in zip((key_heads, key_heads, heads), self._starts, strict=True)
         )
-        state = x.state.transposed(1, 0, 2).batched()
+        state = x.state.permuted(1, 0, 2).batched()
         raw = raw.view(raw.shape, raw.strides, dtype=raw_dtype).batched()
         self._views = plan.Layouts(
             q, k, v, x.g.batched(), x.beta.batched(), raw, state, state, None

@@ -1,4 +1,4 @@
-"""The host's side of kernels/gdn/places.cuh."""
+"""The host's side of kernels/gdn/chunk_index.cuh."""
 
 from typing import NamedTuple
 

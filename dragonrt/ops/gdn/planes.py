@@ -1,4 +1,4 @@
-"""chunk_mma for float32 rows of 128 on Hopper: the launches of kernels/gdn/planes/record.cuh."""
+"""chunk_mma for float32 rows of 128 on Hopper: the launches of kernels/gdn/sm90_fp32."""
 
 import dataclasses
 import struct
@@ -31,51 +31,51 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class _OnPlanes(Problem):
-    planes: int
+    limbs: int
 
     @property
     def keys_bytes(self) -> int:
         """Of a chunk of a key head."""
-        return self.planes * 2 * 2 * ChunkMmaPrepare.chunk * self.key_size
+        return self.limbs * 2 * 2 * ChunkMmaPrepare.chunk * self.key_size
 
     @property
-    def record_bytes(self) -> int:
+    def prepared_bytes(self) -> int:
         """Of a chunk of a value head: two triangles of ten quarter blocks, and two vectors."""
-        return self.planes * 2 * 10 * 128 + 2 * 4 * ChunkMmaPrepare.chunk
+        return self.limbs * 2 * 10 * 128 + 2 * 4 * ChunkMmaPrepare.chunk
 
 
 @dataclass(frozen=True)
 class PlanesPrepare(_OnPlanes):
-    template = "gdn/planes/chunk_mma_planes_prepare"
-    derived = "keys_bytes", "record_bytes"
+    template = "gdn/sm90_fp32/chunk_mma_fp32_prepare"
+    derived = "keys_bytes", "prepared_bytes"
     threads = 128
 
     @property
     def shared_bytes(self) -> int:
-        own_planes, products = 1 if self.planes == 1 else 3, 2 * 4 * ChunkMmaPrepare.chunk**2
-        return own_planes * self.keys_bytes // self.planes + products
+        own_limbs, products = 1 if self.limbs == 1 else 3, 2 * 4 * ChunkMmaPrepare.chunk**2
+        return own_limbs * self.keys_bytes // self.limbs + products
 
 
 @dataclass(frozen=True)
 class PlanesScan(_OnPlanes):
-    template = "gdn/planes/chunk_mma_planes_scan"
+    template = "gdn/sm90_fp32/chunk_mma_fp32_scan"
     derived = ("stages",)
     overlaps = True
     threads = 384
     block_columns: ClassVar[int] = 64
-    whole: bool  # the outputs and z hold aligned quads
+    vectorized: bool  # the outputs and z hold aligned quads
     layer: bool = False
     gamma: DType = FLOAT32
     silu: bool = False
 
     @classmethod
     def of(cls, x: Problem, precision: str, out: Layout, layer: Layer | None) -> "PlanesScan":
-        config = cls(**vars(x), planes=_PLANES[precision], whole=out.holds_quads)
+        config = cls(**vars(x), limbs=_PLANES[precision], vectorized=out.holds_quads)
         if layer is None:
             return config
-        whole = config.whole and layer.z.holds_quads and layer.y16.holds_quads
+        whole = config.vectorized and layer.z.holds_quads and layer.y16.holds_quads
         return dataclasses.replace(
-            config, whole=whole, layer=True, gamma=layer.gamma.dtype, silu=layer.silu
+            config, vectorized=whole, layer=True, gamma=layer.gamma.dtype, silu=layer.silu
         )
 
     @property
@@ -85,12 +85,12 @@ class PlanesScan(_OnPlanes):
     @property
     def stages(self) -> int:
         """As many as fit."""
-        return 6 if self.planes == 1 else 4
+        return 6 if self.limbs == 1 else 4
 
     @property
     def shared_bytes(self) -> int:
         slab = 4 * ChunkMmaPrepare.chunk * (self.block_columns + 4)
-        stage = round_up(self.keys_bytes + self.record_bytes + slab, _TILE_ALIGNMENT)
+        stage = round_up(self.keys_bytes + self.prepared_bytes + slab, _TILE_ALIGNMENT)
         sums_and_barriers = 2048
         return self.stages * stage + 4 * slab + sums_and_barriers
 
@@ -108,7 +108,7 @@ class Launches:
         self._device = device
         self._counts = _, places = Places.of(arrays[0], packed_sequences, ChunkMmaPrepare.chunk)
         self._keys_bytes = places * key_heads * config.keys_bytes
-        self._scratch_bytes = self._keys_bytes + places * heads * config.record_bytes
+        self._scratch_bytes = self._keys_bytes + places * heads * config.prepared_bytes
         self._prepare = device.prepare(config.preparation, places * key_heads)
         self._scan = device.prepare(config, blocks)
 

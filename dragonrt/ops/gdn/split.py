@@ -61,7 +61,7 @@ class Launches:
     ) -> None:
         heads = arrays[2].shape[2]
         leads, maps = sequences * heads, _map_jobs(sequences * heads, cut.pieces)
-        mapping = dataclasses.replace(config, purpose="Maps", tiled_output=False)
+        mapping = dataclasses.replace(config, scan_pass="Transitions", tiled_output=False)
         lead = Schedule(leads, end=cut.lead, leads=True)
         pieces = Schedule(leads * cut.pieces, cut.pieces, begin=cut.lead)
         beside = pieces._replace(jobs=maps, runs_beside=True)

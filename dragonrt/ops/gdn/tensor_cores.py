@@ -33,7 +33,7 @@ class Rows:
 
 
 class Ampere:
-    """The two launches of kernels/gdn/ampere/record.cuh."""
+    """The two launches of kernels/gdn/sm80/prepared.cuh."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Ampere:
         prepare = config.preparation
         sequences, places = Places.of(arrays[0], packed_sequences, prepare.chunk)
         self._device, self._counts = device, (sequences, places)
-        self._scratch_bytes = places * heads * ChunkMmaPrepare.record_bytes
+        self._scratch_bytes = places * heads * ChunkMmaPrepare.prepared_bytes
         self._prepare = device.prepare(prepare, ceil_div(places * key_heads, prepare.threads // 32))
         self._scan = device.prepare(config, blocks)
 

@@ -21,16 +21,16 @@ def _product(
     axes: contraction.Contraction,
     sizes: dict[str, int],
     algorithm: str = "auto",
-    planes: int = 0,
+    limbs: int = 0,
 ) -> tuple[KernelConfig, ...]:
-    """A forward product with a prepared weight or, with `planes`, a gradient."""
+    """A forward product with a prepared weight or, with `limbs`, a gradient."""
     a_shape, b_shape, c_shape = (tuple(sizes[letter] for letter in x) for x in axes[:3])
     b = dense_layout(None, b_shape, INT8)
-    if not planes:
-        b = dense_layout(None, b.turned().shape, INT8).turned()
-    a = dense_layout(None, a_shape, FLOAT32 if planes else INT8)
+    if not limbs:
+        b = dense_layout(None, b.transposed().shape, INT8).transposed()
+    a = dense_layout(None, a_shape, FLOAT32 if limbs else INT8)
     x, c = axes.arrange(a, b, dense_layout(None, c_shape, FLOAT32))
-    method = contraction.Method(algorithm, "Gradient" if planes else "Forward", planes or 1)
+    method = contraction.Method(algorithm, "Gradient" if limbs else "Forward", limbs or 1)
     config, splits = contraction.configure(Target(arch, MULTIPROCESSORS), x, c, method)
     return split_kernels(config) if splits > 1 else (config,)
 
@@ -53,16 +53,16 @@ def kernels(arch: Arch) -> Iterator[KernelConfig]:
     yield from _product(arch, LOWRANK.axes, _FULL)
     yield from _product(arch, LOWRANK.axes, _FULL, "dp4a")
     yield from _product(arch, DECODER.axes, _FULL)
-    yield from _product(arch, gradients.LOWRANK_SHARED_INPUT, _FULL, planes=3)
-    yield from _product(arch, gradients.LOWRANK_WEIGHT, _FULL, planes=3)
-    yield from _product(arch, gradients.DECODER_INPUT, _COMPACT, planes=2)
+    yield from _product(arch, gradients.LOWRANK_SHARED_INPUT, _FULL, limbs=3)
+    yield from _product(arch, gradients.LOWRANK_WEIGHT, _FULL, limbs=3)
+    yield from _product(arch, gradients.DECODER_INPUT, _COMPACT, limbs=2)
     if arch.features["wgmma"]:
-        yield from _product(arch, gradients.DECODER_INPUT, _FULL, planes=3)
-    yield from _product(arch, gradients.DECODER_INPUT, _FULL, "fma", planes=3)
+        yield from _product(arch, gradients.DECODER_INPUT, _FULL, limbs=3)
+    yield from _product(arch, gradients.DECODER_INPUT, _FULL, "fma", limbs=3)
 
 
 def choices(arch: Arch) -> dict[str, str]:
     return {
         "lowbit: forward products": _product(arch, LOWRANK.axes, _COMPACT)[0].name,
-        "lowbit: gradients": _product(arch, gradients.DECODER_INPUT, _COMPACT, planes=3)[0].name,
+        "lowbit: gradients": _product(arch, gradients.DECODER_INPUT, _COMPACT, limbs=3)[0].name,
     }

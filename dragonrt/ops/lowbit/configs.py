@@ -65,4 +65,4 @@ class RawDp4a(Tiled):
     threads = 128
 
 
-RAW_DP4A = RawDp4a(INT32, INT32, FLOAT32, "lowbit::Forward", planes=1, rows=1, columns=128)
+RAW_DP4A = RawDp4a(INT32, INT32, FLOAT32, "lowbit::Forward", limbs=1, rows=1, columns=128)

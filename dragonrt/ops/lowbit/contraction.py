@@ -20,13 +20,13 @@ _LONGEST_FLOAT_SUM = 8192
 class Method(NamedTuple):
     algorithm: str
     epilogue: str = "Forward"  # of kernels/lowbit/epilogue.cuh
-    planes: int = 1
+    limbs: int = 1
 
 
 class Contraction(NamedTuple):
     """The axes of a, b and the result, and those that play each role of matmul/product.cuh.
 
-    `roles` lists outer, inner, segment, row, column and term. "_" is an axis of size one.
+    `roles` lists outer, inner, addend, row, column and term. "_" is an axis of size one.
     """
 
     a: str
@@ -43,9 +43,9 @@ class Contraction(NamedTuple):
                 sizes[letter] = size if sizes.get(letter, 1) == 1 else sizes[letter]
         # Batch rows and tokens are interchangeable; tiles are fuller along the longer of the two.
         swap = str.maketrans("bt", "tb") if sizes["b"] > sizes["t"] else {}
-        outer, inner, segment, row, column, term = list(self.roles.translate(swap))
+        outer, inner, addend, row, column, term = list(self.roles.translate(swap))
         lead = outer + inner
-        orders = lead + segment + row + term, lead + segment + column + term, lead + row + column
+        orders = lead + addend + row + term, lead + addend + column + term, lead + row + column
         views = []
         for (letters, layout), order in zip(named, orders, strict=True):
             axes = zip(letters, layout.shape, layout.strides, strict=True)
@@ -59,7 +59,7 @@ def configure(
     target: choose.Target, x: choose.Operands, c: Layout, method: Method
 ) -> tuple[Tiled, int]:
     """The kernel, and the parts that its sum is cut into."""
-    algorithm, epilogue, planes = method
+    algorithm, epilogue, limbs = method
     if algorithm == "raw":
         return RAW_DP4A, 1
     tensor_cores = target.arch.features["mma"]
@@ -70,7 +70,7 @@ def configure(
         )
     on_tensor_cores = tensor_cores and algorithm in ("auto", "mma")
     kernel = choose.tensor_core_kernel if on_tensor_cores else choose.multiply_add_kernel
-    config = kernel(target, Types(x.a.dtype, INT8, c.dtype, f"lowbit::{epilogue}", planes), x)
+    config = kernel(target, Types(x.a.dtype, INT8, c.dtype, f"lowbit::{epilogue}", limbs), x)
     longest = LONGEST_INTEGER_SUM if x.a.dtype == INT8 else _LONGEST_FLOAT_SUM
     return config, split_count(config, x, target.multiprocessors, longest)
 

@@ -194,7 +194,7 @@ def _plan(
     checks.output("out", out, out_dtype or out.dtype, "B,1,T,D" if sums_heads else "B,H,T,L", shape)
     if device is None:
         return out, None, None
-    laid_out = method.algorithm == "raw" or b.turned().tileable
+    laid_out = method.algorithm == "raw" or b.transposed().tileable
     copier = None if laid_out else TermsDense(device, b)
     return (
         out,

@@ -121,7 +121,7 @@ def decoder_tail_grad_weight(
     return by_head.reshape(heads * latent, size)
 
 
-def planes_for(gradient: Layout, precision: str) -> int:
+def limbs_for(gradient: Layout, precision: str) -> int:
     """The bfloat16 numbers that each element becomes on tensor cores."""
     exact = {BFLOAT16: 1, FLOAT16: 2, FLOAT32: 3}[gradient.dtype]
     return min(exact, 2) if precision == "fast" else exact
@@ -172,5 +172,5 @@ def _plan(
 ) -> SplitProduct:
     assert c.device is not None
     return contraction.plan(
-        c.device, axes, (a, b, c), Method(algorithm, "Gradient", planes_for(a, precision))
+        c.device, axes, (a, b, c), Method(algorithm, "Gradient", limbs_for(a, precision))
     )

@@ -71,9 +71,9 @@ class TermsDense:
 
     def __init__(self, device: Device, weight: Layout) -> None:
         heads, terms, columns = weight.shape
-        self._device, self._source = device, weight.turned()
+        self._device, self._source = device, weight.transposed()
         self._padded = dense_layout(device, (heads, columns, round_up(terms, ALIGNMENT)), INT8)
-        self.layout = self._padded.view(self._source.shape, self._padded.strides).turned()
+        self.layout = self._padded.view(self._source.shape, self._padded.strides).transposed()
         blocks = heads * ceil_div(columns, Relayout.side) * ceil_div(terms, Relayout.side)
         self._launch = device.prepare(Relayout(), blocks)
 
@@ -97,13 +97,13 @@ def _prepare(kind: str, weight: Weight, stream: Stream) -> PreparedWeight:
     codes, scale = weight
     device, terms = codes.layout.device, codes.layout.shape[1]
     if device is None:
-        turned = codes.array.swapaxes(1, 2).copy()
-        return PreparedWeight(kind, Quantized(turned.swapaxes(1, 2), scale.on_host()))
+        transposed = codes.array.swapaxes(1, 2).copy()
+        return PreparedWeight(kind, Quantized(transposed.swapaxes(1, 2), scale.on_host()))
     copier = TermsDense(device, codes.layout)
     with device.on(stream) as handle:
-        turned = copier.enqueue(handle, codes.address).array[:, :, :terms]
+        transposed = copier.enqueue(handle, codes.address).array[:, :, :terms]
         kept_scale: Any = scale.value
         if scale.tensor:
             kept_scale = device.empty(dense_layout(device, (), FLOAT32)).array
             kept_scale[...] = scale.tensor.array.reshape(())
-    return PreparedWeight(kind, Quantized(turned.swapaxes(1, 2), kept_scale))
+    return PreparedWeight(kind, Quantized(transposed.swapaxes(1, 2), kept_scale))

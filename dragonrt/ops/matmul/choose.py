@@ -1,6 +1,6 @@
 """Pure functions from a product's layouts to the kernel for it.
 
-Operands are [outer, inner, segment, row, term], as in kernels/matmul/product.cuh.
+Operands are [outer, inner, addend, row, term], as in kernels/matmul/product.cuh.
 """
 
 from typing import NamedTuple
@@ -94,7 +94,9 @@ def access(operand: Layout) -> Access:
 
 def tensor_core_kernel(target: Target, types: Types, x: Operands) -> Tiled:
     by_rows = not tileable(x.a), not tileable(x.b)
-    if target.arch.features["wgmma"] and all(tileable(m) or tileable(m.turned()) for m in x[:2]):
+    if target.arch.features["wgmma"] and all(
+        tileable(m) or tileable(m.transposed()) for m in x[:2]
+    ):
         if types.left == types.right != FLOAT32 and not (types.left == INT8 and any(by_rows)):
             tile = x.largest_tile(list(_WGMMA_TILES), target.multiprocessors)
             return TiledWgmma(*types, *tile, _WGMMA_TILES[tile], *by_rows)
@@ -107,10 +109,10 @@ def tensor_core_kernel(target: Target, types: Types, x: Operands) -> Tiled:
 
 def _strips_pay(target: Target, x: Operands, rows: int, columns: int) -> bool:
     """Whether a block can keep its columns of b, and use them for several tiles."""
-    outers, _, segments, all_rows, terms = x.a.shape
+    outers, _, addends, all_rows, terms = x.a.shape
     shared = outers == 1 or x.b.strides[0] == 0
     uses = min(outers * ceil_div(all_rows, rows), x.tiles(rows, columns) // target.multiprocessors)
-    fits = columns == 256 and segments == 1 and terms <= MixedStrips.most_terms
+    fits = columns == 256 and addends == 1 and terms <= MixedStrips.most_terms
     return fits and shared and uses >= _FEWEST_USES_OF_A_STRIP
 
 
@@ -123,7 +125,7 @@ def gram_serves(target: Target, a: Layout) -> bool:
 
 def multiply_add_kernel(target: Target, types: Types, x: Operands) -> Tiled:
     """dp4a where both operands are int8."""
-    return _loaded_kernel(TiledFma, target, types._replace(planes=1), x)
+    return _loaded_kernel(TiledFma, target, types._replace(limbs=1), x)
 
 
 def matmul_kernel(target: Target, types: Types, x: Operands) -> Tiled:
@@ -143,7 +145,7 @@ def matmul_kernel(target: Target, types: Types, x: Operands) -> Tiled:
 def _loaded_kernel(kind: type[Loaded], target: Target, types: Types, x: Operands) -> Loaded:
     accesses = access(x.a), access(x.b)
     tile = x.largest_tile(_LOADED_TILES, target.multiprocessors)
-    # Loads of single elements, floats and planes need the registers of two blocks; so does the
+    # Loads of single elements, floats and limbs need the registers of two blocks; so does the
     # compiler's schedule for cards after Hopper.
     lean = set(accesses) == {Access.VECTORS} and types.left == types.right != FLOAT32
     return kind(*types, *tile, *accesses, 2 if lean and target.arch.number <= HOPPER else 1)

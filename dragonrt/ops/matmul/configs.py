@@ -24,7 +24,7 @@ class Types(NamedTuple):
     right: DType
     output: DType
     epilogue: str  # "family::Name", declared in kernels/family/epilogue.cuh
-    planes: int = 1  # the bfloat16 numbers that a float becomes where tensor cores cannot take it
+    limbs: int = 1  # the bfloat16 numbers that a float becomes where tensor cores cannot take it
 
 
 class Box(NamedTuple):
@@ -44,7 +44,7 @@ class Tiled(KernelConfig):
     right: DType
     output: DType
     epilogue: str
-    planes: int
+    limbs: int
     rows: int
     columns: int
 
@@ -105,7 +105,7 @@ class TiledMma(Loaded):
 
     @property
     def shared_bytes(self) -> int:
-        lines = self.planes * self.rows + (1 if self.right == INT8 else self.planes) * self.columns
+        lines = self.limbs * self.rows + (1 if self.right == INT8 else self.limbs) * self.columns
         return max(2 * 80 * lines, 8 * _UNLOADER_BYTES)
 
 
@@ -133,7 +133,9 @@ class TiledWgmma(Staged):
     @property
     def boxes(self) -> tuple[Box, ...]:
         sides = (self.rows, self.left_by_rows), (self.columns, self.right_by_rows)
-        return tuple(Box(self.step_terms, 64 if turned else n, turned) for n, turned in sides)
+        return tuple(
+            Box(self.step_terms, 64 if transposed else n, transposed) for n, transposed in sides
+        )
 
     @property
     def shared_bytes(self) -> int:
@@ -196,7 +198,7 @@ class Gram(Tiled):
         return self.stages * 6 * 64 * 128 + 1024
 
 
-GRAM = Gram(BFLOAT16, BFLOAT16, BFLOAT16, "matmul::Keep", planes=1, rows=128, columns=512, stages=4)
+GRAM = Gram(BFLOAT16, BFLOAT16, BFLOAT16, "matmul::Keep", limbs=1, rows=128, columns=512, stages=4)
 
 
 @dataclass(frozen=True)

@@ -63,13 +63,15 @@ class SplitProduct:
             self._product = Product(device, config, x, c.batched())
             return
         # The parts lie the way c does, so that adding them reads and writes whole lines.
-        turned = c.strides[2] < c.strides[3]
-        self._c = c = c.turned() if turned else c
+        transposed = c.strides[2] < c.strides[3]
+        self._c = c = c.transposed() if transposed else c
         first, second = split_kernels(config)
         self._parts = dense_layout(
             device, (splits, *c.shape[:3], round_up(c.shape[3], 4)), first.output
         )
-        self._product = Product(device, first, x, self._parts.turned() if turned else self._parts)
+        self._product = Product(
+            device, first, x, self._parts.transposed() if transposed else self._parts
+        )
         self._add = device.prepare(second, ceil_div(self._parts.size // splits, 4 * second.threads))
 
     def enqueue(self, stream: int, a: int, b: int, c: int, epilogue: bytes) -> None:
@@ -83,7 +85,7 @@ class SplitProduct:
 
 
 def _map_shape(operand: Layout, box: Box) -> TensorMapShape:
-    operand = without_broadcasts(operand.turned() if box.by_rows else operand)
+    operand = without_broadcasts(operand.transposed() if box.by_rows else operand)
     pairs = zip(operand.strides[:-1], operand.shape, strict=False)
     strides = [stride if n > 1 else ALIGNMENT for stride, n in pairs]
     sizes, extent = operand.shape[::-1], (box.items, box.lines, 1, 1, 1)

@@ -137,7 +137,7 @@ def _chunk(
         # This one is large, so it is widened only where a term might pass the type's range.
         wide = steps.setting.element == FLOAT16 and bool(rho or later)
         with steps.summed(x.query_gradient, wide=wide) as total:
-            steps.multiply(mixing, query.turned(), total)
+            steps.multiply(mixing, query.transposed(), total)
             if joined:
                 steps.multiply(*joined, total, add=True)
             if later and not joined:
@@ -146,13 +146,13 @@ def _chunk(
                 steps.multiply(steps.operand(grad, FROM_START), rho, total, add=True)
         with steps.summed(x.value_gradient, wide=bool(later)) as total:
             if later:
-                sent = steps.parts(query, later.turned())
+                sent = steps.parts(query, later.transposed())
                 steps.weigh(sent, total, to_end(tokens))
                 if slots:
                     steps.slope(sent, value, to_end(tokens), slots)
-            steps.multiply(weights.turned(), grad.turned(), total, add=bool(later))
+            steps.multiply(weights.transposed(), grad.transposed(), total, add=bool(later))
         if rho and slots:
-            steps.slope(steps.parts(query, rho.turned()), grad, FROM_START, slots)
+            steps.slope(steps.parts(query, rho.transposed()), grad, FROM_START, slots)
             if x.grad_rho:
                 steps.slope(x.grad_rho, rho, Ramp(tokens), slots)
     if x.rho_gradient:

@@ -26,14 +26,14 @@ class Mask(OverlappingConfig):
 
 @dataclass(frozen=True)
 class SlopeTotal(OverlappingConfig):
-    template = "recurrent/slope_total"
+    template = "recurrent/decay_grad_total"
     shared_bytes = 32
     slots: ClassVar[int] = 256
 
 
 @dataclass(frozen=True)
 class Slope(SlopeTotal):
-    template = "recurrent/slope"
+    template = "recurrent/decay_grad"
     source: DType
     element: DType
 
@@ -58,7 +58,7 @@ class OneToken(Sweep):
     template = "recurrent/one_token"
     columns, step, resident = 64, 16, 2
     shared_bytes = 16 * 256
-    whole: bool
+    vectorized: bool
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,11 @@ class FusedChunk(Sweep):
     columns, step, resident = 128, 64, 1
     threads = 384
     tokens: ClassVar[int] = 128
-    planes: int
+    limbs: int
 
     @property
     def shared_bytes(self) -> int:
-        return self.planes * 8 * 8192 + 1024
+        return self.limbs * 8 * 8192 + 1024
 
 
 @dataclass(frozen=True)

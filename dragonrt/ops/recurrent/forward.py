@@ -77,7 +77,7 @@ def _sweep_kernel(setting: Setting, x: Arrays) -> Sweep | None:
         pays = short and stateful
     else:
         pays = short or stateful or tokens >= 2 * columns
-    return FusedChunk(setting.element, setting.planes) if pays else None
+    return FusedChunk(setting.element, setting.limbs) if pays else None
 
 
 def _chunk(steps: Steps, sweep: Sweep | None, x: Arrays) -> Steps:
@@ -89,9 +89,9 @@ def _chunk(steps: Steps, sweep: Sweep | None, x: Arrays) -> Steps:
         (weights,) = steps.mask(x.query)
         with steps.summed(x.context, wide=bool(x.state_in)) as context:
             if x.state_in:
-                recalled = steps.parts(x.query, steps.operand(x.state_in).turned())
+                recalled = steps.parts(x.query, steps.operand(x.state_in).transposed())
                 steps.weigh(recalled, context, FROM_START)
-            steps.multiply(weights, x.value.turned(), context, add=bool(x.state_in))
+            steps.multiply(weights, x.value.transposed(), context, add=bool(x.state_in))
     if x.state_out:
         steps.advance(x.state_in, x.state_out, x.query, x.value, to_end(tokens))
     return steps

@@ -48,7 +48,7 @@ class Setting(NamedTuple):
         return BFLOAT16 if self.element == BFLOAT16 else FLOAT32
 
     @property
-    def planes(self) -> int:
+    def limbs(self) -> int:
         """The bfloat16 numbers that an operand becomes, unless tensor cores take it as it is."""
         return 1 if self.element == BFLOAT16 else 2
 
@@ -115,7 +115,7 @@ class Steps(Script):
         if before != after and (before or not tokens):
             self.weigh(before, after)
         if tokens:
-            a, b = query.turned(), self.operand(rows, ramp).turned()
+            a, b = query.transposed(), self.operand(rows, ramp).transposed()
             if before:
                 self._multiply(a, b, after, _CARRY, *self.decay, wide(tokens))
                 return
@@ -134,7 +134,7 @@ class Steps(Script):
         reverse: bool = False,
     ) -> None:
         """`advance` from end to end; `kept` [chunks,B,H,L,E] gets the state before each chunk."""
-        a, b = query.turned(), weighed.turned()
+        a, b = query.transposed(), weighed.transposed()
         x = _operands(a, b, summed=False)
         config = StateScan(**vars(self._kernel(x, kept.layout.dtype, "recurrent::ScanEnds")))
         # The chunks lie where a product's splits would, but they are all one block's.
@@ -185,8 +185,8 @@ class Steps(Script):
     def _kernel(self, x: choose.Operands, output: DType, epilogue: str) -> Tiled:
         target = self.setting.target
         native = x.a.dtype == x.b.dtype != FLOAT32
-        planes = 1 if native else self.setting.planes
-        types = Types(x.a.dtype, x.b.dtype, output, epilogue, planes)
+        limbs = 1 if native else self.setting.limbs
+        types = Types(x.a.dtype, x.b.dtype, output, epilogue, limbs)
         if target.arch.features["mma"]:
             return choose.tensor_core_kernel(target, types, x)
         return choose.multiply_add_kernel(target, types, x)
@@ -240,8 +240,6 @@ def _heads_of(x: Ref, first: int, most: int) -> Ref:
 
 
 def _operands(a: Ref, b: Ref, *, summed: bool) -> choose.Operands:
-    """As [outer, inner, segment, row, term], with the heads as segments if they are summed."""
+    """As [outer, inner, addend, row, term], with the heads as addends if they are summed."""
     axes = (1, 0, 2, 3, 4) if summed else (1, 2, 0, 3, 4)
-    return choose.Operands(
-        a.layout.batched().transposed(*axes), b.layout.batched().transposed(*axes)
-    )
+    return choose.Operands(a.layout.batched().permuted(*axes), b.layout.batched().permuted(*axes))

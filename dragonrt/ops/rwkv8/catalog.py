@@ -17,7 +17,11 @@ from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 
 def kernels(arch: Arch) -> Iterator[KernelConfig]:
-    yield from (Token(FLOAT32, whole=True), Token(BFLOAT16, whole=False), TokenFinish(FLOAT32))
+    yield from (
+        Token(FLOAT32, vectorized=True),
+        Token(BFLOAT16, vectorized=False),
+        TokenFinish(FLOAT32),
+    )
     whole, ragged = (True, True), (False, False)
     for problem in ((BFLOAT16, 128, whole), (FLOAT32, 256, whole, True), (FLOAT16, 40, ragged)):
         for kind in (Forward, Recall, Reverse):

@@ -30,11 +30,11 @@ class Sweep(Combine):
     reads_rows: ClassVar[bool]
     findings: ClassVar[int]  # blocks for each patch
     arrays: ClassVar[int]  # whose rows the warps by column read
-    planes: int
-    row_planes: int
+    limbs: int
+    row_limbs: int
     patches: int  # of 32 columns
     chunks: int  # in a round
-    whole: bool  # rows of the value and of the gradient are dense, aligned multiples of eight
+    vectorized: bool  # rows of the value and of the gradient are dense, aligned multiples of eight
     stages: int  # steps by which their copies run ahead
 
     @property
@@ -43,8 +43,8 @@ class Sweep(Combine):
 
     @property
     def shared_bytes(self) -> int:
-        block = 512 * self.planes
-        scores = (self.row_planes * 5 if self.row_planes > 1 else 9) * 512
+        block = 512 * self.limbs
+        scores = (self.row_limbs * 5 if self.row_limbs > 1 else 9) * 512
         reading = self.reads_rows * scores + self.findings * self.patches * 1024
         chunk = 2 * block * self.operands + reading + self.vectors * _VECTOR
         stage = self.arrays * self.patches * CHUNK * 32 * self.element.itemsize
@@ -105,18 +105,18 @@ def configure(
     exact: bool = False,
 ) -> Kind:
     """`whole` is of the query's rows, then of the others. `exact` asks for float32's accuracy."""
-    planes = row_planes = 2
+    limbs = row_limbs = 2
     if arch.features["mma"]:
-        row_planes = 1 if element == BFLOAT16 else 2 + (exact and kind is not Forward)
+        row_limbs = 1 if element == BFLOAT16 else 2 + (exact and kind is not Forward)
         # The gradients of q and the decay are differences of nearly equal sums.
-        planes = row_planes if kind is Forward else max(2, row_planes)
+        limbs = row_limbs if kind is Forward else max(2, row_limbs)
     part = BFLOAT16 if element == BFLOAT16 else FLOAT32
     patches = ceil_div(min(columns, most_columns(kind, arch)), 32)
     staged = all(whole) and arch.features["mma"]
     # From the best to the smallest. A first stage is worth more than a longer round.
     sizes = [(chunks, stages) for chunks in (4, 2, 1) for stages in ((4, 2, 1) if staged else (0,))]
     configs = (
-        kind(element, part, planes, row_planes, patches, chunks, whole[1], stages)
+        kind(element, part, limbs, row_limbs, patches, chunks, whole[1], stages)
         for chunks, stages in (*sizes, (1, 0))
     )
     return next(config for config in configs if config.shared_bytes <= arch.shared_bytes)

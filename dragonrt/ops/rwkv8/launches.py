@@ -129,7 +129,7 @@ class _Pass(Script):
         """The slabs whose `sums` every slab must add up. If they are many, the first gets all."""
         if self.slabs <= _MOST_SUMMANDS:
             return self.slabs
-        by_slab = recalled.layout.transposed(3, 0, 1, 2, 4)
+        by_slab = recalled.layout.permuted(3, 0, 1, 2, 4)
         shape, offset = (*by_slab.shape[:4], 2 * CHUNK), 4 * (_RECALLED - 2 * CHUNK)
         sums = Ref(recalled.name, by_slab.view(shape, by_slab.strides), recalled.offset + offset)
         steps = Steps(Setting(self._target, FLOAT32, True, None), self)

@@ -1,6 +1,7 @@
-// dQ and dK: what A and B give them, and what passes between a span's tokens and its checkpoints.
+// dQ and dK: what A and B give them, and what passes between a segment's tokens and its
+// checkpoints.
 //
-// A block owns up to 64 key channels of a span of a key head, and a warp 16 of them. For each
+// A block owns up to 64 key channels of a segment of a key head, and a warp 16 of them. For each
 // value head it sums dO S^T, Z S^T and E dS^T over the slabs, which arrive through shared memory,
 // and only then applies the gates.
 #pragma once
@@ -23,11 +24,11 @@ struct Stage {
 template <class Config>
 struct Sums {
   Accumulator by_query[kChunks], by_key[kChunks], written[kChunks];
-  Accumulator through;  // S^T dS, whose trace is the paths that pass the whole span
+  Accumulator through;  // S^T dS, whose trace is the paths that pass the whole segment
 
   DEVICE void add(const Stage<Config>& stage, int warp) {
-    const auto state = stage.checkpoints[warp].state.fetch_turned();
-    const auto gradient = stage.checkpoints[warp].gradient.fetch_turned();
+    const auto state = stage.checkpoints[warp].state.fetch_transposed();
+    const auto gradient = stage.checkpoints[warp].gradient.fetch_transposed();
     through = product(state, gradient, through);
 #pragma unroll
     for (int j = 0; j < kChunks; ++j) {
@@ -47,30 +48,30 @@ template <class Config>
 class Channels {
   using Block = typename Config::Block;
 
-  const Span<Config>& span;
-  const KeySpan<Config>& keys = span.keys();
+  const Segment<Config>& segment;
+  const KeySegment<Config>& keys = segment.keys();
   const int block;
   Accumulator dq[kChunks] = {}, dk[kChunks] = {};
 
  public:
-  DEVICE Channels(const Span<Config>& span, int block) : span(span), block(block) {
+  DEVICE Channels(const Segment<Config>& segment, int block) : segment(segment), block(block) {
     Block k[kChunks];
 #pragma unroll
     for (int t = 0; t < kChunks; ++t) {
-      const Block q = keys.q[t][block].load().turned();
-      k[t] = keys.k[t][block].load().turned();
+      const Block q = keys.q[t][block].load().transposed();
+      k[t] = keys.k[t][block].load().transposed();
 #pragma unroll
       for (int s = 0; s <= t; ++s) {
         const Block a = keys.a[pair_of(t, s)].load(), b = keys.b[pair_of(t, s)].load();
         dq[t] = product(a, k[s], dq[t]);
         dk[t] = product(b, k[s], dk[t]);
-        dk[s] = product(a.turned(), q, product(b.turned(), k[t], dk[s]));
+        dk[s] = product(a.transposed(), q, product(b.transposed(), k[t], dk[s]));
       }
     }
   }
 
-  DEVICE void add(const Sums<Config>& sums, ValueSpan<Config>& values) {
-    const float through = values.from_start[kSpan - 1] * sums.trace();
+  DEVICE void add(const Sums<Config>& sums, ValueSegment<Config>& values) {
+    const float through = values.from_start[kSegment - 1] * sums.trace();
     RowValues ends[kChunks], starts[kChunks];
 #pragma unroll
     for (int j = 0; j < kChunks; ++j) {
@@ -82,7 +83,7 @@ class Channels {
       Accumulator reads, writes;
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
-        const float by_query = span.call.scale * from_start(e) * sums.by_query[j].value[e];
+        const float by_query = segment.call.scale * from_start(e) * sums.by_query[j].value[e];
         const float by_key = -beta(e) * from_start(e) * sums.by_key[j].value[e];
         const float written = beta(e) * to_end(e) * sums.written[j].value[e];
         dq[j].value[e] += by_query;
@@ -102,8 +103,8 @@ class Channels {
   }
 
   DEVICE void store() const {
-    store(dq, keys.query_scale, span.call.dq);
-    store(dk, keys.key_scale, span.call.dk);
+    store(dq, keys.query_scale, segment.call.dq);
+    store(dk, keys.key_scale, segment.call.dk);
   }
 
  private:
@@ -114,7 +115,7 @@ class Channels {
     for (int j = 0; j < kChunks; ++j) scales[j] = RowValues::load(scale + j * kChunk);
 #pragma unroll
     for (int j = 0; j < kChunks; ++j) {
-      span.template rows<Config::kKeySize>(array, span.key_head, j)
+      segment.template rows<Config::kKeySize>(array, segment.key_head, j)
           .store(block, scale_rows(x[j], scales[j]));
     }
   }
@@ -123,22 +124,23 @@ class Channels {
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   constexpr int kParts = ceil_div(kKeyBlocks<Config>, Config::kWarps);
-  const Span<Config> span(call, blockIdx.x / kParts);
-  if (span.tokens.length == 0) return;
+  const Segment<Config> segment(call, blockIdx.x / kParts);
+  if (segment.tokens.length == 0) return;
   // Where the parts are uneven the last overlaps the one before, and writes the same bits.
   const int first =
       min(int(blockIdx.x % kParts) * Config::kWarps, kKeyBlocks<Config> - Config::kWarps);
   const int warp = common::warp();
-  auto slabs = slabs_of<Stage<Config>>(span, [=](Stage<Config>& stage, const Slab<Config>& slab) {
-    copy<kThreads<Config>>(stage.tokens, &slab.tokens);
-    copy<kThreads<Config>>(stage.checkpoints, slab.checkpoints + first);
-  });
-  Channels<Config> channels(span, first + warp);
-  for (int reader = 0; reader < span.readers(); ++reader) {
+  auto slabs =
+      slabs_of<Stage<Config>>(segment, [=](Stage<Config>& stage, const Slab<Config>& slab) {
+        copy<kThreads<Config>>(stage.tokens, &slab.tokens);
+        copy<kThreads<Config>>(stage.checkpoints, slab.checkpoints + first);
+      });
+  Channels<Config> channels(segment, first + warp);
+  for (int reader = 0; reader < segment.readers(); ++reader) {
     Sums<Config> sums = {};
 #pragma unroll 1
     for (int slab = 0; slab < kValueBlocks<Config>; ++slab) sums.add(slabs.next(), warp);
-    channels.add(sums, span.values(reader));
+    channels.add(sums, segment.values(reader));
   }
   channels.store();
 }

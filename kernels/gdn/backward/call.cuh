@@ -9,19 +9,19 @@
 //                                          dS = e^c_last dS + (scale Q^T e^c dO - K^T e^c beta Z)
 //
 // E and Z are what the token loop calls v - k^T S and k^T dS, so they know nothing of chunks. Given
-// them, S before a span of 64 tokens and dS after it, every span is on its own. With c from the
-// span's start, dV = beta Z, Delta = beta E, and sums over the value heads of a key head:
+// them, S before a segment of 64 tokens and dS after it, every segment is on its own. With c from
+// the segment's start, dV = beta Z, Delta = beta E, and sums over the value heads of a key head:
 //
 //     A = scale D * dO Delta^T             B = -D * dV Delta^T below the diagonal
 //     dQ = A K + scale e^c dO S^T          dbeta_t = Z_t . E_t
 //     dK = A^T Q + (B + B^T) K - e^c dV S^T + e^(c_last - c) Delta dS^T
 //
-// g_t weighs every path from a write before t to a read from t on, S being written before the span
-// and dS read after it. dg_t sums just those, so that nothing cancels under strong decay.
+// g_t weighs every path from a write before t to a read from t on, S being written before the
+// segment and dS read after it. dg_t sums just those, so that nothing cancels under strong decay.
 //
 //     prepare.cuh   Q and K as tiles, the gates, G and P
 //     scan.cuh      E, Z and the checkpoints of S and dS
-//     within.cuh    A, B, dV, dbeta, and the paths between two tokens of a span
+//     within.cuh    A, B, dV, dbeta, and the paths between two tokens of a segment
 //     across.cuh    dQ, dK, and the paths through the checkpoints
 //     finish.cuh    dg, and the way back through normalize_qk
 //
@@ -33,12 +33,12 @@
 
 #include "gdn/backward/tiles.cuh"
 #include "gdn/call.cuh"
-#include "gdn/places.cuh"
+#include "gdn/chunk_index.cuh"
 #include "ptx/math.cuh"
 
 namespace gdn::backward {
 
-constexpr int kChunk = 16, kChunks = 4, kSpan = kChunks * kChunk;
+constexpr int kChunk = 16, kChunks = 4, kSegment = kChunks * kChunk;
 constexpr int kPairs = kChunks * (kChunks + 1) / 2;  // of a chunk and one that is not later
 
 DEVICE int pair_of(int reader, int writer) { return reader * (reader + 1) / 2 + writer; }
@@ -55,20 +55,20 @@ DEVICE float decay_between(double earlier, double later) {
 
 // What the scans need of a chunk.
 template <class Config>
-struct Record {
+struct PreparedChunk {
   Tile<Config> g, p;
   common::ColumnVector<kChunk> from_start, to_end, beta;
 };
 
-// For one span of one key head. Tokens past the sequence's end are zeros, here and below.
+// For one segment of one key head. Tokens past the sequence's end are zeros, here and below.
 template <class Config>
-struct KeySpan {
+struct KeySegment {
   Tile<Config> q[kChunks][kKeyBlocks<Config>], k[kChunks][kKeyBlocks<Config>];  // normalised
   Tile<Config> a[kPairs], b[kPairs];
-  float query_scale[kSpan], key_scale[kSpan];  // what normalised them
+  float query_scale[kSegment], key_scale[kSegment];  // what normalised them
 };
 
-// For sixteen value columns of a span.
+// For sixteen value columns of a segment.
 template <class Config>
 struct Slab {
   struct Tokens {
@@ -79,18 +79,17 @@ struct Slab {
   } checkpoints[kKeyBlocks<Config>];
 };
 
-// For one span of one value head.
+// For one segment of one value head.
 template <class Config>
-struct ValueSpan {
-  Record<Config> records[kChunks];
+struct ValueSegment {
+  PreparedChunk<Config> records[kChunks];
   Slab<Config> slabs[kValueBlocks<Config>];
-  double c[kSpan];
-  float from_start[kSpan], to_end[kSpan], beta[kSpan];
+  double c[kSegment];
+  float from_start[kSegment], to_end[kSegment], beta[kSegment];
   // Partial sums of paths, each from one warp. dg_t takes `ends` from t on and `starts` before t.
-  float ends[kKeyBlocks<Config> + kChunks + 1][kSpan], starts[kKeyBlocks<Config>][kSpan];
+  float ends[kKeyBlocks<Config> + kChunks + 1][kSegment], starts[kKeyBlocks<Config>][kSegment];
 };
 
-// Packed by dragonrt/ops/gdn/backward/portable.py.
 template <class Config>
 struct Call {
   using Element = typename Config::Element;
@@ -102,10 +101,10 @@ struct Call {
   View<typename Config::Beta, 3> dbeta;
   View<const float, 4> state, grad_state;  // [sequence, head, key, value]; null for zeros
   View<float, 4> dstate;                   // null when unwanted
-  KeySpan<Config>* key_spans;              // [place, key head]
-  ValueSpan<Config>* value_spans;          // [place, value head]
+  KeySegment<Config>* key_segments;        // [place, key head]
+  ValueSegment<Config>* value_segments;    // [place, value head]
   Offsets offsets;
-  Places<kSpan> places;
+  ChunkIndex<kSegment> segment_index;
   int tokens, key_heads, value_heads;
   int cyclic_heads, normalize;
   float scale;
@@ -130,23 +129,23 @@ struct Stretch {
   }
 };
 
-// One span of one key head, which is a block's work in every kernel but the scan.
+// One segment of one key head, which is a block's work in every kernel but the scan.
 template <class Config>
-struct Span {
+struct Segment {
   const Call<Config>& call;
   int place, key_head, sequence;
   Stretch tokens;  // none at a place that no sequence uses
 
-  DEVICE Span(const Call<Config>& call, u32 index)
+  DEVICE Segment(const Call<Config>& call, u32 index)
       : call(call),
         place(index / call.key_heads),
         key_head(index % call.key_heads),
-        sequence(call.places.sequence_at(call, place)),
+        sequence(call.segment_index.sequence_at(call, place)),
         tokens(call, sequence) {
-    const int span = place - call.places.first_of(call, sequence);
-    const bool used = u32(span) < u32(ceil_div(tokens.length, kSpan));
-    tokens.first_token += used ? span * kSpan : 0;
-    tokens.length = used ? tokens.length - span * kSpan : 0;
+    const int segment = place - call.segment_index.first_of(call, sequence);
+    const bool used = u32(segment) < u32(ceil_div(tokens.length, kSegment));
+    tokens.first_token += used ? segment * kSegment : 0;
+    tokens.length = used ? tokens.length - segment * kSegment : 0;
   }
 
   // The value heads that read its keys.
@@ -155,11 +154,11 @@ struct Span {
     return call.cyclic_heads ? reader * call.key_heads + key_head : key_head * readers() + reader;
   }
 
-  DEVICE KeySpan<Config>& keys() const {
-    return call.key_spans[i64(place) * call.key_heads + key_head];
+  DEVICE KeySegment<Config>& keys() const {
+    return call.key_segments[i64(place) * call.key_heads + key_head];
   }
-  DEVICE ValueSpan<Config>& values(int reader) const {
-    return call.value_spans[i64(place) * call.value_heads + head(reader)];
+  DEVICE ValueSegment<Config>& values(int reader) const {
+    return call.value_segments[i64(place) * call.value_heads + head(reader)];
   }
 
   // A chunk's rows of one head.

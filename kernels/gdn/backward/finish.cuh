@@ -1,4 +1,4 @@
-// The two results that need all of a row's channels. A block owns a span of a key head.
+// The two results that need all of a row's channels. A block owns a segment of a key head.
 //
 // dg adds up the partial sums of paths, a warp for each value head. With normalize_qk, dQ and dK
 // lose their parts along the normalised rows, a warp for each chunk of each.
@@ -14,7 +14,7 @@ using Two = common::Vector<float, 2>;
 
 // Of tokens 2 `index` and the next.
 template <int kParts>
-DEVICE Two total(const float (&parts)[kParts][kSpan], int index) {
+DEVICE Two total(const float (&parts)[kParts][kSegment], int index) {
   Two sum = {};
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
@@ -31,23 +31,23 @@ DEVICE float sum_below(const Two& x) {
 }
 
 template <class Config>
-DEVICE void write_dg(const Span<Config>& span, int reader) {
-  const ValueSpan<Config>& values = span.values(reader);
+DEVICE void write_dg(const Segment<Config>& segment, int reader) {
+  const ValueSegment<Config>& values = segment.values(reader);
   const Two starts = total(values.starts, lane()), ends = total(values.ends, 31 - lane());
   const float before = sum_below(starts), from_odd = sum_below(ends) + ends.at[1];
   const auto mirrored = [](float x) { return __shfl_xor_sync(common::kAllLanes, x, 31); };
   const float even = before + mirrored(from_odd + ends.at[0]);
   const float odd = before + starts.at[0] + mirrored(from_odd);
-  const auto dg = span.tokens.of(span.call.dg, span.head(reader));
-  dg.store_if(2 * lane() < span.tokens.length, 2 * lane(), even);
-  dg.store_if(2 * lane() + 1 < span.tokens.length, 2 * lane() + 1, odd);
+  const auto dg = segment.tokens.of(segment.call.dg, segment.head(reader));
+  dg.store_if(2 * lane() < segment.tokens.length, 2 * lane(), even);
+  dg.store_if(2 * lane() + 1 < segment.tokens.length, 2 * lane() + 1, odd);
 }
 
 template <class Config>
-DEVICE void project(const Span<Config>& span, bool keys, int chunk) {
-  const Tile<Config>* units = (keys ? span.keys().k : span.keys().q)[chunk];
-  const auto rows = span.template rows<Config::kKeySize>(keys ? span.call.dk : span.call.dq,
-                                                         span.key_head, chunk);
+DEVICE void project(const Segment<Config>& segment, bool keys, int chunk) {
+  const Tile<Config>* units = (keys ? segment.keys().k : segment.keys().q)[chunk];
+  const auto rows = segment.template rows<Config::kKeySize>(
+      keys ? segment.call.dk : segment.call.dq, segment.key_head, chunk);
   Accumulator terms = {};
 #pragma unroll 4
   for (int i = 0; i < kKeyBlocks<Config>; ++i) {
@@ -63,11 +63,11 @@ DEVICE void project(const Span<Config>& span, bool keys, int chunk) {
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
-  const Span<Config> span(call, blockIdx.x);
-  if (span.tokens.length == 0) return;
+  const Segment<Config> segment(call, blockIdx.x);
+  if (segment.tokens.length == 0) return;
   const int warp = common::warp();
-  for (int reader = warp; reader < span.readers(); reader += kWarps) write_dg(span, reader);
-  if (call.normalize) project(span, warp >= kChunks, warp % kChunks);
+  for (int reader = warp; reader < segment.readers(); reader += kWarps) write_dg(segment, reader);
+  if (call.normalize) project(segment, warp >= kChunks, warp % kChunks);
 }
 
 }  // namespace gdn::backward::finish

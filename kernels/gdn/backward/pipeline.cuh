@@ -76,13 +76,13 @@ DEVICE Pipeline<Stage, kStages, Fill> pipeline_of(int steps, Fill fill) {
   return {steps, fill};
 }
 
-// A step for each slab of each of a span's value heads. `fill(stage, slab)` starts its copies.
+// A step for each slab of each of a segment's value heads. `fill(stage, slab)` starts its copies.
 template <class Stage, class Config, class Fill>
-DEVICE auto slabs_of(const Span<Config>& span, Fill fill) {
+DEVICE auto slabs_of(const Segment<Config>& segment, Fill fill) {
   constexpr int kSlabs = kValueBlocks<Config>;
-  const int heads_apart = span.head(1) - span.head(0);
+  const int heads_apart = segment.head(1) - segment.head(0);
   return pipeline_of<Stage, Config::kStages>(
-      span.readers() * kSlabs, [=, values = &span.values(0), slab = 0](Stage& stage) mutable {
+      segment.readers() * kSlabs, [=, values = &segment.values(0), slab = 0](Stage& stage) mutable {
         fill(stage, values->slabs[slab]);
         if (++slab == kSlabs) values += heads_apart, slab = 0;
       });

@@ -1,4 +1,4 @@
-// All that depends on neither state. A block owns a span of a key head and a warp one chunk: it
+// All that depends on neither state. A block owns a segment of a key head and a warp one chunk: it
 // forms K K^T and Q K^T once, then G and P for each value head. There is no barrier.
 #pragma once
 
@@ -31,17 +31,17 @@ struct Products {
 };
 
 template <class Config>
-DEVICE Products write_keys(const Span<Config>& span, int chunk) {
+DEVICE Products write_keys(const Segment<Config>& segment, int chunk) {
   using Block = typename Config::Block;
   constexpr int kSize = 8 * ceil_div(Config::kKeySize, 8);
-  const auto q = span.template rows<kSize>(span.call.q, span.key_head, chunk);
-  const auto k = span.template rows<kSize>(span.call.k, span.key_head, chunk);
+  const auto q = segment.template rows<kSize>(segment.call.q, segment.key_head, chunk);
+  const auto k = segment.template rows<kSize>(segment.call.k, segment.key_head, chunk);
   RowValues query_scale = {1.f, 1.f}, key_scale = query_scale;
-  if (span.call.normalize) {
+  if (segment.call.normalize) {
     query_scale = inverse_norms<Config>(q);
     key_scale = inverse_norms<Config>(k);
   }
-  KeySpan<Config>& keys = span.keys();
+  KeySegment<Config>& keys = segment.keys();
   query_scale.store(keys.query_scale + chunk * kChunk);
   key_scale.store(keys.key_scale + chunk * kChunk);
 
@@ -72,7 +72,8 @@ DEVICE Products write_keys(const Span<Config>& span, int chunk) {
 // A reset counts as a decay that exp2 flushes to zero. A NaN passes.
 DEVICE float clamped(float gate) { return gate < -100.f ? -100.f : gate; }
 
-// The running sum of a span's g at token lane % 16 of `chunk`, before that chunk, and at the end.
+// The running sum of a segment's g at token lane % 16 of `chunk`, before that chunk, and at the
+// end.
 struct Sums {
   double own, before, last;
 
@@ -107,7 +108,7 @@ DEVICE Accumulator solve(const Accumulator& n, const ColumnValues& minus_beta) {
   };
   const auto corrected = [&](const Accumulator& left, const Accumulator& right,
                              const Accumulator& sum) {
-    return product(Block::of(scale_columns(left, minus_beta)), Block::of(right).turned(), sum);
+    return product(Block::of(scale_columns(left, minus_beta)), Block::of(right).transposed(), sum);
   };
   Accumulator x = coupling(0);
 #pragma unroll 1
@@ -119,10 +120,10 @@ DEVICE Accumulator solve(const Accumulator& n, const ColumnValues& minus_beta) {
 }
 
 template <class Config>
-DEVICE void write_record(ValueSpan<Config>& values, int chunk, const Products& products,
+DEVICE void write_record(ValueSegment<Config>& values, int chunk, const Products& products,
                          const Sums& c, float beta, float scale) {
   using Block = typename Config::Block;
-  Record<Config>& record = values.records[chunk];
+  PreparedChunk<Config>& record = values.records[chunk];
   const double chunk_end = c.at(kChunk - 1);
   if (lane() < kChunk) {
     const int t = chunk * kChunk + lane();
@@ -156,16 +157,16 @@ DEVICE void write_record(ValueSpan<Config>& values, int chunk, const Products& p
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
-  const Span<Config> span(call, blockIdx.x);
-  const int chunk = common::warp(), length = span.tokens.length;
+  const Segment<Config> segment(call, blockIdx.x);
+  const int chunk = common::warp(), length = segment.tokens.length;
   if (length == 0) return;
-  const Products products = write_keys(span, chunk);
-  for (int reader = 0; reader < span.readers(); ++reader) {
-    const auto g = span.tokens.of(call.g, span.head(reader));
-    const auto betas = span.tokens.of(call.beta, span.head(reader));
+  const Products products = write_keys(segment, chunk);
+  for (int reader = 0; reader < segment.readers(); ++reader) {
+    const auto g = segment.tokens.of(call.g, segment.head(reader));
+    const auto betas = segment.tokens.of(call.beta, segment.head(reader));
     const float beta = betas.load_padded(chunk * kChunk + lane() % kChunk, length);
     const Sums c(g.load_padded(2 * lane(), length), g.load_padded(2 * lane() + 1, length), chunk);
-    write_record(span.values(reader), chunk, products, c, beta, call.scale);
+    write_record(segment.values(reader), chunk, products, c, beta, call.scale);
   }
 }
 

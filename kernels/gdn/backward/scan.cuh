@@ -16,7 +16,7 @@ constexpr int kThreads = 32 * Config::kWarps;
 template <class Config>
 struct Stage {
   Tile<Config> k[kKeyBlocks<Config>], q[kKeyBlocks<Config>];
-  Record<Config> record;
+  PreparedChunk<Config> record;
   typename Config::Element rows[Config::kWarps][kChunk][16];  // of v, or of dO
 };
 
@@ -29,11 +29,11 @@ class Scan {
   const Call<Config>& call;
   const int sequence, head, slab, warp = common::warp();
   const Stretch tokens{call, sequence};
-  const int chunks = kChunks * ceil_div(tokens.length, kSpan);
-  const i64 first_place = call.places.first_of(call, sequence);
-  const KeySpan<Config>* const keys =
-      call.key_spans + first_place * call.key_heads + key_head_of(call, head);
-  ValueSpan<Config>* const values = call.value_spans + first_place * call.value_heads + head;
+  const int chunks = kChunks * ceil_div(tokens.length, kSegment);
+  const i64 first_place = call.segment_index.first_of(call, sequence);
+  const KeySegment<Config>* const keys =
+      call.key_segments + first_place * call.key_heads + key_head_of(call, head);
+  ValueSegment<Config>* const values = call.value_segments + first_place * call.value_heads + head;
   const View<const Element, 2> rows = tokens.of(kBackwards ? call.grad : call.v, head);
   Accumulator state[kBlocks] = {};
 
@@ -56,14 +56,14 @@ class Scan {
 
  private:
   DEVICE u32 chunk_at(int step) const { return kBackwards ? chunks - 1 - step : step; }
-  DEVICE ValueSpan<Config>& values_of(u32 chunk) const {
+  DEVICE ValueSegment<Config>& values_of(u32 chunk) const {
     return values[i64(chunk / kChunks) * call.value_heads];
   }
 
   DEVICE void fill(Stage<Config>& stage, u32 chunk) const {
-    const KeySpan<Config>& span = keys[i64(chunk / kChunks) * call.key_heads];
-    copy<kThreads<Config>>(stage.k, span.k[chunk % kChunks]);
-    if (kBackwards) copy<kThreads<Config>>(stage.q, span.q[chunk % kChunks]);
+    const KeySegment<Config>& segment = keys[i64(chunk / kChunks) * call.key_heads];
+    copy<kThreads<Config>>(stage.k, segment.k[chunk % kChunks]);
+    if (kBackwards) copy<kThreads<Config>>(stage.q, segment.q[chunk % kChunks]);
     copy<kThreads<Config>>(stage.record, &values_of(chunk).records[chunk % kChunks]);
     constexpr int kEach = sizeof(Piece) / sizeof(Element), kPieces = 16 / kEach;
 #pragma unroll
@@ -76,7 +76,7 @@ class Scan {
   }
 
   DEVICE void advance(const Stage<Config>& stage, u32 chunk) {
-    const Record<Config>& record = stage.record;
+    const PreparedChunk<Config>& record = stage.record;
     const auto from_start = record.from_start.for_block(0), to_end = record.to_end.for_block(0);
     const auto beta = record.beta.for_block(0);
     const Accumulator given = make_block([&](int e) {
@@ -89,15 +89,15 @@ class Scan {
     Accumulator x;
     if constexpr (kBackwards) {
       const Block grad = Block::of(given);
-      out.tokens.grad[own].store(grad.turned());
-      x = product(grad, record.p.fetch_turned());
+      out.tokens.grad[own].store(grad.transposed());
+      x = product(grad, record.p.fetch_transposed());
       x = make_block([&](int e) { return x.value[e] + to_end(e) * recalled.value[e]; });
     } else {
       // Subtracted before rounding: v and what the state recalls may nearly cancel.
       x = make_block([&](int e) { return given.value[e] - from_start(e) * recalled.value[e]; });
     }
     x = product(Block::of(make_block([&](int e) { return -beta(e) * x.value[e]; })),
-                kBackwards ? record.g.fetch_turned() : record.g.fetch(), x);
+                kBackwards ? record.g.fetch_transposed() : record.g.fetch(), x);
 
     const Block by_key = Block::of(make_block(
         [&](int e) { return (kBackwards ? -from_start(e) : to_end(e)) * beta(e) * x.value[e]; }));
@@ -108,11 +108,11 @@ class Scan {
     for (int i = 0; i < kBlocks; ++i) {
       // Added apart from the tensor cores, whose truncation would build up in a state that lasts.
       Accumulator change = {};
-      if constexpr (kBackwards) change = product(by_query, stage.q[i].fetch_turned());
-      change = product(by_key, stage.k[i].fetch_turned(), change);
+      if constexpr (kBackwards) change = product(by_query, stage.q[i].fetch_transposed());
+      change = product(by_key, stage.k[i].fetch_transposed(), change);
       state[i] = make_block([&](int e) { return fmaf(whole, state[i].value[e], change.value[e]); });
     }
-    (kBackwards ? out.tokens.z : out.tokens.e)[own].store(Block::of(x).turned());
+    (kBackwards ? out.tokens.z : out.tokens.e)[own].store(Block::of(x).transposed());
   }
 
   // (K S)^T, in two chains. The rounded state is also the checkpoint.

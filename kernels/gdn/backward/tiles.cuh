@@ -14,7 +14,7 @@ using common::make_block;
 using common::product;
 using common::View;
 
-// `load` serves any memory; `fetch` and `fetch_turned` are for shared memory.
+// `load` serves any memory; `fetch` and `fetch_transposed` are for shared memory.
 template <class Block>
 struct Stored;
 
@@ -34,7 +34,7 @@ struct alignas(16) Stored<common::FloatBlock> {
 
   DEVICE Block fetch() const { return load(); }
 
-  DEVICE Block fetch_turned() const {
+  DEVICE Block fetch_transposed() const {
     return {make_block([&](int e) {
       const int row = fragment_column(e), column = fragment_row(e);
       return values[column % 2 + row / 8 * 2 + column / 8 * 4][row % 8 * 4 + column % 8 / 2];
@@ -44,41 +44,41 @@ struct alignas(16) Stored<common::FloatBlock> {
 
 #if DRAGONRT_ARCH >= 80
 // Each 8 x 8 matrix is 128 bytes in a row, so neither ldmatrix nor a plain access needs padding.
-template <int kPlanes, class Element>
-struct alignas(16) Stored<common::Block<kPlanes, Element>> {
-  using Block = common::Block<kPlanes, Element>;
-  u32 pairs[kPlanes][4 * 32];
+template <int kLimbs, class Element>
+struct alignas(16) Stored<common::Block<kLimbs, Element>> {
+  using Block = common::Block<kLimbs, Element>;
+  u32 pairs[kLimbs][4 * 32];
 
   DEVICE void store(const Block& block) {
 #pragma unroll
-    for (int i = 0; i < 4 * kPlanes; ++i) {
-      pairs[i / 4][i % 4 * 32 + lane()] = block.plane[i / 4].pair[i % 4];
+    for (int i = 0; i < 4 * kLimbs; ++i) {
+      pairs[i / 4][i % 4 * 32 + lane()] = block.limb[i / 4].pair[i % 4];
     }
   }
 
   DEVICE Block load() const {
-    return by_plane([](const u32* plane) {
-      const u32* own = plane + lane();
+    return by_limb([](const u32* limb) {
+      const u32* own = limb + lane();
       return ptx::Operand{own[0], own[32], own[64], own[96]};
     });
   }
 
   DEVICE Block fetch() const {
-    return by_plane([](const u32* plane) { return ptx::load_matrices(plane + 4 * lane()); });
+    return by_limb([](const u32* limb) { return ptx::load_matrices(limb + 4 * lane()); });
   }
 
-  DEVICE Block fetch_turned() const {
-    return by_plane([](const u32* plane) {
-      return common::swap_corners(ptx::load_matrices_transposed(plane + 4 * lane()));
+  DEVICE Block fetch_transposed() const {
+    return by_limb([](const u32* limb) {
+      return common::swap_corners(ptx::load_matrices_transposed(limb + 4 * lane()));
     });
   }
 
  private:
   template <class Load>
-  DEVICE Block by_plane(Load load_plane) const {
+  DEVICE Block by_limb(Load load_limb) const {
     Block block;
 #pragma unroll
-    for (int p = 0; p < kPlanes; ++p) block.plane[p] = load_plane(pairs[p]);
+    for (int p = 0; p < kLimbs; ++p) block.limb[p] = load_limb(pairs[p]);
     return block;
   }
 };
@@ -93,7 +93,7 @@ DEVICE int channel_at(int index) { return index % 8 / 2 * 4 + index % 2 + index 
 // Sixteen dense, aligned rows of kSize channels, of which the first `count` exist.
 template <class Element, int kSize>
 struct Rows {
-  static constexpr bool kWhole = kSize % 4 == 0;
+  static constexpr bool kVectorized = kSize % 4 == 0;
   View<Element, 2> rows;
   int count;
 
@@ -105,7 +105,7 @@ struct Rows {
     for (int r = 0; r < 2; ++r) {
       const int t = fragment_row(2 * r);
       const View<const Element, 1> row = {rows[t].data, {sizeof(Element)}};
-      if (t < count) quads[r] = Quad::template load<kWhole>(row, first_channel(block), kSize);
+      if (t < count) quads[r] = Quad::template load<kVectorized>(row, first_channel(block), kSize);
     }
     return make_block([&](int e) { return quads[common::row_slot(e)][common::column_slot(e)]; });
   }
@@ -116,7 +116,7 @@ struct Rows {
       const int t = fragment_row(2 * r), first = first_channel(block);
       const float* row = x.value + 2 * r;
       if (t < count && first < kSize) {
-        common::store_rounded(common::quads_of<kWhole>(rows[t]), first, kSize,
+        common::store_rounded(common::quads_of<kVectorized>(rows[t]), first, kSize,
                               {row[0], row[1], row[4], row[5]});
       }
     }

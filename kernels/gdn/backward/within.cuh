@@ -1,7 +1,7 @@
-// What passes between the tokens of a span: A and B of call.cuh, and their paths.
+// What passes between the tokens of a segment: A and B of call.cuh, and their paths.
 //
-// A block owns a span of a key head, and a warp one pair of chunks, a reader's and a writer's. The
-// slabs arrive through shared memory. The warps on the diagonal also write dV and dbeta.
+// A block owns a segment of a key head, and a warp one pair of chunks, a reader's and a writer's.
+// The slabs arrive through shared memory. The warps on the diagonal also write dV and dbeta.
 #pragma once
 
 #include "gdn/backward/call.cuh"
@@ -28,17 +28,17 @@ template <class Config>
 class Pair {
   using Block = typename Config::Block;
 
-  const Span<Config>& span;
+  const Segment<Config>& segment;
   const int later, earlier;  // the chunks
   // Until A and B are complete, their tiles hold Q K^T and K K^T, which frees registers.
-  Tile<Config>& a_tile = span.keys().a[pair_of(later, earlier)];
-  Tile<Config>& b_tile = span.keys().b[pair_of(later, earlier)];
+  Tile<Config>& a_tile = segment.keys().a[pair_of(later, earlier)];
+  Tile<Config>& b_tile = segment.keys().b[pair_of(later, earlier)];
   Accumulator a = {}, b = {};
 
  public:
-  DEVICE Pair(const Span<Config>& span, int later, int earlier)
-      : span(span), later(later), earlier(earlier) {
-    const KeySpan<Config>& keys = span.keys();
+  DEVICE Pair(const Segment<Config>& segment, int later, int earlier)
+      : segment(segment), later(later), earlier(earlier) {
+    const KeySegment<Config>& keys = segment.keys();
     Accumulator by_query = {}, by_key = {};
 #pragma unroll 2
     for (int i = 0; i < kKeyBlocks<Config>; ++i) {
@@ -52,10 +52,10 @@ class Pair {
 
   template <class Slabs>
   DEVICE void add(int reader, Slabs& slabs) {
-    ValueSpan<Config>& values = span.values(reader);
-    const int head = span.head(reader);
+    ValueSegment<Config>& values = segment.values(reader);
+    const int head = segment.head(reader);
     const RowValues beta = RowValues::load(values.beta + later * kChunk);
-    const auto dv = span.template rows<Config::kValueSize>(span.call.dv, head, later);
+    const auto dv = segment.template rows<Config::kValueSize>(segment.call.dv, head, later);
     Accumulator by_query = {}, by_key = {};
 #pragma unroll 1
     for (int i = 0; i < kValueBlocks<Config>; ++i) {
@@ -70,8 +70,8 @@ class Pair {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const int t = later * kChunk + fragment_row(2 * r);
-        span.tokens.of(span.call.dbeta, head)
-            .store_if(t < span.tokens.length, t, diagonal(by_key).slot[r]);
+        segment.tokens.of(segment.call.dbeta, head)
+            .store_if(t < segment.tokens.length, t, diagonal(by_key).slot[r]);
       }
     }
 
@@ -85,7 +85,7 @@ class Pair {
       const int t = fragment_row(e), s = fragment_column(e);
       const bool before = earlier < later || s < t;
       const float weight = decay_between(written_at[s], read_at[t]) * written_beta(e);
-      const float own_a = before || s == t ? span.call.scale * weight * by_query.value[e] : 0.f;
+      const float own_a = before || s == t ? segment.call.scale * weight * by_query.value[e] : 0.f;
       const float own_b = before ? -beta(e) * weight * by_key.value[e] : 0.f;
       paths.value[e] = before ? own_a * qk.value[e] + own_b * kk.value[e] : 0.f;
       a.value[e] += own_a;
@@ -108,16 +108,16 @@ class Pair {
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
-  const Span<Config> span(call, blockIdx.x);
-  if (span.tokens.length == 0) return;
-  auto slabs = slabs_of<Stage<Config>>(span, [](Stage<Config>& stage, const Slab<Config>& slab) {
+  const Segment<Config> segment(call, blockIdx.x);
+  if (segment.tokens.length == 0) return;
+  auto slabs = slabs_of<Stage<Config>>(segment, [](Stage<Config>& stage, const Slab<Config>& slab) {
     copy<kThreads>(stage, &slab.tokens);
   });
   const int warp = common::warp();
   int later = 0;
   while (pair_of(later + 1, 0) <= warp) ++later;
-  Pair<Config> pair(span, later, warp - pair_of(later, 0));
-  for (int reader = 0; reader < span.readers(); ++reader) pair.add(reader, slabs);
+  Pair<Config> pair(segment, later, warp - pair_of(later, 0));
+  for (int reader = 0; reader < segment.readers(); ++reader) pair.add(reader, slabs);
   pair.store();
 }
 

@@ -18,9 +18,9 @@ inline Operand load_matrices_transposed(const void* row) {
 }
 
 inline Operand transpose_matrices(const Operand& x) {
-  Operand turned;
-  executor::transpose_matrices(turned.pair, x.pair);
-  return turned;
+  Operand transposed;
+  executor::transpose_matrices(transposed.pair, x.pair);
+  return transposed;
 }
 
 #if DRAGONRT_ARCH >= 90

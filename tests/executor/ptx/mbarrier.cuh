@@ -26,7 +26,7 @@ inline void arrive_expecting(Mbarrier& barrier, int bytes) {
   arrive_expecting_at(-1, barrier, bytes);
 }
 
-inline bool has_ended(Mbarrier& barrier, int parity) {
+inline bool test_wait(Mbarrier& barrier, int parity) {
   return executor::mbarrier_has_ended(&barrier, parity);
 }
 

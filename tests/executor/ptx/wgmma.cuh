@@ -17,10 +17,10 @@ void pin(Block (&)[kBlocks]) {}
 inline void pin(float&) {}
 inline void pin(int&) {}
 
-template <class Element, bool kAdd, bool kLeftTurned = false, bool kRightTurned = false,
+template <class Element, bool kAdd, bool kLeftTransposed = false, bool kRightTransposed = false,
           int kBlocks>
 void wgmma_nt(Sums<SumOf<Element>> (&sum)[kBlocks], u64 left, u64 right) {
-  executor::wgmma({sum, 16 * kBlocks, nullptr, left, right, kLeftTurned, kRightTurned, kAdd,
+  executor::wgmma({sum, 16 * kBlocks, nullptr, left, right, kLeftTransposed, kRightTransposed, kAdd,
                    kOperandType<Element>});
 }
 

@@ -18,7 +18,7 @@ _SHARED_BUDGET = 48 * 1024  # so that two blocks fit every card from 8.0 on
 _LEAST_16_BIT_HEAD = 32
 
 
-def planes(algorithm: str, arch: Arch, element: DType, head_size: int) -> int:
+def limbs(algorithm: str, arch: Arch, element: DType, head_size: int) -> int:
     """How many 16-bit numbers stand for each of a product's operands; 0 for multiply-adds."""
     if algorithm == "chunk_mma" and not arch.features["mma"]:
         raise ValueError(
@@ -40,11 +40,11 @@ class Shape(KernelConfig):
     beta: DType
     key_size: int
     value_size: int
-    planes: int
+    limbs: int
 
     @property
     def block(self) -> str:
-        return ("FloatBlock", f"Block<1, {CUDA_NAMES[self.element]}>", "Block<2>")[self.planes]
+        return ("FloatBlock", f"Block<1, {CUDA_NAMES[self.element]}>", "Block<2>")[self.limbs]
 
     @property
     def key_blocks(self) -> int:
@@ -56,33 +56,33 @@ class Shape(KernelConfig):
 
     @property
     def tile_bytes(self) -> int:
-        return 512 if self.planes == 1 else 1024
+        return 512 if self.limbs == 1 else 1024
 
     @property
-    def record_bytes(self) -> int:
+    def prepared_bytes(self) -> int:
         return 2 * self.tile_bytes + 3 * 4 * _CHUNK
 
     @property
-    def key_span_bytes(self) -> int:
+    def key_segment_bytes(self) -> int:
         return 2 * (_CHUNKS * self.key_blocks + _PAIRS) * self.tile_bytes + 2 * 4 * SPAN
 
     @property
-    def value_span_bytes(self) -> int:
+    def value_segment_bytes(self) -> int:
         slab = (3 * _CHUNKS + 2 * self.key_blocks) * self.tile_bytes
         gates, paths = 8 + 3 * 4, 4 * (2 * self.key_blocks + _CHUNKS + 1)
-        return _CHUNKS * self.record_bytes + self.value_blocks * slab + SPAN * (gates + paths)
+        return _CHUNKS * self.prepared_bytes + self.value_blocks * slab + SPAN * (gates + paths)
 
 
 @dataclass(frozen=True)
 class Prepare(Shape):
     template = "gdn/backward/backward_prepare"
-    derived = "block", "finer_block", "key_span_bytes", "value_span_bytes"
+    derived = "block", "finer_block", "key_segment_bytes", "value_segment_bytes"
     threads = 32 * _CHUNKS
 
     @property
     def finer_block(self) -> str:
         """For the triangular solve, whose errors grow where keys repeat."""
-        return f"Block<{self.planes + 1}>" if self.planes else self.block
+        return f"Block<{self.limbs + 1}>" if self.limbs else self.block
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Staged(Shape):
     @property
     def stages(self) -> int:
         """Multiply-adds take far longer than their copies, and must fit the oldest cards."""
-        return max(2, min(8, _SHARED_BUDGET // self.stage_bytes)) if self.planes else 1
+        return max(2, min(8, _SHARED_BUDGET // self.stage_bytes)) if self.limbs else 1
 
     @property
     def shared_bytes(self) -> int:
@@ -140,7 +140,7 @@ class Scan(ByChannel):
     @property
     def stage_bytes(self) -> int:
         rows = self.warps * _CHUNK * 16 * self.element.itemsize
-        return 2 * self.key_blocks * self.tile_bytes + self.record_bytes + rows
+        return 2 * self.key_blocks * self.tile_bytes + self.prepared_bytes + rows
 
 
 @dataclass(frozen=True)

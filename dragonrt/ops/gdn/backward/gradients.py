@@ -112,7 +112,7 @@ def _plan(
     def script(device: Device) -> Script:
         x = refs({**given, **results, "cu_seqlens": packed})
         for name in (*states, "initial_state_gradient") if swapped else ():
-            x[name] = x[name] and x[name].turned()
+            x[name] = x[name] and x[name].transposed()
         options = Options(q.shape[3] ** -0.5 if scale is None else scale, *flags)
         return write_script(
             device.arch,

@@ -1,4 +1,4 @@
-"""The backward pass on Hopper: two passes of chunk_mma, then kernels/gdn/span_gradients.cuh."""
+"""The backward pass on Hopper: two passes of chunk_mma, then kernels/gdn/segment_gradients.cuh."""
 
 import struct
 from collections.abc import Sequence
@@ -55,12 +55,12 @@ def script(multiprocessors: int, x: Arrays, options: Options) -> Script:
     jobs = x.sequences * heads
 
     def scan(
-        purpose: str, clusters: int, first: Ref | None, last: Ref | None, schedule: Schedule
+        scan_pass: str, clusters: int, first: Ref | None, last: Ref | None, schedule: Schedule
     ) -> None:
         values, out, checkpoints = (
-            (v, error, states) if purpose == "Errors" else (grad_out, x.v_gradient, grad_states)
+            (v, error, states) if scan_pass == "Errors" else (grad_out, x.v_gradient, grad_states)
         )
-        config = ChunkMma(**vars(problem), tiled_output=True, purpose=purpose)
+        config = ChunkMma(**vars(problem), tiled_output=True, scan_pass=scan_pass)
         call = q, k, values, x.g, x.beta, out, view(first, 4), view(last, 4), *x.offsets, *sizes
         structures: list[Sequence[Field]] = [call, schedule.fields(checkpoints)]
         blocks = config.cluster_blocks * clusters

@@ -14,8 +14,8 @@ from dragonrt.runtime.dtypes import INT8
 def script(arch: Arch, x: Arrays, options: Options) -> Script:
     (tokens, key_heads, key_size), (heads, value_size) = x.q.shape[1:], x.v.shape[2:]
     element, sequences = x.q.layout.dtype, x.sequences
-    planes = configs.planes(options.algorithm, arch, element, min(key_size, value_size))
-    shape = element, x.g.layout.dtype, x.beta.layout.dtype, key_size, value_size, planes
+    limbs = configs.limbs(options.algorithm, arch, element, min(key_size, value_size))
+    shape = element, x.g.layout.dtype, x.beta.layout.dtype, key_size, value_size, limbs
     places = Places.of(x.q.layout, sequences if x.cu_seqlens else None, SPAN)
     prepare, scan, across = configs.Prepare(*shape), configs.Scan(*shape), configs.Across(*shape)
 
@@ -26,8 +26,8 @@ def script(arch: Arch, x: Arrays, options: Options) -> Script:
         x.g, x.beta,
         x.q_gradient, x.k_gradient, x.v_gradient, x.g_gradient, x.beta_gradient,
         *(view(state, 4) for state in (x.initial_state, x.grad_state, x.initial_state_gradient)),
-        Pointer(steps.scratch(INT8, places.total, key_heads, prepare.key_span_bytes)),
-        Pointer(steps.scratch(INT8, places.total, heads, prepare.value_span_bytes)),
+        Pointer(steps.scratch(INT8, places.total, key_heads, prepare.key_segment_bytes)),
+        Pointer(steps.scratch(INT8, places.total, heads, prepare.value_segment_bytes)),
         *x.offsets,
         *places, tokens, key_heads, heads,
         options.cyclic, options.normalize, struct.pack("=f", options.scale),

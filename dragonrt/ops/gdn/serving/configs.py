@@ -17,8 +17,8 @@ class Step(Problem):
     raw_floats: ClassVar[int] = 2048  # of outputs that can wait in shared memory for their norm
     state: DType
     keys_dense: bool
-    whole_pool: bool  # its dense axis holds aligned quads
-    whole_keys: bool  # the same for q and k
+    vectorized_pool: bool  # its dense axis holds aligned quads
+    vectorized_keys: bool  # the same for q and k
     logits: bool
     gated: bool
     silu: bool
@@ -26,7 +26,7 @@ class Step(Problem):
     @property
     def _lean(self) -> bool:
         """Whether its keys and its addresses take few registers."""
-        return self.key_size <= 128 and self.whole_pool and self.whole_keys
+        return self.key_size <= 128 and self.vectorized_pool and self.vectorized_keys
 
     @property
     def column_quads(self) -> int:
@@ -67,7 +67,7 @@ class Conv(OverlappingConfig):
     history: DType
     taps: int
     head_size: int
-    whole: bool  # x and the output hold aligned quads
+    vectorized: bool  # x and the output hold aligned quads
     dense_history: bool  # and so does each slot of the history, taken as one row
 
     @property

@@ -141,16 +141,16 @@ def _script(layouts: Mapping[str, Layout], options: _Options) -> Script:
     x, script = refs(layouts), Script()
     q, k, v, g, beta = (layouts[name] for name in ("q", "k", "v", "g", "beta"))
     (batch, tokens, key_heads, key_size), (heads, value_size) = q.shape, v.shape[2:]
-    state = x["state"].turned() if options.state_layout == "vk" else x["state"]
+    state = x["state"].transposed() if options.state_layout == "vk" else x["state"]
     by_key, by_value = map(abs, state.layout.strides[2:])
     keys_dense, gated = key_size > 1 and by_key < by_value, "z" in layouts
-    lines = (state.turned() if keys_dense else state).layout
+    lines = (state.transposed() if keys_dense else state).layout
     config = Step(
         *(q.dtype, g.dtype, beta.dtype, q.dtype, key_size, value_size, options.normalize_qk),
         state=state.layout.dtype,
         keys_dense=keys_dense,
-        whole_pool=lines.holds_quads,
-        whole_keys=q.holds_quads and k.holds_quads,
+        vectorized_pool=lines.holds_quads,
+        vectorized_keys=q.holds_quads and k.holds_quads,
         logits="a_log" in layouts,
         gated=gated,
         silu=gated and options.gate == "silu",

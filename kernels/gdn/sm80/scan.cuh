@@ -1,0 +1,242 @@
+// Carries the state from chunk to chunk, given the records of prepared.cuh.
+//
+// A block owns a slab of one head's value columns, and a warp 16 of them. It holds S transposed, so
+// that each result of the serial chain is the next product's left operand:
+//
+//     S^T K^T  ->  Delta^T = (V^T - S^T K^T e^c) M^T  ->  S^T += Delta^T e^(c_last - c) K
+//
+// The same registers serve as right operands in O = e^c Q S + P Delta, which so comes out in rows.
+// The order of the columns is free, and is chosen so that a lane has four neighbours of V and O.
+//
+// All threads copy, kStages - 1 chunks ahead. One block barrier a chunk says both that its stage
+// has arrived and that the stage before it is free.
+#pragma once
+
+#include "gdn/sm80/prepared.cuh"
+#include "ptx/async_copy.cuh"
+
+namespace gdn::sm80::scan {
+
+template <class Config>
+constexpr int kThreads = 32 * Config::kWarps;
+template <class Config>
+constexpr int kKeyBlocks = ceil_div(Config::kKeySize, 16);
+
+template <class Config>
+using Job = gdn::Job<Config, 16 * Config::kWarps>;
+
+// Rows are padded, so that those which are read together lie in different banks.
+template <class Config>
+struct Stage {
+  static constexpr int kKeyPieces = 2 * kKeyBlocks<Config>, kValuePieces = 2 * Config::kWarps;
+  Piece k[kChunk][kKeyPieces + 1], q[kChunk][kKeyPieces + 1];
+  Piece v[kChunk][kValuePieces | 2];
+  PreparedChunk record;
+};
+
+template <class Config>
+struct Shared {
+  Stage<Config> stages[Config::kStages];
+};
+
+// Starts the copies of chunk after chunk. Tokens and channels past the end become zeros.
+template <class Config>
+class Copier {
+  using Element = const typename Config::Element;
+
+  const Job<Config>& job;
+  Element *k, *q, *v;
+  const Piece* record;
+  int tokens = job.length;  // that are left
+
+ public:
+  DEVICE Copier(const Job<Config>& job, const PreparedChunks& records)
+      : job(job), k(own(job.k())), q(own(job.q())), v(own(job.v()) + job.first_column) {
+    const i64 place = records.chunk_index.first_of(job.call, job.sequence);
+    record = (const Piece*)(records.data + place * job.call.value_heads + job.head) + threadIdx.x;
+  }
+
+  DEVICE void start(Stage<Config>& stage) {
+    constexpr int kKeyPieces = Stage<Config>::kKeyPieces,
+                  kPieces = sizeof(PreparedChunk) / sizeof(Piece);
+    copy_rows<kKeyPieces>(stage.k, k, job.call.k.stride[1], Config::kKeySize);
+    copy_rows<kKeyPieces>(stage.q, q, job.call.q.stride[1], Config::kKeySize);
+    copy_rows<Stage<Config>::kValuePieces>(stage.v, v, job.call.v.stride[1],
+                                           Config::kValueSize - job.first_column);
+#pragma unroll
+    for (int first = 0; first < kPieces; first += kThreads<Config>) {
+      const int p = first + threadIdx.x;
+      if (p < kPieces) ptx::start_copy((Piece*)&stage.record + p, record + first, tokens > 0);
+    }
+    ptx::commit_copies();
+    ptx::walk(record, i64(sizeof(PreparedChunk)) * job.call.value_heads);
+    tokens -= kChunk;
+  }
+
+ private:
+  // Eight lanes copy 128 bytes of a row.
+  DEVICE static Element* own(View<Element, 2> rows) {
+    return rows[threadIdx.x / 8].data + threadIdx.x % 8 * 8;
+  }
+
+  template <int kPieces, class Rows>
+  DEVICE void copy_rows(Rows& target, Element*& place, i64 stride, int size) const {
+    constexpr int kRowsAtOnce = kThreads<Config> / 8;
+#pragma unroll
+    for (int top = 0; top < kChunk; top += kRowsAtOnce) {
+#pragma unroll
+      for (int left = 0; left < kPieces; left += 8) {
+        const int t = top + threadIdx.x / 8, p = left + threadIdx.x % 8;
+        if (t < kChunk && p < kPieces) {
+          ptx::start_copy(&target[t][p], place + 8 * left, t < tokens && 8 * p < size);
+        }
+      }
+      ptx::walk(place, min(+kRowsAtOnce, kChunk - top) * stride);
+    }
+  }
+};
+
+template <class Config>
+class Scan {
+  using Element = typename Config::Element;
+  static constexpr int kBlocks = kKeyBlocks<Config>;
+
+  const Job<Config>& job;
+  const int warp = common::warp();
+  Accumulator state[kBlocks] = {};
+  View<typename Config::Output, 1> out = job.out()[lane() / 4];  // the lane's next row
+
+ public:
+  DEVICE explicit Scan(const Job<Config>& job) : job(job) {
+    each_element(job.call.state_in, [](float stored, float& held) { held = stored; });
+  }
+
+  DEVICE void step(int chunk, const Stage<Config>& stage) {
+    const PreparedChunk& record = stage.record;
+    Accumulator recalled[2] = {}, output[2] = {};
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      const Operand rounded = round_block<Element>(state[i]);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const Operand keys = ptx::load_matrices(row_of(stage.k, j, i));
+        const Operand queries = ptx::load_matrices(row_of(stage.q, j, i));
+        recalled[j] = ptx::mma<Element>(rounded, swap_corners(keys), recalled[j]);
+        output[j] = ptx::mma<Element>(queries, swap_corners(rounded), output[j]);
+      }
+      state[i] = make_block([&](int e) { return state[i].value[e] * record.whole_chunk; });
+    }
+
+    Accumulator delta[2] = {};
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const Operand values = transposed_values(stage, j);
+      const common::ColumnValues factor = record.key_from_start.for_block(j);
+      // Subtracted before rounding: v and what the state recalls may nearly cancel.
+      const Operand surprise = round_block<Element>(make_block([&](int e) {
+        return common::widen_element<Element>(values, e) - factor(e) * recalled[j].value[e];
+      }));
+#pragma unroll
+      for (int i = j; i < 2; ++i) {
+        delta[i] = ptx::mma<Element>(surprise, swap_corners(record.m.load(i, j)), delta[i]);
+      }
+      output[j] = make_block([&](int e) {
+        return output[j].value[e] * record.query_from_start[16 * j + common::fragment_row(e)];
+      });
+    }
+
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const Operand written =
+          round_block<Element>(scale_columns(delta[j], record.key_to_end.for_block(j)));
+      const Operand right = swap_corners(round_block<Element>(delta[j]));
+#pragma unroll
+      for (int i = j; i < 2; ++i) {
+        output[i] = ptx::mma<Element>(record.p.load(i, j), right, output[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        const Operand keys = ptx::load_matrices_transposed(row_of(stage.k, j, i));
+        state[i] = ptx::mma<Element>(written, keys, state[i]);
+      }
+    }
+    emit(chunk, output);
+  }
+
+  DEVICE void store_state() {
+    each_element(job.call.state_out, [](float& stored, float held) { stored = held; });
+  }
+
+ private:
+  // What this lane names to ldmatrix for the block at token 16 j and channel 16 i.
+  template <class Rows>
+  DEVICE static const Piece* row_of(const Rows& rows, int j, int i) {
+    return &rows[16 * j + lane() % 16][2 * i + lane() / 16];
+  }
+
+  DEVICE Operand transposed_values(const Stage<Config>& stage, int j) const {
+    const auto quad = [&](int t) {
+      return ((const common::Vector<u32, 2>*)stage.v[16 * j + t])[4 * warp + lane() % 4];
+    };
+    const auto upper = quad(lane() / 4), lower = quad(lane() / 4 + 8);
+    return ptx::transpose_matrices({upper.at[0], upper.at[1], lower.at[0], lower.at[1]});
+  }
+
+  DEVICE void emit(int chunk, const Accumulator (&output)[2]) {
+    const int first = job.first_column + 16 * warp + lane() % 4 * 4;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int t = chunk * kChunk + 8 * i + lane() / 4;
+      const float *x = output[i / 2].value + i % 2 * 2, scale = job.call.scale;
+      const common::Quad quad = {x[0] * scale, x[1] * scale, x[4] * scale, x[5] * scale};
+      if (t < job.length && job.has_column(first)) {
+        common::store_rounded(common::quads_of<Config::kVectorizedOutput>(out), first,
+                              Config::kValueSize, quad);
+      }
+      ptx::walk(out.data, 8 * job.call.out.stride[1]);
+    }
+  }
+
+  // A block's row r stands for the column that `emit` and `transposed_values` give to column r.
+  template <class States, class Visit>
+  DEVICE void each_element(const States& states, Visit visit) {
+    if (!states.data) return;
+    const int column = job.first_column + 16 * warp + lane() / 8 * 4 + lane() / 4 % 2;
+    auto row = states[job.sequence][job.head][common::fragment_column(0)];
+    row.data = &row[column];
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks; ++i) {
+      const int j = i / 4, e = i % 2 + i % 4 / 2 * 4;
+      const bool inside =
+          16 * j + 15 < Config::kKeySize || 16 * j + common::fragment_column(e) < Config::kKeySize;
+#pragma unroll
+      for (int r = 0; r < 4; r += 2) {
+        if (inside && job.has_column(column + r)) visit(row[r], state[j].value[e + r]);
+      }
+      ptx::walk(row.data, (i % 2 ? 7 : 1) * states.stride[2]);
+    }
+  }
+};
+
+template <class Config>
+DEVICE void run(const Call<Config>& call, const PreparedChunks& records) {
+  constexpr int kAhead = Config::kStages - 1;
+  auto& stages = ptx::shared_memory<Shared<Config>>().stages;
+  const Job<Config> job(call);
+  Scan<Config> scan(job);
+  Copier<Config> copier(job, records);
+#pragma unroll 1
+  for (int chunk = 0; chunk < kAhead; ++chunk) copier.start(stages[chunk]);
+  for (int chunk = 0, now = 0, free = kAhead; chunk * kChunk < job.length; ++chunk) {
+    ptx::wait_copies<kAhead - 1>();
+    __syncthreads();
+    copier.start(stages[free]);
+    scan.step(chunk, stages[now]);
+    free = now;
+    now = now == kAhead ? 0 : now + 1;
+  }
+  ptx::wait_copies<0>();
+  scan.store_state();
+}
+
+}  // namespace gdn::sm80::scan

@@ -1,0 +1,169 @@
+// Moves a block's half of a state between device memory and the scan's registers.
+//
+// A lane's own elements lie in runs of only 32 bytes. So the state passes through a stage's K and
+// Q, as 128 lines of 64 numbers that follow whichever of its axes is dense.
+#pragma once
+
+#include "common/view.cuh"
+#include "gdn/sm90/shared.cuh"
+#include "ptx/barrier.cuh"
+
+namespace gdn::sm90 {
+
+using common::Quad;
+
+// Row v and column k of the blocks is element [k, v] of the state.
+using TransposedState = Accumulator[kHeadSize / 16];
+
+template <class Float>
+class StateMover {
+  static constexpr int kColumns = kHeadSize / kBlocks, kLineQuads = kColumns / 4;
+  static constexpr int kLinesAtOnce = kWarpgroup / kLineQuads, kQuads = kHeadSize / kLinesAtOnce;
+
+  float* const buffer;
+  const int warp, line, place;  // of the thread's first quad
+  const bool along_keys;
+  View<Float, 2> quads;
+
+ public:
+  struct Fetched {
+    Quad at[kQuads];
+  };
+
+  // `state` is [key, value]. Every thread of the warpgroup makes the same calls.
+  DEVICE StateMover(View<Float, 2> state, int first_column, Stage& stage, int warp)
+      : buffer((float*)&stage.k),
+        warp(warp),
+        line((32 * warp + lane()) / kLineQuads),
+        place(lane() % kLineQuads * 4),
+        along_keys(state.stride[0] == sizeof(float)) {
+    const i64 by_key = state.stride[0], by_value = state.stride[1];
+    quads =
+        along_keys
+            ? View<Float, 2>{&state[line % 2 * kColumns + place][first_column + line / 2],
+                             {kLinesAtOnce / 2 * by_value, by_key}}
+            : View<Float, 2>{&state[line][first_column + place], {kLinesAtOnce * by_key, by_value}};
+  }
+
+  // Loading has two halves, so that the previous state can be stored in between.
+  DEVICE void fetch(Fetched& fetched) const {
+    each_quad([&](int i, const Float* stored) { fetched.at[i] = *(const Quad*)stored; },
+              [&](int i, int n, float stored) { fetched.at[i].at[n] = stored; });
+  }
+
+  DEVICE void take(const Fetched& fetched, TransposedState& state) const {
+    sync_warps();
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) own_quad(i) = fetched.at[i];
+    sync_warps();
+    each_element(state, [](float& x, float held) { x = held; });
+  }
+
+  DEVICE void store(TransposedState& state) const {
+    sync_warps();
+    each_element(state, [](float x, float& held) { held = x; });
+    sync_warps();
+    each_quad([&](int i, Float* stored) { *(Quad*)stored = own_quad(i); },
+              [&](int i, int n, float& stored) { stored = own_quad(i).at[n]; });
+  }
+
+ private:
+  DEVICE static void sync_warps() { ptx::sync_threads<3, kWarpgroup>(); }
+
+  // Swizzled, so that the four lanes of a row, or half a warp's four rows, have different banks.
+  DEVICE float& at(u32 line, u32 place) const {
+    return buffer[kColumns * line + (place ^ line / 2 % 4 * 8)];
+  }
+
+  DEVICE Quad& own_quad(int i) const {
+    return reinterpret_cast<Quad*>(&at(line, place))[kWarpgroup * i];
+  }
+
+  template <class VisitQuad, class VisitElement>
+  DEVICE void each_quad(VisitQuad visit_quad, VisitElement visit_element) const {
+    const i64 by_quad = quads.stride[0], by_element = quads.stride[1];
+    Float* stored = quads.data;
+    if (quads[0].allows_quads() && by_quad % sizeof(Quad) == 0) {
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i, ptx::walk(stored, by_quad)) visit_quad(i, stored);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4 * kQuads; ++i) {
+        visit_element(i / 4, i % 4, *stored);
+        ptx::walk(stored, i % 4 < 3 ? by_element : by_quad - 3 * by_element);
+      }
+    }
+  }
+
+  template <class Visit>
+  DEVICE void each_element(TransposedState& state, Visit visit) const {
+    const auto each = [&](auto held) {
+#pragma unroll
+      for (int i = 0; i < 64; ++i) {
+        const int j = i / 8, e = i % 8;
+        visit(state[j].value[e], held(j, e));
+      }
+    };
+    // Written as a lane's first elements plus constants, or each would work out its own address.
+    const u32 key = common::fragment_column(0), value = 16 * warp + common::fragment_row(0);
+    if (along_keys) {
+      each([&](int j, int e) -> float& {
+        const int eights = 2 * j + e / 4;
+        const int offset = eights / 4 * 32 + e % 2 + e / 2 % 2 * 8 * kHeadSize;
+        return (&at(2 * value, key + eights % 4 * 8))[offset];
+      });
+    } else {
+      each([&](int j, int e) -> float& {
+        return (&at(key, value + e / 2 % 2 * 8))[kColumns * (16 * j + e / 4 * 8 + e % 2)];
+      });
+    }
+  }
+};
+
+// Passes the scan from one job's state to the next one's, between two items.
+template <class Config>
+struct Handover {
+  Shared<Config>& shared;
+  const int warp;
+  TransposedState state = {};
+  View<float, 2> unsaved = {};  // where `state` belongs, if anywhere
+
+  DEVICE void begin(const Job<Config>& job, u32 item) {
+    if (job.call.state_in.data) {
+      // At a launch's start, these loads would delay the keys, which have further to go.
+      if (item == 0 && job.chunks > 0) shared.keys_loaded.wait(item);
+      const auto incoming = mover(job.call.state_in[job.slot][job.head], item);
+      typename StateMover<const float>::Fetched fetched;
+      incoming.fetch(fetched);
+      save(item);
+      incoming.take(fetched, state);
+      return;
+    }
+    save(item);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      state[j] = make_block([&](int e) {
+        const int value = job.first_column + 16 * warp + fragment_row(e);
+        return float(job.is_linear_part() && 16 * j + fragment_column(e) == value);
+      });
+    }
+  }
+
+  DEVICE void end(const Job<Config>& job) {
+    constexpr bool kEveryPiece = Config::kPass == Pass::kTransitions;
+    unsaved = job.call.state_out[kEveryPiece ? job.slot : job.sequence][job.head];
+    if (!job.call.state_out.data || !(kEveryPiece || job.is_last_piece)) unsaved.data = nullptr;
+  }
+
+  DEVICE void save(u32 item) {
+    if (unsaved.data) mover(unsaved, item).store(state);
+  }
+
+ private:
+  template <class Float>
+  DEVICE StateMover<Float> mover(View<Float, 2> stored, u32 item) {
+    return {stored, Cluster<Config>::rank() * kHeadSize / kBlocks, shared.stage(item - 1), warp};
+  }
+};
+
+}  // namespace gdn::sm90

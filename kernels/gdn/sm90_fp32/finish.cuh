@@ -1,0 +1,130 @@
+// The warps of scan.cuh that take O to device memory, as it is or as the y of norm_gate.cuh.
+//
+// They take the chunks in turn, so each has the time of four chunks to wait for its z. A lane has
+// four neighbouring columns of the 16 tokens 2 i + lane / 16.
+#pragma once
+
+#include "gdn/norm_gate.cuh"
+#include "gdn/sm90_fp32/shared.cuh"
+#include "ptx/bulk_copy.cuh"
+
+namespace gdn::sm90_fp32::scan {
+
+// What the packed layer adds to a Call, whose output is then y.
+template <class Config>
+struct Layer {
+  View<const float, 3> z;  // [token, head, channel]
+  View<const typename Config::Gamma, 1> gamma;
+  View<Half, 3> y16;
+  float eps;
+};
+
+template <class Config>
+class Finisher {
+  static constexpr int kRows = kChunk / 2;
+
+  const Job<Config>& job;
+  const Layer<Config>& layer;
+  Shared<Config>& shared;
+  const int column = job.first_column + lane() % 16 * 4;
+  Quad gamma;
+
+ public:
+  DEVICE Finisher(const Job<Config>& job, const Layer<Config>& layer, Shared<Config>& shared)
+      : job(job), layer(layer), shared(shared) {
+    if constexpr (Config::kLayer) gamma = load_quad(layer.gamma, column, kSize);
+  }
+
+  DEVICE void step(int chunk) {
+    Quad rows[kRows];
+    if constexpr (Config::kLayer) {
+      norm_and_gate(rows, chunk);
+      store(layer.y16.head(job.head), chunk, rows);
+    } else {
+      shared.output_ready.wait(chunk);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) rows[i] = output(chunk, i);
+    }
+    store(job.out(), chunk, rows);
+    ptx::arrive(shared.output_free[chunk]);
+  }
+
+ private:
+  DEVICE void norm_and_gate(Quad (&y)[kRows], int chunk) {
+    each_row(layer.z.head(job.head), chunk, [&](int i, bool real, auto row) {
+      y[i] = {};
+      if (real) y[i] = load_quad(row, column, kSize);
+    });
+#pragma unroll
+    for (int n = 0; n < 4 * kRows; ++n) {
+      float& x = y[n / 4].at[n % 4];
+      x = gamma.at[n % 4] * norm_gate::gate<Config::kSilu>(x);
+    }
+
+    shared.output_ready.wait(chunk);
+    float squares[kRows] = {};
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const Quad o = output(chunk, i);
+#pragma unroll
+      for (int c = 0; c < 4; ++c) {
+        squares[i] = fmaf(o.at[c], o.at[c], squares[i]);
+        y[i].at[c] *= o.at[c];
+      }
+    }
+    const float sum = sum_over_blocks(common::sum_lanes_scattered<16>(squares), chunk);
+    const float inverse_rms = rsqrtf(sum * (1.f / kSize) + layer.eps);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const float factor = __shfl_sync(common::kAllLanes, inverse_rms, lane() / 16 * 16 + i);
+#pragma unroll
+      for (float& x : y[i].at) x *= factor;
+    }
+  }
+
+  DEVICE float sum_over_blocks(float own, u32 chunk) {
+    auto& other = shared.other_squares[chunk % Shared<Config>::kSquareSlots];
+    ptx::send_to(rank() ^ 1, other[lane()], own, shared.squares_sent[chunk]);
+    if (lane() == 0) ptx::arrive_expecting(shared.squares_sent[chunk], sizeof(other));
+    __syncwarp();
+    shared.squares_sent.wait(chunk);
+    return own + other[lane()];
+  }
+
+  DEVICE Quad output(int chunk, int i) const {
+    Quad o = shared.output(chunk).rows[2 * i + lane() / 16][lane() % 16];
+#pragma unroll
+    for (float& x : o.at) x *= job.call.scale;
+    return o;
+  }
+
+  template <class Element>
+  DEVICE void store(View<Element, 2> array, int chunk, const Quad (&rows)[kRows]) const {
+    each_row(array, chunk, [&](int i, bool real, auto row) {
+      if (real) store_rounded(row, column, kSize, rows[i]);
+    });
+  }
+
+  // visit(i, whether the sequence has that token, its row)
+  template <class Element, class Visit>
+  DEVICE void each_row(View<Element, 2> array, int chunk, Visit visit) const {
+    const int first = chunk * kChunk + lane() / 16;
+    View<Element, 1> row = array[first];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      visit(i, 2 * i < job.length - first, common::quads_of<Config::kVectorized>(row));
+      ptx::walk(row.data, 2 * array.stride[0]);
+    }
+  }
+};
+
+template <class Config>
+DEVICE void finish(const Job<Config>& job, const Layer<Config>& layer, Shared<Config>& shared,
+                   int warp) {
+  Finisher<Config> finisher(job, layer, shared);
+  for (int chunk = warp; chunk * kChunk < job.length; chunk += kFinishingWarps) {
+    finisher.step(chunk);
+  }
+}
+
+}  // namespace gdn::sm90_fp32::scan
