@@ -1,5 +1,7 @@
-// Adds up the parts of a split product, in order, and applies its epilogue. Integer parts are added
-// in 64 bits, so a sum of any length is exact. A thread owns one quad of the result.
+// Finishes a split product (product.cuh): c = epilogue(sum over splits of parts[split]).
+//
+// A thread owns one quad of c and adds the parts in order. Integer parts are added in 64 bits, so a
+// sum of any length is exact; others are added in float32.
 #pragma once
 
 #include "common/view.cuh"
@@ -12,8 +14,9 @@ constexpr int kThreads = 256;
 
 template <class Config>
 struct Call {
+  // The rows of `parts` are dense, aligned and padded to a multiple of four.
   common::View<const typename Config::Sum, 5> parts;  // [split, outer, inner, row, column]
-  common::View<typename Config::Output, 4> c;         // the rows of `parts` are whole quads
+  common::View<typename Config::Output, 4> c;
   int splits, outers, inners, rows, columns;
   typename Config::Epilogue epilogue;
 };

@@ -14,7 +14,7 @@ struct Keep {
   }
 };
 
-// For a square c of which the part above the diagonal will not be read.
+// Stores a square c whose part above the diagonal will not be read, so tiles there are skipped.
 struct KeepLower {
   DEVICE auto start(int) const {
     return [](auto row, int first, int size, const common::Quad& sums) {

@@ -1,16 +1,19 @@
-// The lower triangle of a a^T for up to 512 rows of bfloat16, on wgmma and TMA (9.0). The call is
-// that of product.cuh, with b = a; c is bfloat16, and its rows hold whole, aligned pairs.
+// The lower triangle of a a^T for up to 512 rows of bfloat16, on wgmma and TMA (9.0). The
+// parameters are those of product.cuh, with b = a. Sums are float32, and are rounded once to c,
+// which is bfloat16. Its rows must consist of complete, aligned pairs.
 //
-// Rectangular tiles would compute 48 of the 64 squares of 64 x 64, and unevenly. But the result is
-// symmetric, so with the eight bands of 64 rows in a circle, it is enough to multiply each band by
-// itself and the three before it, and one of each opposite pair by the other: 36 squares. A block
-// takes two bands, nine squares, and stores a square that lies above the diagonal as its transpose.
+// Rectangular tiles would compute 48 of the 64 squares of 64 x 64, and share them unevenly among
+// the blocks. The result is symmetric, so 36 are enough: with the eight bands of 64 rows in a
+// circle, multiply each band by itself and the three before it, and one band of each opposite pair
+// by the other. A block owns two bands at a time, `first` and the next, which makes nine squares.
+// It stores a square that lies above the diagonal as its transpose.
 //
-//     a stage's slot     0   1   2   3   4   5      holds band (first - 4 + slot) mod 8
-//     warpgroup 0        o   x   x   x   x          slot 4 times these; o: in the last two blocks
-//     warpgroup 1            o   x   x   x   x      slot 5 times these; o: in the first two
+//     slot of a stage    0   1   2   3   4   5      holds band (first - 4 + slot) mod 8
+//     warpgroup 0        o   x   x   x   x          multiplies slot 4 by these
+//     warpgroup 1            o   x   x   x   x      multiplies slot 5 by these
 //
-// Roles and barriers are those of tiled_wgmma.cuh.
+// The opposite band, o, falls to warpgroup 1 in a matrix's first two blocks, and to warpgroup 0 in
+// its last two. The roles and barriers are those of tiled_wgmma.cuh.
 #pragma once
 
 #include "common/ring.cuh"
@@ -22,12 +25,12 @@
 namespace matmul::gram {
 
 constexpr int kBand = 64, kRows = 8 * kBand, kSlots = 6;
-constexpr int kMultiplyingWarps = 8, kThreads = 32 * kMultiplyingWarps + 128;
+constexpr int kConsumerWarps = 8, kThreads = 32 * kConsumerWarps + 128;
 
 template <class Config>
 struct Shared {
   common::Tile stages[Config::kStages][kSlots];
-  common::BarrierRing<Config::kStages> loaded, free;
+  common::BarrierRing<Config::kStages> full, empty;
 };
 
 template <class Config>
@@ -39,26 +42,27 @@ struct Bands : Tile<Config, 64> {
 };
 
 template <class Config>
-DEVICE void load(const Call<Config>& call, Shared<Config>& shared, const ptx::TensorMap& a) {
+DEVICE void produce(const Call<Config>& call, Shared<Config>& shared, const ptx::TensorMap& a) {
   u32 count = 0;
   start_loading(a, a);
   for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
     const Bands<Config> bands(call, index);
-    const int unused = bands.group_with_opposite();
+    // Slot 0 is needed only if warpgroup 0 takes the opposite band.
+    const int first_slot = bands.group_with_opposite();
     for (int step = 0; step < bands.steps; ++step, ++count) {
       ptx::Corner corner = corner_of<false>(call.a, bands, 0, step);
-      shared.free.wait_for_predecessor(count);
-      ptx::arrive_expecting(shared.loaded[count], (kSlots - unused) * sizeof(common::Tile));
-      for (int slot = unused; slot < kSlots; ++slot) {
+      shared.empty.wait_for_predecessor(count);
+      ptx::arrive_expecting(shared.full[count], (kSlots - first_slot) * sizeof(common::Tile));
+      for (int slot = first_slot; slot < kSlots; ++slot) {
         corner.at[1] = bands.first_row(slot);
-        ptx::load_box(&shared.stages[count % Config::kStages][slot], a, corner,
-                      shared.loaded[count]);
+        ptx::load_box(&shared.stages[count % Config::kStages][slot], a, corner, shared.full[count]);
       }
     }
   }
 }
 
-// The warp's 16 rows from `top` of the squares from `slot` on.
+// Stores the warp's 16 rows, from row `top` on, of the squares whose columns are the bands in
+// `slot` and the slots after it.
 template <class Config, int kBlocks>
 DEVICE void store(const Bands<Config>& bands, const ptx::Accumulator (&sums)[kBlocks], int top,
                   int slot) {
@@ -80,14 +84,14 @@ DEVICE void store(const Bands<Config>& bands, const ptx::Accumulator (&sums)[kBl
 }
 
 template <bool kOpposite, class Config>
-DEVICE void multiply(const Bands<Config>& bands, Shared<Config>& shared, int warp, u32& count) {
+DEVICE void consume(const Bands<Config>& bands, Shared<Config>& shared, int warp, u32& count) {
   const int group = warp / 4;
   ptx::Accumulator near[16] = {}, opposite[4] = {};
   ptx::pin(near);
   if constexpr (kOpposite) ptx::pin(opposite);
   for (int step = 0; step < bands.steps; ++step, ++count) {
     const u64 slots = shared.stages[count % Config::kStages][group].descriptor();
-    shared.loaded.wait(count);
+    shared.full.wait(count);
     ptx::wgmma_fence();
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -97,12 +101,12 @@ DEVICE void multiply(const Bands<Config>& bands, Shared<Config>& shared, int war
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>();
-    ptx::arrive(shared.free[count - 1], step > 0 && lane() == 0);
+    ptx::arrive(shared.empty[count - 1], step > 0 && lane() == 0);
   }
   ptx::wgmma_wait<0>();
   ptx::pin(near);
   if constexpr (kOpposite) ptx::pin(opposite);
-  ptx::arrive(shared.free[count - 1], bands.steps > 0 && lane() == 0);
+  ptx::arrive(shared.empty[count - 1], bands.steps > 0 && lane() == 0);
   store(bands, near, bands.row + 16 * warp, group + 1);
   if constexpr (kOpposite) store(bands, opposite, bands.row + 16 * warp, group);
 }
@@ -113,14 +117,14 @@ DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a) {
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const int warp = common::warp();
   if (threadIdx.x < Config::kStages) {
-    ptx::mbarrier_init(shared.loaded[threadIdx.x], 1);
-    ptx::mbarrier_init(shared.free[threadIdx.x], kMultiplyingWarps);
+    ptx::mbarrier_init(shared.full[threadIdx.x], 1);
+    ptx::mbarrier_init(shared.empty[threadIdx.x], kConsumerWarps);
     ptx::fence_async_proxy();
   }
   __syncthreads();
-  if (warp >= kMultiplyingWarps) {
+  if (warp >= kConsumerWarps) {
     ptx::shrink_registers<56>();
-    if (threadIdx.x == 32 * kMultiplyingWarps) load(call, shared, a);
+    if (threadIdx.x == 32 * kConsumerWarps) produce(call, shared, a);
     return;
   }
   ptx::grow_registers<224>();
@@ -129,9 +133,9 @@ DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a) {
   for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
     const Bands<Config> bands(call, index);
     if (warp / 4 == bands.group_with_opposite()) {
-      multiply<true>(bands, shared, warp, count);
+      consume<true>(bands, shared, warp, count);
     } else {
-      multiply<false>(bands, shared, warp, count);
+      consume<false>(bands, shared, warp, count);
     }
   }
 }

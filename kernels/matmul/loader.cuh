@@ -1,4 +1,4 @@
-// Brings a step of one operand from device memory into registers, for any strides.
+// Loads operands of any strides from device memory into registers, one step of the sum at a time.
 #pragma once
 
 #include "common/packed.cuh"
@@ -7,46 +7,47 @@ namespace matmul {
 
 // How an operand lies in memory; neighbouring threads follow the shorter stride.
 enum Access {
-  kVectors,     // terms are dense and aligned: one load a piece
-  kAlongTerms,  // element by element
-  kAlongRows,
+  kVectors,     // terms are dense and aligned: one load for each vector
+  kAlongTerms,  // element by element, with neighbouring threads along the terms
+  kAlongRows,   // element by element, with neighbouring threads along the rows
 };
 
-// kRows rows of kPieces pieces of kPieceTerms terms, spread over kThreads threads.
-template <class Element, Access kAccess, int kRows, int kPieces, int kPieceTerms, int kThreads>
+// kThreads threads together hold kRows rows, each of kRowVectors vectors of kVectorTerms terms.
+template <class Element, Access kAccess, int kRows, int kRowVectors, int kVectorTerms, int kThreads>
 struct Loader {
-  using Piece = common::Packed<Element, kPieceTerms>;
-  static constexpr int kEach = kRows * kPieces / kThreads;
-  Piece held[kEach];
+  using Vector = common::Packed<Element, kVectorTerms>;
+  static constexpr int kPerThread = kRows * kRowVectors / kThreads;
+  Vector held[kPerThread];
 
-  // Terms past the end are zeros. Rows past the end repeat the last, and their sums are dropped.
+  // Terms past the end read as zero. Rows past the end repeat the last row; their sums are dropped.
   DEVICE void fetch(common::View<const Element, 2> matrix, int rows, int first_term, int terms) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      held[i] = Piece::template load<kAccess == kVectors>(
-          matrix[min(row(i), rows - 1)], first_term + piece(i) * kPieceTerms, terms);
+    for (int i = 0; i < kPerThread; ++i) {
+      held[i] = Vector::template load<kAccess == kVectors>(
+          matrix[min(row(i), rows - 1)], first_term + vector(i) * kVectorTerms, terms);
     }
   }
 
-  // Calls put(row, piece's number, piece).
+  // Calls put(row, vector's index in the row, vector) for each vector that the thread holds.
   template <class Put>
   DEVICE void deliver(Put put) const {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) put(row(i), piece(i), held[i]);
+    for (int i = 0; i < kPerThread; ++i) put(row(i), vector(i), held[i]);
   }
 
  private:
-  DEVICE static u32 place(int i) { return threadIdx.x % kThreads + i * kThreads; }
+  DEVICE static u32 flat_index(int i) { return threadIdx.x % kThreads + i * kThreads; }
   DEVICE static int row(int i) {
-    return kAccess == kAlongRows ? place(i) % kRows : place(i) / kPieces;
+    return kAccess == kAlongRows ? flat_index(i) % kRows : flat_index(i) / kRowVectors;
   }
-  DEVICE static int piece(int i) {
-    return kAccess == kAlongRows ? place(i) / kRows : place(i) % kPieces;
+  DEVICE static int vector(int i) {
+    return kAccess == kAlongRows ? flat_index(i) / kRows : flat_index(i) % kRowVectors;
   }
 };
 
-// The double-buffered loop around two loaders: a step is fetched while the one before it is
-// multiplied, and one block barrier a step publishes it. The callbacks take the buffer's number.
+// The main loop, double-buffered: the next step is fetched into registers while this one is
+// multiplied. stage(buffer) then writes it to shared memory, and the step's one block barrier makes
+// it visible to multiply(buffer).
 template <class Tile, class LeftLoader, class RightLoader, class Stage, class Multiply>
 DEVICE void run_steps(const Tile& tile, LeftLoader& left, RightLoader& right, Stage stage,
                       Multiply multiply) {

@@ -1,15 +1,21 @@
-// The product of mixed_wgmma.cuh for up to 256 terms, where all of `outer` shares b (9.0).
+// The product of mixed_wgmma.cuh, with the same precision, for up to 256 terms and a b that is the
+// same for every `outer` (9.0).
 //
-// With so short a sum, converting the codes for every tile takes the shared memory's time from the
-// products. Here a block takes a run of tiles down a strip of 256 columns, and converts the strip's
-// codes once. That also unties its two halves, so that one multiplies while the other stores.
+// With so short a sum, converting the codes for every tile would take shared-memory bandwidth from
+// the products. Here a block owns a run of tiles down a strip of 256 columns, and converts the
+// strip's codes once. That also decouples its two consumers, so one multiplies while the other
+// stores.
 //
-//     one warpgroup for each 64 rows   converts half of the codes; splits, multiplies and stores
-//     one thread for each of those     loads its codes and then its floats, into stages of its own
+//     consumer   a warpgroup for each 64 rows   converts half the codes; splits, multiplies, stores
+//     producer   a thread for each consumer     loads that consumer's codes, then its floats
 //
-//     barrier   arrivals                 waited on by
-//     loaded    the loader + the bytes   the warpgroup
-//     free      each of its warps        the loader
+// Each consumer has its own stages, with their own `full` and `empty` barriers.
+//
+//     barrier   arrivals                       waited on by
+//     full      the producer and TMA's bytes   the consumer
+//     empty     each warp of the consumer      the producer
+//     named 1   both consumers                 both, before and after they convert a strip's codes
+//     named 2   both consumers                 both, to stagger them at the start of a strip
 #pragma once
 
 #include "matmul/mixed_wgmma.cuh"
@@ -19,8 +25,8 @@ namespace matmul::mixed_strips {
 
 using mixed_wgmma::kTerms;
 
-constexpr int kMostSteps = 4, kCodeTiles = 4;
-constexpr int kGroups = 2, kMultiplying = 128 * kGroups, kThreads = kMultiplying + 128;
+constexpr int kMaxSteps = 4, kCodeTiles = 4;
+constexpr int kGroups = 2, kConsumerThreads = 128 * kGroups, kThreads = kConsumerThreads + 128;
 
 template <class Config>
 struct Shared {
@@ -28,11 +34,12 @@ struct Shared {
     mixed_wgmma::FloatTile floats[2];
     mixed_wgmma::RawCodes codes[kCodeTiles];
   } stages[kGroups][Config::kStages];
-  common::Tile codes[kMostSteps][kCodeTiles];
-  common::BarrierRing<Config::kStages> loaded[kGroups], free[kGroups];
+  common::Tile codes[kMaxSteps][kCodeTiles];
+  common::BarrierRing<Config::kStages> full[kGroups], empty[kGroups];
 };
 
-// Calls visit(tile, whether it opens a strip for this block) for the block's run of tiles.
+// Calls visit(tile, new_strip) for the block's run of tiles. `new_strip` is true for the block's
+// first tile in each strip.
 template <class Config, class Visit>
 DEVICE void each_tile(const Call<Config>& call, Visit visit) {
   const u32 down = ceil_div(call.rows, Config::kRows),
@@ -50,64 +57,64 @@ DEVICE void each_tile(const Call<Config>& call, Visit visit) {
 }
 
 template <class Config>
-DEVICE void load(const Call<Config>& call, Shared<Config>& shared, int group,
-                 const ptx::TensorMap& a, const ptx::TensorMap& b) {
+DEVICE void produce(const Call<Config>& call, Shared<Config>& shared, int group,
+                    const ptx::TensorMap& a, const ptx::TensorMap& b) {
   u32 count = 0;
   const auto fill = [&](auto start) {
     auto& stage = shared.stages[group][count % Config::kStages];
-    shared.free[group].wait_for_predecessor(count);
-    ptx::arrive_expecting(shared.loaded[group][count], sizeof(stage));
-    start(stage, shared.loaded[group][count++]);
+    shared.empty[group].wait_for_predecessor(count);
+    ptx::arrive_expecting(shared.full[group][count], sizeof(stage));
+    start(stage, shared.full[group][count++]);
   };
   start_loading(a, b);
-  each_tile(call, [&](const auto& tile, bool opens) {
-    for (int step = group; opens && step < tile.steps; step += kGroups) {
+  each_tile(call, [&](const auto& tile, bool new_strip) {
+    for (int step = group; new_strip && step < tile.steps; step += kGroups) {
       const ptx::Corner corner = corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
-      fill([&](auto& stage, auto& loaded) {
-        mixed_wgmma::load_codes<Config>(stage.codes, b, corner, loaded);
+      fill([&](auto& stage, auto& full) {
+        mixed_wgmma::load_codes<Config>(stage.codes, b, corner, full);
       });
     }
     for (int step = 0; step < tile.steps; ++step) {
       const ptx::Corner corner =
           corner_of<Config::kLeftByRows>(call.a, tile, tile.row + 64 * group, step);
-      fill([&](auto& stage, auto& loaded) {
-        mixed_wgmma::load_floats(stage.floats, a, corner, loaded);
+      fill([&](auto& stage, auto& full) {
+        mixed_wgmma::load_floats(stage.floats, a, corner, full);
       });
     }
   });
 }
 
 template <class Config>
-DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp) {
+DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) {
   const int group = warp / 4;
-  auto &loaded = shared.loaded[group], &free = shared.free[group];
+  auto &full = shared.full[group], &empty = shared.empty[group];
   u32 count = 0;
   const auto next_stage = [&]() -> const auto& {
-    loaded.wait(count);
+    full.wait(count);
     return shared.stages[group][count % Config::kStages];
   };
   ptx::wait_for_previous_kernel();
-  each_tile(call, [&](const auto& tile, bool opens) {
-    if (opens) {
-      ptx::sync_threads<1, kMultiplying>();
+  each_tile(call, [&](const auto& tile, bool new_strip) {
+    if (new_strip) {
+      ptx::sync_threads<1, kConsumerThreads>();
       for (int step = group; step < tile.steps; step += kGroups, ++count) {
         mixed_wgmma::convert_codes<Config>(next_stage().codes, shared.codes[step], [] {});
         __syncwarp();
-        ptx::arrive(free[count], lane() == 0);
+        ptx::arrive(empty[count], lane() == 0);
       }
-      ptx::sync_threads<1, kMultiplying>();
+      ptx::sync_threads<1, kConsumerThreads>();
     }
-    // The second half starts when the first has its first sums, and stays about that far behind.
-    if (opens && group == 1) ptx::sync_threads<2, kMultiplying>();
+    // Consumer 1 starts when consumer 0 has its first tile's sums, and stays about that far behind.
+    if (new_strip && group == 1) ptx::sync_threads<2, kConsumerThreads>();
     const auto writer = tile.writer(tile.start_epilogue());
     ptx::Accumulator sums[1][Config::kColumns / 16] = {};
     for (int step = 0; step < tile.steps; ++step, ++count) {
       ptx::Operand limbs[4 * Config::kLimbs];
       mixed_wgmma::load_limbs<Config>(limbs, next_stage().floats, warp);
       ptx::pin(limbs);
-      mixed_wgmma::add_step<Config>(sums, limbs, shared.codes[step], free[count]);
+      mixed_wgmma::add_step<Config>(sums, limbs, shared.codes[step], empty[count]);
     }
-    if (opens && group == 0) ptx::sync_threads<2, kMultiplying>();
+    if (new_strip && group == 0) ptx::sync_threads<2, kConsumerThreads>();
     mixed_wgmma::store(sums, warp, writer);
   });
 }
@@ -118,17 +125,17 @@ DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::Te
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const int warp = common::warp();
   if (warp < kGroups && lane() < Config::kStages) {
-    ptx::mbarrier_init(shared.loaded[warp][lane()], 1);
-    ptx::mbarrier_init(shared.free[warp][lane()], 4);
+    ptx::mbarrier_init(shared.full[warp][lane()], 1);
+    ptx::mbarrier_init(shared.empty[warp][lane()], 4);
     ptx::fence_async_proxy();
   }
   __syncthreads();
   if (warp < 4 * kGroups) {
     ptx::grow_registers<224>();
-    multiply(call, shared, warp);
+    consume(call, shared, warp);
   } else {
     ptx::shrink_registers<56>();
-    if (warp % 4 < kGroups && lane() == 0) load(call, shared, warp % 4, a, b);
+    if (warp % 4 < kGroups && lane() == 0) produce(call, shared, warp % 4, a, b);
   }
 }
 

@@ -1,20 +1,22 @@
-// The product of product.cuh for float32 times int8 on wgmma and TMA (9.0). Either operand may be
-// dense along its rows or along its terms.
+// The product of product.cuh for float32 times int8 codes, on wgmma and TMA (9.0). Either operand
+// may be dense along its rows or along its terms.
 //
-// Codes are exact in bfloat16, and a float is the sum of kLimbs of them (common/exact.cuh), so a
-// step of 64 terms is kLimbs bfloat16 products. Blocks stay resident and take tiles in turn.
+// Codes are exact in bfloat16, and each float is split into kLimbs bfloat16 limbs
+// (common/exact.cuh), so a step of 64 terms is kLimbs bfloat16 products. Two limbs keep 16 bits of
+// a float, and three keep all 24. Sums are float32. Blocks are persistent and take tiles of c in
+// turn.
 //
-//     one warpgroup for each 64 rows   splits its floats in registers, multiplies, stores its sums
-//     one warpgroup                    converts the codes
-//     one thread of a last warpgroup   loads both operands as they are
+//     consumers   a warpgroup for each 64 rows   split their floats in registers, multiply, store
+//     converter   one warpgroup                  converts the codes to bfloat16
+//     producer    a thread of a last warpgroup   loads both operands as they are
 //
-//     barrier          arrivals                               waited on by
-//     loaded           the loader + the bytes                 converting and multiplying warps
-//     raw_free         each converting and multiplying warp   the loader
-//     converted        each converting thread                 multiplying warps
-//     converted_free   each multiplying warp                  converting warps
+//     barrier       arrivals                           waited on by
+//     raw_full      the producer and TMA's bytes       the converter and the consumers
+//     raw_empty     each converter and consumer warp   the producer
+//     codes_full    each converter thread              the consumers
+//     codes_empty   each consumer warp                 the converter
 //
-// Two multiplying warpgroups fall out of step, so that one splits while the other's products run.
+// Two consumer warpgroups drift out of step, so that one splits while the other's products run.
 #pragma once
 
 #include "common/exact.cuh"
@@ -28,12 +30,12 @@
 namespace matmul::mixed_wgmma {
 
 constexpr int kTerms = 64;
-constexpr int kSlots = 2;  // of converted codes
+constexpr int kCodeStages = 2;  // buffers of converted codes
 
 template <class Config>
-constexpr int kMultiplyingWarps = Config::kRows / 16;
+constexpr int kConsumerWarps = Config::kRows / 16;
 template <class Config>
-constexpr int kThreads = 32 * kMultiplyingWarps<Config> + 2 * 128;
+constexpr int kThreads = 32 * kConsumerWarps<Config> + 2 * 128;
 
 // 64 lines of 32 floats, swizzled like a common::Tile. A line runs along the operand's dense axis.
 struct alignas(1024) FloatTile {
@@ -51,12 +53,12 @@ struct Shared {
     FloatTile floats[Config::kRows / 64][2];
     RawCodes codes[kCodeTiles];
   } raw[Config::kStages];
-  common::Tile codes[kSlots][kCodeTiles];
-  common::BarrierRing<Config::kStages> loaded, raw_free;
-  common::BarrierRing<kSlots> converted, converted_free;
+  common::Tile codes[kCodeStages][kCodeTiles];
+  common::BarrierRing<Config::kStages> raw_full, raw_empty;
+  common::BarrierRing<kCodeStages> codes_full, codes_empty;
 };
 
-// Calls step(tile, its step, the count of steps so far) for all of the block's tiles.
+// Calls step(tile, step within the tile, steps so far) for every step of the block's tiles.
 template <class Config, class Step>
 DEVICE void each_step(const Call<Config>& call, Step step) {
   u32 count = 0;
@@ -67,52 +69,54 @@ DEVICE void each_step(const Call<Config>& call, Step step) {
 }
 
 DEVICE void load_floats(FloatTile (&floats)[2], const ptx::TensorMap& a, ptx::Corner corner,
-                        ptx::Mbarrier& loaded) {
+                        ptx::Mbarrier& full) {
 #pragma unroll
-  for (int i = 0; i < 2; ++i, corner.at[0] += 32) ptx::load_box(&floats[i], a, corner, loaded);
+  for (int i = 0; i < 2; ++i, corner.at[0] += 32) ptx::load_box(&floats[i], a, corner, full);
 }
 
 template <class Config, int kTiles>
 DEVICE void load_codes(RawCodes (&codes)[kTiles], const ptx::TensorMap& b, ptx::Corner corner,
-                       ptx::Mbarrier& loaded) {
+                       ptx::Mbarrier& full) {
 #pragma unroll
   for (int j = 0; j < kTiles; ++j, corner.at[Config::kRightByRows ? 0 : 1] += 64) {
-    ptx::load_box(codes[j], b, corner, loaded);
+    ptx::load_box(codes[j], b, corner, full);
   }
 }
 
 template <class Config>
-DEVICE void load(const Call<Config>& call, Shared<Config>& shared, const ptx::TensorMap& a,
-                 const ptx::TensorMap& b) {
+DEVICE void produce(const Call<Config>& call, Shared<Config>& shared, const ptx::TensorMap& a,
+                    const ptx::TensorMap& b) {
   each_step(call, [&](const auto& tile, int step, u32 count) {
     auto& raw = shared.raw[count % Config::kStages];
     ptx::Corner left = corner_of<Config::kLeftByRows>(call.a, tile, tile.row, step);
     const ptx::Corner right = corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
     if (count == 0) start_loading(a, b);
-    shared.raw_free.wait_for_predecessor(count);
-    ptx::arrive_expecting(shared.loaded[count], sizeof(raw));
+    shared.raw_empty.wait_for_predecessor(count);
+    ptx::arrive_expecting(shared.raw_full[count], sizeof(raw));
 #pragma unroll
     for (int i = 0; i < Config::kRows / 64; ++i, left.at[Config::kLeftByRows ? 0 : 1] += 64) {
-      load_floats(raw.floats[i], a, left, shared.loaded[count]);
+      load_floats(raw.floats[i], a, left, shared.raw_full[count]);
     }
-    load_codes<Config>(raw.codes, b, right, shared.loaded[count]);
+    load_codes<Config>(raw.codes, b, right, shared.raw_full[count]);
   });
 }
 
-// Lines stay lines: wgmma takes a 16-bit operand either way round. But each 16 columns of c are put
-// in the order 0, 1, 4, 5, 8, 9, 12, 13, 2, 3, ..., so that a lane's sums are a quad of neighbours.
+// Converts raw codes to bfloat16 tiles. They need no transposing, since wgmma takes a 16-bit
+// operand in either orientation. But each 16 columns of c are put in the order 0, 1, 4, 5, 8, 9,
+// 12, 13, 2, 3, ..., so that a lane's sums are four neighbouring columns. wait_for_tiles() runs
+// between the loads from `raw` and the stores to `tiles`.
 template <class Config, int kTiles, class Wait>
 DEVICE void convert_codes(const RawCodes (&raw)[kTiles], common::Tile (&tiles)[kTiles],
                           Wait wait_for_tiles) {
-  constexpr int kPieces = 2 * kTiles;
+  constexpr int kThreadVectors = 2 * kTiles;
   const int thread = threadIdx.x % 128, n = thread / 4;
   const int line = Config::kRightByRows ? n : n / 16 * 16 + n / 2 % 2 * 8 + n % 16 / 4 * 2 + n % 2;
-  common::Tile::Piece codes[kPieces];
+  common::Tile::Piece codes[kThreadVectors];
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i) codes[i] = raw[i / 2][i % 2 * 128 + thread];
+  for (int i = 0; i < kThreadVectors; ++i) codes[i] = raw[i / 2][i % 2 * 128 + thread];
   wait_for_tiles();
 #pragma unroll
-  for (int i = 0; i < 2 * kPieces; ++i) {
+  for (int i = 0; i < 2 * kThreadVectors; ++i) {
     const int source = i / 2, half = i % 2;
     common::Tile::Piece pairs;
 #pragma unroll
@@ -128,17 +132,18 @@ DEVICE void convert_codes(const RawCodes (&raw)[kTiles], common::Tile (&tiles)[k
 template <class Config>
 DEVICE void convert(const Call<Config>& call, Shared<Config>& shared) {
   each_step(call, [&](const auto&, int, u32 count) {
-    shared.loaded.wait(count);
-    convert_codes<Config>(shared.raw[count % Config::kStages].codes, shared.codes[count % kSlots],
-                          [&] { shared.converted_free.wait_for_predecessor(count); });
-    ptx::arrive(shared.converted[count]);
+    shared.raw_full.wait(count);
+    convert_codes<Config>(shared.raw[count % Config::kStages].codes,
+                          shared.codes[count % kCodeStages],
+                          [&] { shared.codes_empty.wait_for_predecessor(count); });
+    ptx::arrive(shared.codes_full[count]);
     __syncwarp();
-    ptx::arrive(shared.raw_free[count], lane() == 0);
+    ptx::arrive(shared.raw_empty[count], lane() == 0);
   });
 }
 
-// Which of a warp's 16 rows stands in row r of its fragments. Taking them as 0, 2, 4, 6, 1, 3, ...
-// keeps the 8-byte loads of half a warp in different banks.
+// Returns which of the warp's 16 rows is held in row r of its fragments. The order 0, 2, 4, 6, 1,
+// 3, ... keeps the 8-byte loads of half a warp in different banks.
 DEVICE int shuffled_row(int r) { return r / 8 * 8 + r % 4 * 2 + r / 4 % 2; }
 
 template <class Config>
@@ -163,7 +168,8 @@ DEVICE void load_limbs(ptx::Operand (&limbs)[4 * Config::kLimbs], const FloatTil
   }
 }
 
-// Straight from the registers: the main loop leaves shared memory no time to turn them.
+// Stores straight from registers, because the main loop leaves no shared-memory bandwidth for the
+// exchange of unload.cuh.
 template <bool kVectorized, int kBlocks, class Writer>
 DEVICE void store_part(const ptx::Accumulator (&sums)[kBlocks], int row, int column,
                        const Writer& writer) {
@@ -181,7 +187,7 @@ template <int kParts, int kBlocks, class Writer>
 DEVICE void store(const ptx::Accumulator (&sums)[kParts][kBlocks], int warp, const Writer& writer) {
 #pragma unroll
   for (int n = 0; n < kParts; ++n) {
-    if (writer.whole) {
+    if (writer.vectorized) {
       store_part<true>(sums[n], 16 * warp, 16 * kBlocks * n, writer);
     } else {
       store_part<false>(sums[n], 16 * warp, 16 * kBlocks * n, writer);
@@ -189,11 +195,12 @@ DEVICE void store(const ptx::Accumulator (&sums)[kParts][kBlocks], int warp, con
   }
 }
 
-// The products of one step. `floats_free` is for the buffer that the limbs were made from.
+// Runs the products of one step. Arrives at `floats_empty` to release the buffer that the limbs
+// were made from.
 template <class Config, int kParts, int kBlocks>
 DEVICE void add_step(ptx::Accumulator (&sums)[kParts][kBlocks],
                      const ptx::Operand (&limbs)[4 * Config::kLimbs], const common::Tile* tiles,
-                     ptx::Mbarrier& floats_free) {
+                     ptx::Mbarrier& floats_empty) {
   const u64 codes = tiles->descriptor();
 #pragma unroll
   for (auto& part : sums) ptx::pin(part);
@@ -208,16 +215,18 @@ DEVICE void add_step(ptx::Accumulator (&sums)[kParts][kBlocks],
     }
   }
   ptx::wgmma_commit();
-  // Only now are the floats known to have been read: an arrival can overtake waiting loads.
-  ptx::arrive(floats_free, lane() == 0);
+  // An arrival can overtake pending loads. Once wgmma has taken the limbs, the floats are known to
+  // have been read.
+  ptx::arrive(floats_empty, lane() == 0);
   ptx::wgmma_wait<0>();
 #pragma unroll
   for (auto& part : sums) ptx::pin(part);
 }
 
 template <class Config>
-DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp) {
-  // One instruction must fit the 128 registers that a thread of the large block starts with.
+DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) {
+  // A wide tile is multiplied in parts, because the operands of one wgmma must fit in the 128
+  // registers that a thread of the large block is launched with.
   constexpr int kPartColumns = Config::kColumns < 128 ? Config::kColumns : 128;
   constexpr int kParts = Config::kColumns / kPartColumns;
   u32 count = 0;
@@ -228,12 +237,12 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
     ptx::Accumulator sums[kParts][kPartColumns / 16] = {};
     for (int step = 0; step < tile.steps; ++step, ++count) {
       ptx::Operand limbs[4 * Config::kLimbs];
-      shared.loaded.wait(count);
+      shared.raw_full.wait(count);
       load_limbs<Config>(limbs, shared.raw[count % Config::kStages].floats[warp / 4], warp);
       ptx::pin(limbs);
-      shared.converted.wait(count);
-      add_step<Config>(sums, limbs, shared.codes[count % kSlots], shared.raw_free[count]);
-      ptx::arrive(shared.converted_free[count], lane() == 0);
+      shared.codes_full.wait(count);
+      add_step<Config>(sums, limbs, shared.codes[count % kCodeStages], shared.raw_empty[count]);
+      ptx::arrive(shared.codes_empty[count], lane() == 0);
     }
     store(sums, warp, writer);
   }
@@ -241,30 +250,31 @@ DEVICE void multiply(const Call<Config>& call, Shared<Config>& shared, int warp)
 
 template <class Config>
 DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::TensorMap& b) {
-  constexpr int kMultiplying = kMultiplyingWarps<Config>;
-  // A large block has all the registers; a small one half, to let the next kernel start beside it.
+  constexpr int kConsumers = kConsumerWarps<Config>;
+  // A large block takes all of an SM's registers. A small one takes half, so that the next kernel
+  // can start beside it.
   constexpr bool kLarge = Config::kRows == 128;
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const int warp = common::warp();
   if (threadIdx.x < Config::kStages) {
-    ptx::mbarrier_init(shared.loaded[threadIdx.x], 1);
-    ptx::mbarrier_init(shared.raw_free[threadIdx.x], kMultiplying + 4);
+    ptx::mbarrier_init(shared.raw_full[threadIdx.x], 1);
+    ptx::mbarrier_init(shared.raw_empty[threadIdx.x], kConsumers + 4);
     ptx::fence_async_proxy();
   }
-  if (threadIdx.x < kSlots) {
-    ptx::mbarrier_init(shared.converted[threadIdx.x], 128);
-    ptx::mbarrier_init(shared.converted_free[threadIdx.x], kMultiplying);
+  if (threadIdx.x < kCodeStages) {
+    ptx::mbarrier_init(shared.codes_full[threadIdx.x], 128);
+    ptx::mbarrier_init(shared.codes_empty[threadIdx.x], kConsumers);
   }
   __syncthreads();
-  if (warp < kMultiplying) {
+  if (warp < kConsumers) {
     ptx::grow_registers<kLarge ? 208 : 144>();
-    multiply(call, shared, warp);
-  } else if (warp < kMultiplying + 4) {
+    consume(call, shared, warp);
+  } else if (warp < kConsumers + 4) {
     ptx::shrink_registers<64>();
     convert(call, shared);
   } else {
     ptx::shrink_registers<32>();
-    if (threadIdx.x == kThreads<Config> - 128) load(call, shared, a, b);
+    if (threadIdx.x == kThreads<Config> - 128) produce(call, shared, a, b);
   }
 }
 

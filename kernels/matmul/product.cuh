@@ -1,14 +1,18 @@
-// What every matrix-product kernel is given, and how its tiles are shared out.
+// The parameters that all matrix-product kernels take, and the mapping from a tile's index to its
+// part of the work.
 //
-//     c[outer][inner] = epilogue(sum over addends of a[outer][inner][s] * b[outer][inner][s]^T)
+//     c[outer][inner] = epilogue(sum over addends s of a[outer][inner][s] * b[outer][inner][s]^T)
 //
-// Strides may be zero, so this covers batches, shared weights and sums over heads alike. A long sum
-// can be cut into `splits` parts, each with a c of its own.
+// A GEMM's M, N and K are called rows, columns and terms here. Strides may be zero, so the formula
+// covers batches, shared weights and sums over heads alike. A long sum can be cut into `splits`
+// parts (split-K), each with a c of its own, which add_splits.cuh adds up.
 //
-// A Config names the types Left, Right, Output and Epilogue, and the tile, kRows by kColumns.
-// Tensor cores take one 16-bit type or int8; any other floats become kLimbs bfloat16 numbers each.
-// `epilogue.start(inner)` gives a function that stores a quad of sums: (row of c, first, size,
-// sums).
+// A Config names the types Left, Right, Output and Epilogue, and the tile size, kRows by kColumns.
+// Tensor cores take two operands of the same 16-bit type, or of int8. In any other pair, each float
+// is split into kLimbs bfloat16 limbs.
+//
+// `epilogue.start(inner)` returns the store function, store(row of c, first column, row length,
+// sums), which finishes and stores a quad: the sums of four neighbouring columns.
 #pragma once
 
 #include "common/view.cuh"
@@ -30,7 +34,8 @@ struct Call {
   typename Config::Epilogue epilogue;
 };
 
-// Whether a function that stores has `read`, for the old quad that it takes as a last argument.
+// Whether a store function needs the old value of c. If so, it has a method `read` that loads the
+// old quad, and accepts that quad as a last argument.
 template <class Store>
 constexpr bool kReadsC = false;
 
@@ -40,7 +45,7 @@ struct Writer {
   View<Output, 2> c;
   Store store;
   int rows, first_column, columns;
-  bool whole;  // the tile lies inside c, in dense and aligned rows
+  bool vectorized;  // the tile lies inside c, and its rows are dense and aligned
 
   template <bool kVectorized = false, class Sums>
   DEVICE void write(int r, int n, const Sums& sums) const {
@@ -51,8 +56,8 @@ struct Writer {
     }
   }
 
-  // To every fourth row from r on, of a whole tile. A read after a store would have to wait its
-  // turn.
+  // Writes rows r, r + 4, r + 8 and r + 12 of a vectorized tile. All old values are read first,
+  // because a load cannot be moved ahead of a store that might alias it.
   template <class Sums>
   DEVICE void write_four(int r, int n, const Sums (&sums)[4]) const {
     if constexpr (kReadsC<Store>) {
@@ -78,15 +83,16 @@ constexpr bool kLowerOnly = false;
 // One tile of one split. Its sum is taken in steps of kTerms.
 template <class Config, int kTerms>
 struct Tile {
-  // Tiles that run at the same time cover a patch this many tiles high, and share operands in L2.
-  static constexpr u32 kPatchRows = 16;
+  // Tiles are numbered column by column within bands this many tiles high, so that those which run
+  // at the same time share operands in L2.
+  static constexpr u32 kRasterRows = 16;
 
   const Call<Config>& call;
   int outer, inner, split, row, column;
   int first_step, steps;
 
   DEVICE Tile(const Call<Config>& call, u32 index) : call(call) {
-    const u32 matrix = kLowerOnly<typename Config::Epilogue> ? place_lower(index) : place(index);
+    const u32 matrix = kLowerOnly<typename Config::Epilogue> ? locate_lower(index) : locate(index);
     outer = matrix % call.outers;
     inner = matrix / call.outers % call.inners;
     split = matrix / call.outers / call.inners;
@@ -98,11 +104,11 @@ struct Tile {
   DEVICE int addend(int step) const { return u32(first_step + step) / addend_steps(); }
   DEVICE int term(int step) const { return u32(first_step + step) % addend_steps() * kTerms; }
 
-  // From the tile's first row on, with all of the addend's terms.
+  // The operands of a step. Each starts at the tile's first row and has all of the addend's terms.
   DEVICE auto a(int step) const { return call.a[outer][inner][addend(step)].from(row); }
   DEVICE auto b(int step) const { return call.b[outer][inner][addend(step)].from(column); }
 
-  // Reads the epilogue's scales, so it comes after the wait for the previous kernel.
+  // This reads the epilogue's scales from device memory, so call it after the PDL wait.
   DEVICE auto start_epilogue() const { return call.epilogue.start(inner); }
 
   template <class Store>
@@ -110,30 +116,32 @@ struct Tile {
     return writer(store, call.c[split]);
   }
 
-  // To another array with the shape of c.
+  // Returns a writer to `target`, which has the shape of one split of c.
   template <class Store, class Output>
   DEVICE auto writer(const Store& store, View<Output, 4> target) const {
     const auto c = target[outer][inner].from(row);
     const int rows = call.rows - row, columns = call.columns - column;
-    const bool whole = rows >= Config::kRows && columns >= Config::kColumns &&
-                       c[0].allows_quads() && c[1].allows_quads();
-    return Writer<Output, Store>{c, store, rows, column, call.columns, whole};
+    const bool vectorized = rows >= Config::kRows && columns >= Config::kColumns &&
+                            c[0].allows_quads() && c[1].allows_quads();
+    return Writer<Output, Store>{c, store, rows, column, call.columns, vectorized};
   }
 
  private:
-  // These two set the row and the column, and return the number of the matrix.
-  DEVICE u32 place(u32 index) {
+  // Sets `row` and `column`, and returns the matrix's index among all (split, inner, outer).
+  DEVICE u32 locate(u32 index) {
     const u32 down = ceil_div(call.rows, Config::kRows);
     const u32 across = ceil_div(call.columns, Config::kColumns);
     const u32 within = index % (down * across);
-    const u32 top = within / (kPatchRows * across) * kPatchRows, in_patch = within - top * across;
-    const u32 height = min(down - top, +kPatchRows);
-    row = (top + in_patch % height) * Config::kRows;
-    column = in_patch / height * Config::kColumns;
+    const u32 top = within / (kRasterRows * across) * kRasterRows,
+              in_raster = within - top * across;
+    const u32 height = min(down - top, +kRasterRows);
+    row = (top + in_raster % height) * Config::kRows;
+    column = in_raster / height * Config::kColumns;
     return index / (down * across);
   }
 
-  DEVICE u32 place_lower(u32 index) {
+  // Like `locate`, but counts only the tiles that reach the lower triangle.
+  DEVICE u32 locate_lower(u32 index) {
     const u32 each = u32(call.tiles) / (call.splits * call.outers * call.inners);
     row = 0;
     column = index % each * Config::kColumns;

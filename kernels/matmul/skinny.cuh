@@ -1,13 +1,14 @@
-// c = a b^T for at most 16 rows of a, as in decoding: all that counts is reading b at full speed.
+// c = a b^T for at most 16 rows of a, as in decoding, where the time goes into reading b.
 //
-// A block owns kColumns rows of b, and its warps take turns along the terms. Lane l reads 16-byte
-// pieces of row l / 4 of each eight, straight into tensor-core operands: a sum does not care in
-// which order its terms come, as long as a's come in the same. One block barrier at the end adds
-// up the warps' parts, in a fixed order. Sums are float32.
+// A block owns kColumns rows of b, and its warps take turns along the terms. In each group of eight
+// rows, lane l reads 16-byte vectors of row l / 4 straight into tensor-core operands. That permutes
+// the terms, which is harmless because a's are permuted in the same way. After one block barrier at
+// the end, the warps' partial sums are added in a fixed order. Sums are float32.
 //
-// A block starts while the previous kernel still runs, and prefetches b into L2 until that ends.
-// The blocks are sized to fill a multiprocessor's registers, so the next product's start just as
-// this one's leave, and their prefetch covers the gap. Any sooner, it only competes for bandwidth.
+// With PDL a block starts while the previous kernel still runs, and prefetches b into L2 until that
+// kernel ends. The blocks are sized to fill an SM's registers, so those of the next product start
+// just as these exit, and their prefetch covers the gap. An earlier start would only compete for
+// bandwidth.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -24,10 +25,10 @@ constexpr int kThreads = 32 * kWarps;
 constexpr int kPrefetchBytes = 2048;  // of each row
 
 template <class Config>
-using Piece = common::Packed<typename Config::Left, 8>;
+using Vector = common::Packed<typename Config::Left, 8>;
 
-// Pieces of each row that a lane has in flight. Loads of single elements, and the multiply-add
-// version, have no registers for more than one.
+// The number of vectors per row that a lane has in flight. With loads of single elements, or with
+// multiply-adds (before 8.0), there are registers for only one.
 template <class Config>
 constexpr int kDepth =
     DRAGONRT_ARCH >= 80 && Config::kLeftAccess == kVectors && Config::kRightAccess == kVectors ? 4
@@ -38,7 +39,8 @@ struct Shared {
   alignas(16) float parts[kWarps][Config::kRows][Config::kColumns];
 };
 
-// `add` takes one piece of each of the lane's rows of b, and the same terms of its rows of a.
+// A warp's partial sums, on tensor cores or with multiply-adds. `add` takes one vector from each of
+// the lane's rows of b, and the same terms from its rows of a.
 #if DRAGONRT_ARCH >= 80
 template <class Config>
 struct WarpSums {
@@ -47,8 +49,9 @@ struct WarpSums {
 
   DEVICE static int row(int i) { return 8 * i + lane() / 4; }
 
-  DEVICE void add(const Piece<Config> (&a)[kLaneRows], const Piece<Config>* b) {
-    const Piece<Config>& lower = a[kLaneRows - 1];  // with eight rows, its sums are dropped
+  DEVICE void add(const Vector<Config> (&a)[kLaneRows], const Vector<Config>* b) {
+    // mma needs 16 rows. With only eight, they are passed twice and the second sums are dropped.
+    const Vector<Config>& lower = a[kLaneRows - 1];
 #pragma unroll
     for (int w = 0; w < 4; w += 2) {
       const ptx::Operand left = {a[0].word[w], lower.word[w], a[0].word[w + 1], lower.word[w + 1]};
@@ -79,7 +82,7 @@ struct WarpSums {
 
   DEVICE static int row(int i) { return i; }
 
-  DEVICE void add(const Piece<Config> (&a)[kLaneRows], const Piece<Config>* b) {
+  DEVICE void add(const Vector<Config> (&a)[kLaneRows], const Vector<Config>* b) {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
 #pragma unroll
@@ -120,22 +123,22 @@ DEVICE void run(const Call<Config>& call) {
   Sums sums;
   for (int start = warp * kWarpTerms; start < call.terms; start += kWarps * kWarpTerms) {
     const auto term = [&](int d) { return start + 8 * (4 * d + lane() % 4); };
-    Piece<Config> weights[kDepth<Config>][kLaneColumns];
+    Vector<Config> weights[kDepth<Config>][kLaneColumns];
 #pragma unroll
     for (int j = 0; j < kLaneColumns; ++j) {
       const auto row = b[min(8 * j + lane() / 4, columns - 1)];
 #pragma unroll
       for (int d = 0; d < kDepth<Config>; ++d) {
-        weights[d][j] = Piece<Config>::template load<Config::kRightAccess == kVectors>(row, term(d),
-                                                                                       call.terms);
+        weights[d][j] = Vector<Config>::template load<Config::kRightAccess == kVectors>(
+            row, term(d), call.terms);
       }
     }
 #pragma unroll
     for (int d = 0; d < kDepth<Config>; ++d) {
-      Piece<Config> inputs[Sums::kLaneRows];
+      Vector<Config> inputs[Sums::kLaneRows];
 #pragma unroll
       for (int i = 0; i < Sums::kLaneRows; ++i) {
-        inputs[i] = Piece<Config>::template load<Config::kLeftAccess == kVectors>(
+        inputs[i] = Vector<Config>::template load<Config::kLeftAccess == kVectors>(
             a[min(Sums::row(i), call.rows - 1)], term(d), call.terms);
       }
       sums.add(inputs, weights[d]);

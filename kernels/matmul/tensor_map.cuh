@@ -1,6 +1,4 @@
-// Where a tile's step lies in an operand's tensor map (9.0). The map's axes are the operand's in
-// reverse, except that with kByRows the rows, being dense, come first. It has one entry along an
-// axis whose stride is zero.
+// What the TMA producers of the matrix products share (9.0).
 #pragma once
 
 #include "ptx/pdl.cuh"
@@ -8,7 +6,7 @@
 
 namespace matmul {
 
-// Just before the first load, so that all other setting up overlaps the previous kernel.
+// Call this just before the first load, so that all other setup overlaps the previous kernel (PDL).
 DEVICE void start_loading(const ptx::TensorMap& a, const ptx::TensorMap& b) {
   ptx::prefetch_map(a);
   ptx::prefetch_map(b);
@@ -16,6 +14,9 @@ DEVICE void start_loading(const ptx::TensorMap& a, const ptx::TensorMap& b) {
   ptx::allow_next_kernel();
 }
 
+// The coordinates of a tile's step in an operand's tensor map. The map's axes are the operand's in
+// reverse, except that with kByRows the rows are dense and so come first. An axis whose stride is
+// zero has only one entry in the map.
 template <bool kByRows, class Operand, class Tile>
 DEVICE ptx::Corner corner_of(const Operand& operand, const Tile& tile, int row, int step) {
   const int term = tile.term(step);

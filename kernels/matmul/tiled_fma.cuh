@@ -1,9 +1,10 @@
 // The product of product.cuh without tensor cores: float32 multiply-adds, or dp4a if both operands
-// are int8. Either way a step is 16 words of each row, and one instruction takes a word of each.
+// are int8. Either way a step is 16 words of each row, where a word is one float or four int8, and
+// one instruction takes a word of each operand.
 //
-// A block owns a tile of c. Its 16 x 16 threads each hold 4 x 4 sums of every 64 x 64 quarter, and
-// read both operands as quads from shared memory, where they lie word-major. loader.cuh has the
-// loop.
+// A block owns a tile of c. Each of its 16 x 16 threads holds 4 x 4 sums of every 64 x 64 square of
+// the tile. The operands lie in shared memory as [word][row], so a thread reads four rows with one
+// load. The main loop and its barrier are in loader.cuh. Sums are float32 or int32.
 #pragma once
 
 #include "matmul/loader.cuh"
@@ -22,7 +23,7 @@ struct Shared {
   static constexpr bool kInteger =
       kSame<typename Config::Left, i8> && kSame<typename Config::Right, i8>;
   using Word = Choose<kInteger, int, float>;
-  // The spare quad spreads the transposing stores over the banks.
+  // Four words of padding spread the transposing stores over the banks.
   alignas(16) Word a[2][kWords][Config::kRows + 4];
   alignas(16) Word b[2][kWords][Config::kColumns + 4];
 };
@@ -32,13 +33,13 @@ DEVICE int multiply_add(int a, int b, int sum) { return ptx::dp4a(a, b, sum); }
 
 template <class Word, int kPitch, class Loader>
 DEVICE void stage_words(Word (&words)[kWords][kPitch], const Loader& loader) {
-  loader.deliver([&](int row, int p, const auto& piece) {
+  loader.deliver([&](int row, int v, const auto& vector) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (kSame<Word, int>) {
-        words[4 * p + i][row] = piece.word[i];
+        words[4 * v + i][row] = vector.word[i];
       } else {
-        words[4 * p + i][row] = piece[i];
+        words[4 * v + i][row] = vector[i];
       }
     }
   });

@@ -1,7 +1,7 @@
-// Turns a warp's tensor-core sums into quads along the rows of c.
+// Rearranges a warp's tensor-core sums through shared memory, so that the stores to c coalesce.
 //
-// A lane holds pairs from eight rows, so storing straight from the accumulators would write 16 or
-// 32 bytes to each. Through shared memory, eight lanes write 32 neighbouring columns.
+// One store straight from the accumulators would touch eight rows and write only 16 or 32 bytes to
+// each. After the exchange a lane holds quads, and eight lanes write 32 neighbouring columns.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -10,9 +10,9 @@ namespace matmul {
 
 template <class Sum>
 struct alignas(16) Unloader {
-  Sum slab[16][32];
+  Sum buffer[16][32];
 
-  // `blocks` lie side by side from (row, column) of the tile.
+  // Stores `blocks`, which are 16 x 16 and lie side by side from (row, column) of the tile.
   template <int kBlocks, class Writer>
   DEVICE void unload(const ptx::Sums<Sum> (&blocks)[kBlocks], int row, int column,
                      const Writer& writer) {
@@ -23,12 +23,12 @@ struct alignas(16) Unloader {
 #pragma unroll
       for (int i = 0; i < 16; i += 2) {
         const Sum* pair = &blocks[j + i / 8].value[i % 8];
-        Sum& place = at(common::fragment_row(i % 8), i / 8 * 16 + common::fragment_column(i % 8));
-        reinterpret_cast<common::Vector<Sum, 2>&>(place) = {pair[0], pair[1]};
+        Sum& target = at(common::fragment_row(i % 8), i / 8 * 16 + common::fragment_column(i % 8));
+        reinterpret_cast<common::Vector<Sum, 2>&>(target) = {pair[0], pair[1]};
       }
       __syncwarp();
       const int n = column + 16 * j + first;
-      if (writer.whole) {
+      if (writer.vectorized) {
         const common::Vector<Sum, 4> quads[4] = {quad(top), quad(top + 4), quad(top + 8),
                                                  quad(top + 12)};
         writer.write_four(row + top, n, quads);
@@ -42,7 +42,7 @@ struct alignas(16) Unloader {
 
  private:
   // Swizzled, to keep the stores of four rows in different banks.
-  DEVICE Sum& at(int row, int column) { return slab[row][column ^ row % 4 * 8]; }
+  DEVICE Sum& at(int row, int column) { return buffer[row][column ^ row % 4 * 8]; }
 };
 
 }  // namespace matmul
