@@ -1,8 +1,10 @@
-// The first two kernels of `quantize`, which leave its scale on the device.
+// The first two kernels of `quantize`, which compute its scale and leave it on the device:
 //
-// `measure` reduces |x| to one sum or maximum a block, in float64, and `settle`, a single block,
-// reduces those. The order depends on nothing but the element count. NaN and infinity carry
-// through.
+//     scale = max((sum or maximum of |x|) / divisor, 1e-8)
+//
+// In `measure`, each block reduces its share of |x| to one float64. `settle`, a single block,
+// reduces those. The order of the additions depends only on the element count. NaN and infinity
+// propagate to the scale.
 #pragma once
 
 #include "common/flat.cuh"
@@ -19,6 +21,7 @@ struct Shared {
   double of_warp[kThreads / 32];
 };
 
+// The sum or the maximum. Unlike fmax, this maximum propagates NaN.
 template <bool kMax>
 DEVICE double combine(double a, double b) {
   return !kMax ? a + b : b > a || b != b ? b : a;
@@ -51,8 +54,8 @@ DEVICE void measure(const MeasureCall<Config>& call) {
   ptx::allow_next_kernel();
   double sum = 0;
   u32 largest = 0;
-  for (i64 span = blockIdx.x; span * common::kBlockElements < call.x.count; span += gridDim.x) {
-    common::visit_block(call.x, span, [&](i64, const auto& quad) {
+  for (i64 block = blockIdx.x; block * common::kBlockElements < call.x.count; block += gridDim.x) {
+    common::visit_block(call.x, block, [&](i64, const auto& quad) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const u32 bits = magnitude_bits(common::widen(quad.at[i]));
@@ -83,7 +86,7 @@ DEVICE void settle(const SettleCall& call) {
   }
   x = combine_block<Config::kMax>(x);
   if (threadIdx.x == 0) {
-    *call.scale = call.parts ? at_least_smallest(float(x / call.divisor)) : call.given.load();
+    *call.scale = call.parts ? clamp_scale(float(x / call.divisor)) : call.given.load();
   }
 }
 

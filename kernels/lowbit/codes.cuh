@@ -1,13 +1,13 @@
-// Scales, and the step from a number to its code.
+// Scales, and the rounding of a number to its integer code.
 #pragma once
 
 #include "ptx/math.cuh"
 
 namespace lowbit {
 
-constexpr float kSmallestScale = 1e-8f;
+constexpr float kMinScale = 1e-8f;
 
-// A number that came from Python, or one that stays on the device.
+// A scale is either in device memory or, if `pointer` is null, passed by value from the host.
 struct Scale {
   const float* pointer;
   float value;
@@ -15,15 +15,14 @@ struct Scale {
   DEVICE float load() const { return pointer ? *pointer : value; }
 };
 
-// As integers, magnitudes keep their order, and NaN comes after infinity; fmaxf would drop it.
+// The bits of |x|. As integers they keep the order of the magnitudes and put NaN above infinity, so
+// their maximum propagates a NaN, which fmaxf would drop.
 DEVICE u32 magnitude_bits(float x) { return __float_as_uint(x) & 0x7fffffff; }
 
-// A NaN passes.
-DEVICE float at_least_smallest(float scale) {
-  return scale < kSmallestScale ? kSmallestScale : scale;
-}
+// Raises a scale to at least kMinScale. Unlike fmaxf, this keeps a NaN.
+DEVICE float clamp_scale(float scale) { return scale < kMinScale ? kMinScale : scale; }
 
-// Ties go away from zero, and NaN to 0.
+// Rounds x / scale and clamps it to [-limit, limit]. Ties round away from zero, and NaN gives 0.
 DEVICE i8 nearest_code(float x, float scale, float limit) {
   const float rounded = roundf(ptx::divide(x, scale));
   return rounded != rounded ? 0 : int(fminf(fmaxf(rounded, -limit), limit));

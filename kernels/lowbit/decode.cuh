@@ -1,5 +1,5 @@
-// Codes times their scales: `dequantize` with one scale, `unpack_state` with one for each run of
-// `run` codes. A block owns a span of common/flat.cuh.
+// out = codes * scale, in float32. `dequantize` has one scale, and `unpack_state` has one for each
+// run of `run` codes. A block owns kBlockElements consecutive elements (common/flat.cuh).
 #pragma once
 
 #include "common/flat.cuh"
@@ -8,13 +8,14 @@
 
 namespace lowbit::decode {
 
-enum Runs { kOneScale, kPowerOfTwo, kAnyLength };  // a power of two from 4 on
+// The length of the runs. With kPowerOfTwo it is at least 4, so a quad of codes has one scale.
+enum Runs { kOneScale, kPowerOfTwo, kAnyLength };
 
 template <class Config>
 struct Call {
   common::Flat<i8, Config::kDense> codes;
   float* out;
-  Scale scale;  // of the first run
+  Scale scale;  // the first run's; the others follow, `scale_stride` bytes apart
   i64 scale_stride;
   i64 run, log2_run;
 };

@@ -1,5 +1,7 @@
-// The last kernel of `quantize`: numbers to codes. A block owns a span of common/flat.cuh, the
-// last one first, since that is what the measuring pass has left in L2.
+// The last kernel of `quantize`, which converts numbers to codes.
+//
+// A block owns kBlockElements consecutive elements (common/flat.cuh). Blocks take them from the end
+// of x backwards, because the end is what `measure` has left in L2.
 #pragma once
 
 #include "common/flat.cuh"
@@ -15,13 +17,15 @@ struct Call {
   common::Flat<typename Config::Element, Config::kDense> x;
   i8* codes;
   Scale scale;
-  float* spoiled;  // the copy of a given scale, which a NaN or infinity in x must spoil; else null
+  // If the caller gave the scale, this is its returned copy, which becomes NaN if x holds a NaN or
+  // an infinity. Otherwise it is null.
+  float* spoiled;
   float limit;
 };
 
 template <Rule kRule>
 DEVICE i8 code_of(float x, float scale, float limit) {
-  // By its bits, since comparisons take a negative subnormal for zero.
+  // The sign is read from the bits, because a comparison would flush a negative subnormal to zero.
   const int sign = __float_as_uint(x) > 0x80000000 || x != x ? -1 : 1;
   if constexpr (kRule == kBinary) return sign;
   if constexpr (kRule == kTernary) return fabsf(x) >= scale ? sign : 0;

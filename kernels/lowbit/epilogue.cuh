@@ -1,6 +1,11 @@
-// The epilogues of the low-bit products: float(sum) * first, then * second, then max(that -
-// threshold, 0), as far as the kind goes. Each step rounds on its own, so every main loop gives the
-// same bits. The steps are chosen at compile time, since a short sum spends much of its time here.
+// The epilogues of the low-bit products:
+//
+//     Gradient      float(sum) * first
+//     Forward       float(sum) * first * second
+//     ForwardRelu   max(float(sum) * first * second - threshold, 0)
+//
+// Each operation rounds on its own, so the same sum gives the same bits in every main loop. The
+// kind is a template parameter, because a product with a short sum spends much of its time here.
 #pragma once
 
 #include "common/view.cuh"
@@ -15,7 +20,7 @@ struct Rescale {
   Scale first, second;
   float threshold;
 
-  // The function from one sum to its result.
+  // Returns the function that maps one sum to its result.
   DEVICE auto start_single() const {
     return [a = first.load(), b = second.load(), threshold = threshold](auto sum) {
       float x = ptx::multiply(float(sum), a);

@@ -1,7 +1,10 @@
-// int8 codes with a scale for each run of `run` elements: scale = max(max |x| / 127, 1e-8).
+// Quantizes x to int8, with a scale for each run of `run` elements:
 //
-// Where a run is the quads of kRunLanes neighbouring lanes, a block owns a span of common/flat.cuh
-// and reads it once. For any other length (kRunLanes = 0) a warp owns a run and reads it twice.
+//     scale = max(max |x| / 127, 1e-8)          code = round(x / scale)
+//
+// If a run is exactly the quads of kRunLanes neighbouring lanes, a block owns kBlockElements
+// elements (common/flat.cuh) and reads them once. For any other length (kRunLanes = 0), a warp owns
+// a run and reads it twice.
 #pragma once
 
 #include "common/flat.cuh"
@@ -27,11 +30,11 @@ DEVICE float scale_of_lanes(u32 largest) {
   for (int distance = 1; distance < kLanes; distance *= 2) {
     largest = max(largest, __shfl_xor_sync(common::kAllLanes, largest, distance));
   }
-  return at_least_smallest(ptx::divide(__uint_as_float(largest), kLimit));
+  return clamp_scale(ptx::divide(__uint_as_float(largest), kLimit));
 }
 
 template <class Config>
-DEVICE void pack_span(const Call<Config>& call) {
+DEVICE void pack_in_one_pass(const Call<Config>& call) {
   constexpr u64 kRun = 4 * Config::kRunLanes;
   common::visit_block(call.x, blockIdx.x, [&](i64 first, const auto& quad) {
     u32 largest = 0;
@@ -48,7 +51,7 @@ DEVICE void pack_span(const Call<Config>& call) {
 }
 
 template <class Config>
-DEVICE void pack_run(const Call<Config>& call) {
+DEVICE void pack_in_two_passes(const Call<Config>& call) {
   const i64 number = i64(blockIdx.x) * (common::kBlockThreads / 32) + common::warp();
   const i64 begin = number * call.run, end = min(begin + call.run, call.x.count);
   if (begin >= end) return;
@@ -67,9 +70,9 @@ template <class Config>
 DEVICE void run(const Call<Config>& call) {
   ptx::wait_for_previous_kernel();
   if constexpr (Config::kRunLanes > 0) {
-    pack_span(call);
+    pack_in_one_pass(call);
   } else {
-    pack_run(call);
+    pack_in_two_passes(call);
   }
 }
 

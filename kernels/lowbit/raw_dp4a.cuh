@@ -1,6 +1,7 @@
-// The baseline for the forward products: a thread for each output, dp4a over packed words straight
-// from device memory. The terms of matmul/product.cuh are words here, and a tile is 128 columns of
-// a row.
+// The baseline for the forward products: dp4a over packed words, read straight from device memory.
+//
+// The parameters are those of matmul/product.cuh, where a term is a word of four codes. A block
+// owns 128 columns of one row, and a thread one output.
 #pragma once
 
 #include "matmul/product.cuh"

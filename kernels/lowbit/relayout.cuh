@@ -1,5 +1,6 @@
-// Copies a weight so that its terms are dense and padded with zeros to 16 bytes, which is the only
-// way that int8 tensor cores and dp4a take it. A block owns 64 rows by 64 terms of one head.
+// Copies a weight so that its terms are dense and each row is padded with zeros to a multiple of 16
+// bytes. The kernels on int8 tensor cores and dp4a take it only in that layout. A block owns 64
+// rows by 64 terms of one head.
 #pragma once
 
 #include "common/warp.cuh"
@@ -26,9 +27,10 @@ DEVICE void run(const Call& call) {
   ptx::allow_next_kernel();
   Loader loader;
   loader.fetch(call.source[head].from(first_row), call.rows - first_row, first_term, call.terms);
-  loader.deliver([&](int r, int p, const Loader::Piece& piece) {
-    const int row = first_row + r, term = first_term + 16 * p;
-    if (row < call.rows && term < call.terms) (Loader::Piece&)call.target[head][row][term] = piece;
+  loader.deliver([&](int r, int v, const Loader::Vector& vector) {
+    const int row = first_row + r, term = first_term + 16 * v;
+    if (row < call.rows && term < call.terms)
+      (Loader::Vector&)call.target[head][row][term] = vector;
   });
 }
 

@@ -1,5 +1,7 @@
-// Four codes along one axis to an int32 word, and back. Seen as [outer, axis, inner], a thread owns
-// one element of the result.
+// Packs each four codes along one axis into an int32 word, the first in the lowest byte, or unpacks
+// them. Packing clamps -128 to -127.
+//
+// Both arrays are seen as [outer, axis, inner]. A thread owns one element of the result.
 #pragma once
 
 #include "common/flat.cuh"
@@ -13,8 +15,8 @@ template <class Config>
 struct Call {
   common::Flat<Choose<Config::kPack, i8, int>, Config::kDense> source;
   Choose<Config::kPack, int, i8>* target;
-  i64 count;                // of the target
-  i64 codes, words, inner;  // the axis's length in each, and what follows it
+  i64 count;                // elements in the target
+  i64 codes, words, inner;  // the axis's length in codes and in words; elements after the axis
 };
 
 template <class Config>

@@ -3,7 +3,8 @@
 //     context_t = d^t q_t rho + sum_{s < t} d^(t - s) (q_t.q_s) v_s
 //     rho       = d^n rho + sum_s d^(n - s) q_s (x) v_s
 //
-// This header has those powers of d, and their derivatives. No exponent is negative.
+// (x) is the outer product. This header computes those powers of d and their derivatives. No
+// exponent is negative.
 #pragma once
 
 #include "common/any_float.cuh"
@@ -20,16 +21,19 @@ using common::Quad;
 using common::View;
 
 struct Decay {
-  common::AnyFloats heads;  // null for no decay
+  common::AnyFloats heads;  // each head's d; null for no decay
 
   DEVICE float power(int head, int exponent) const {
     return heads.data && exponent > 0 ? powf(heads.load(head), float(exponent)) : 1.f;
   }
 
-  DEVICE float slope(int head, int exponent) const { return exponent * power(head, exponent - 1); }
+  // The derivative of `power` with respect to d.
+  DEVICE float derivative(int head, int exponent) const {
+    return exponent * power(head, exponent - 1);
+  }
 };
 
-// An exponent for each row of a matrix.
+// Gives each row of a matrix an exponent that is linear in the row's index.
 struct Ramp {
   int first, step;
 

@@ -1,8 +1,8 @@
-// The decay's gradient. Every term of the recurrence is a power of d times something free of d, so
-// the gradient is the sum of the powers' slopes times those things.
+// The gradient of the decay d. Every term of the recurrence is a power of d times a factor that
+// does not depend on d, so the gradient is the sum of those factors times the powers' derivatives.
 //
-// Each matrix has a row of kSlots running sums, and each block adds to a slot of its own, launch
-// after launch. That fixes the order without atomics. `total` adds the partials up at the end.
+// Each (batch, head) has kSlots running sums in float32. A block adds only to its own slot, launch
+// after launch, which fixes the order without atomics. At the end, `total` adds up the slots.
 #pragma once
 
 #include "recurrent/decay.cuh"
@@ -17,7 +17,7 @@ using Partials = View<float, 3>;  // [batch, head, slot]
 struct Shared {
   float warps[kThreads / 32];
 
-  // The sum over the block, in thread 0.
+  // Returns the sum over the block in thread 0. It includes a block barrier.
   DEVICE float sum(float x) {
     x = common::sum_lanes(x);
     if (lane() == 0) warps[threadIdx.x / 32] = x;
@@ -26,7 +26,9 @@ struct Shared {
   }
 };
 
-// Adds sum_r slope(ramp(r)) (sum over parts of x[part][r]) . y[r], in `blocks` blocks a matrix.
+// With `blocks` blocks for each (batch, head), `accumulate` adds this to the partials:
+//
+//     sum over rows r of derivative(ramp(r)) * (sum over parts of x[part][r]) . y[r]
 template <class Config>
 struct Call {
   View<const typename Config::Source, 5> x;  // [part, batch, head, row, column]
@@ -55,7 +57,7 @@ DEVICE void accumulate(const Call<Config>& call) {
         for (int i = 0; i < 4; ++i) dot = fmaf(x.at[i], y.at[i], dot);
       }
     }
-    sum = fmaf(call.decay.slope(head, call.ramp(row)), dot, sum);
+    sum = fmaf(call.decay.derivative(head, call.ramp(row)), dot, sum);
   }
   sum = ptx::shared_memory<Shared>().sum(sum);
   if (threadIdx.x == 0) call.partials[batch][head][slot] += sum;
@@ -67,7 +69,7 @@ struct TotalCall {
   i64 batches;
 };
 
-// A block for each head.
+// A block adds up one head's partials, over all slots and batches.
 DEVICE void total(const TotalCall& call) {
   static_assert(kSlots == kThreads);
   ptx::wait_for_previous_kernel();

@@ -1,4 +1,4 @@
-// What recurrent attention adds to a matrix product.
+// The epilogues that recurrent attention gives to the matrix products (matmul/product.cuh).
 #pragma once
 
 #include "matmul/epilogue.cuh"
@@ -16,10 +16,11 @@ struct Carry {
   }
 };
 
-// For state_scan.cuh, which stores its sums itself.
+// The extra parameters of state_scan.cuh. They take the place of an epilogue, since that kernel
+// stores its sums itself.
 struct ScanEnds {
-  View<const float, 4> first;  // null for zeros
-  View<float, 4> last;         // null when unwanted
+  View<const float, 4> first;  // the initial state; null for zeros
+  View<float, 4> last;         // the final state; null when unwanted
   Decay decay;
   int chunk_tokens, reverse;
 };

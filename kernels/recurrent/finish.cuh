@@ -1,16 +1,18 @@
-// The context from what the blocks of sweep.cuh have left:
+// Computes the context from the partial sums that the blocks of a sweep (sweep.cuh) have left:
 //
 //     context_t = d^t (sum of the parts of q_t rho) + sum_{s < t} d^(t - s) (sum of dots[t,s]) v_s
 //
-// A block owns 256 columns of one token. Its 16 groups of 64 threads share out the parts, and then
-// the earlier tokens, so that it waits for memory only a few times. All of it is float32.
+// A block owns 256 columns of one token. Its 16 groups of 64 threads divide the parts among them,
+// and then the earlier tokens, so that the block waits for memory only a few times. Block barriers
+// separate the sum of the dots, the weights made from it, and the sum over the groups. All
+// arithmetic is float32, and the context is rounded once.
 #pragma once
 
 #include "recurrent/decay.cuh"
 
 namespace recurrent::finish {
 
-constexpr int kQuads = 64, kGroups = 16, kMostTokens = 128;
+constexpr int kQuads = 64, kGroups = 16, kMaxTokens = 128;
 constexpr int kThreads = kQuads * kGroups;
 
 struct Shared {
@@ -18,7 +20,7 @@ struct Shared {
     Quad dots[kThreads / 32][32];
     Quad sums[kGroups][kQuads];
   };
-  float weights[kMostTokens], from_start;
+  float weights[kMaxTokens], state_decay;  // d^(t - s) q_t.q_s, and d^t
 };
 
 template <class Config>
@@ -30,10 +32,11 @@ struct Call {
   int splits, dot_parts, heads, tokens, columns, channels;
 };
 
-// Of the quad at `place`, over every kStride-th part from `first` on.
+// Adds up one quad over every kStride-th part from `first` on, with four loads in flight.
+// `in_part_0` is the quad's first element in part 0.
 template <int kStride>
-DEVICE Quad add_parts(const float& place, i64 bytes_apart, int first, int parts) {
-  const View<const Quad, 1> quads = {reinterpret_cast<const Quad*>(&place), {bytes_apart}};
+DEVICE Quad add_parts(const float& in_part_0, i64 bytes_apart, int first, int parts) {
+  const View<const Quad, 1> quads = {reinterpret_cast<const Quad*>(&in_part_0), {bytes_apart}};
   Quad sum = {};
   for (int start = first; start < parts; start += 4 * kStride) {
     Quad loaded[4] = {};
@@ -49,11 +52,11 @@ DEVICE Quad add_parts(const float& place, i64 bytes_apart, int first, int parts)
 
 // The block's token and columns, and the thread's group and quad.
 template <class Config>
-struct Place {
+struct Position {
   const Call<Config>& call;
   int slab, t, head, batch, group, quad, first;
 
-  DEVICE explicit Place(const Call<Config>& call) : call(call) {
+  DEVICE explicit Position(const Call<Config>& call) : call(call) {
     const u32 slabs = ceil_div(call.columns, 4 * kQuads), matrix = blockIdx.x / slabs / call.tokens;
     slab = blockIdx.x % slabs;
     t = blockIdx.x / slabs % call.tokens;
@@ -66,13 +69,13 @@ struct Place {
 
   DEVICE bool inside() const { return first < call.columns; }
 
-  // The group's share of what was read from the state.
+  // Returns the group's share of q_t rho.
   DEVICE Quad recalled() const {
     return add_parts<kGroups>(call.parts[0][batch][head][t][first], call.parts.stride[0], group,
                               inside() ? call.splits : 0);
   }
 
-  // Adds up the groups' sums, behind a block barrier.
+  // Adds up the groups' sums and stores the context. It includes a block barrier.
   DEVICE void store(Quad sum) const {
     auto& sums = ptx::shared_memory<Shared>().sums;
     sums[group][quad] = sum;
@@ -87,40 +90,41 @@ struct Place {
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   auto& shared = ptx::shared_memory<Shared>();
-  const Place<Config> place(call);
-  const int t = place.t, s = threadIdx.x, warp = threadIdx.x / 32;
+  const Position<Config> position(call);
+  const int t = position.t, s = threadIdx.x, warp = threadIdx.x / 32;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  if (t == 0) return place.store(place.recalled());
+  // The first token has no earlier tokens, and d^0 = 1.
+  if (t == 0) return position.store(position.recalled());
 
-  const float power = s < t ? call.decay.power(place.head, t - s) : 0.f;
+  const float power = s < t ? call.decay.power(position.head, t - s) : 0.f;
   shared.dots[warp][lane()] =
-      add_parts<kThreads / 32>(call.dots[0][place.batch][place.head][t][4 * lane()],
+      add_parts<kThreads / 32>(call.dots[0][position.batch][position.head][t][4 * lane()],
                                call.dots.stride[0], warp, 4 * lane() < t ? call.dot_parts : 0);
-  const Quad recalled = place.recalled();
-  Quad values[kMostTokens / kGroups] = {};
+  const Quad recalled = position.recalled();
+  Quad values[kMaxTokens / kGroups] = {};
 #pragma unroll
-  for (int i = 0; i < kMostTokens / kGroups; ++i) {
-    const auto row = call.value[place.batch][place.head][i * kGroups + place.group];
-    if (i * kGroups + place.group < t && place.inside()) {
-      values[i] = common::load_quad(common::quads_of<true>(row), place.first, 0);
+  for (int i = 0; i < kMaxTokens / kGroups; ++i) {
+    const auto row = call.value[position.batch][position.head][i * kGroups + position.group];
+    if (i * kGroups + position.group < t && position.inside()) {
+      values[i] = common::load_quad(common::quads_of<true>(row), position.first, 0);
     }
   }
   __syncthreads();
-  if (s < kMostTokens) {
+  if (s < kMaxTokens) {
     float dot = 0.f;
 #pragma unroll 8
     for (const auto& dots : shared.dots) dot += dots[s / 4].at[s % 4];
     shared.weights[s] = s < t ? power * dot : 0.f;
-    if (s == 0) shared.from_start = power;
+    if (s == 0) shared.state_decay = power;
   }
   __syncthreads();
   Quad sum = {};
-  add_scaled(sum, shared.from_start, recalled);
+  add_scaled(sum, shared.state_decay, recalled);
 #pragma unroll
-  for (int i = 0; i < kMostTokens / kGroups; ++i)
-    add_scaled(sum, shared.weights[i * kGroups + place.group], values[i]);
-  place.store(sum);
+  for (int i = 0; i < kMaxTokens / kGroups; ++i)
+    add_scaled(sum, shared.weights[i * kGroups + position.group], values[i]);
+  position.store(sum);
 }
 
 }  // namespace recurrent::finish

@@ -1,20 +1,24 @@
-// Up to 128 tokens of recurrent attention on wgmma (9.0), reading and writing the state once.
+// Up to 128 tokens of recurrent attention (decay.cuh) on wgmma, reading and writing the state once
+// (9.0). finish.cuh makes the context from the partial sums of Q rho and Q Q^T that this leaves.
 //
-// A block owns 128 columns of a run of channels (sweep.cuh), and walks it in steps of 64 channels.
+// A block owns 128 columns of a run of channels (sweep.cuh), and goes through the run in steps of
+// 64 channels.
 //
-//     warps 0-7    carry     rho^T, 64 columns to a warpgroup, from device memory into registers:
-//                            context^T += rho^T Q^T, and rho^T = d^n rho^T + (d^(n - s) V)^T Q
-//     warps 8-11   prepare   split Q into limbs; add up Q Q^T, taking turns with the other slabs
+//     warps 0-7    consumers   load rho^T into registers, 64 columns for each warpgroup, and do
+//                              context^T += rho^T Q^T  and  rho^T = d^n rho^T + (d^(n - s) V)^T Q
+//     warps 8-11   producers   split Q into limbs in shared memory, and add up Q Q^T; the blocks
+//                              that share these channels take turns at its steps
 //
-//     barrier   arrivals                waited on by
-//     filled    each preparing thread   all
-//     free      every thread            the preparing warps
+//     barrier   arrivals               waited on by
+//     full      each producer thread   the consumers, and the producers on their turn at Q Q^T
+//     empty     every thread           the producers
+//     named 1   the consumers          the consumers, while they stage V at the start
 //
-// Held transposed, the state is an operand where it lies, and never passes through shared memory.
-// Both roles prefetch into L2, so that their own loads are short.
+// The state is held transposed, which makes it a register operand of wgmma, so it never passes
+// through shared memory. Both roles prefetch into L2 to shorten their own loads.
 //
-// Every operand is kLimbs bfloat16 numbers (common/exact.cuh). With two, that is 16 bits of
-// mantissa and three products for each one. Sums and the state are float32.
+// Every operand is split into kLimbs bfloat16 limbs (common/exact.cuh). Two limbs keep 16 bits of
+// mantissa, and turn each product into three. Sums and the state are float32.
 #pragma once
 
 #include "common/exact.cuh"
@@ -32,8 +36,8 @@ using common::Tile;
 using ptx::Accumulator;
 
 constexpr int kTokens = 128, kColumns = 128, kStep = 64, kStages = 2;
-constexpr int kCarriers = 256, kThreads = kCarriers + 128;
-constexpr int kStepsAhead = 2;
+constexpr int kConsumerThreads = 256, kThreads = kConsumerThreads + 128;
+constexpr int kStepsAhead = 2;  // how far ahead the state is prefetched
 
 template <class Config>
 using Job = Slab<Config, kColumns>;
@@ -43,10 +47,10 @@ struct Shared {
   Tile queries[kStages][Config::kLimbs][2];  // [token, channel]
   Tile values[2][Config::kLimbs][2];         // [column, token], for each warpgroup
   float to_end[kTokens];                     // d^(n - s)
-  common::BarrierRing<kStages> filled, free;
+  common::BarrierRing<kStages> full, empty;
 };
 
-// Calls product(i, j) for the pairs of limbs that matter.
+// Calls product(i, j) for the pairs of limbs whose product is no smaller than the last limb.
 template <int kLimbs, class Product>
 DEVICE void each_pair(Product product) {
 #pragma unroll
@@ -55,18 +59,19 @@ DEVICE void each_pair(Product product) {
   }
 }
 
-// Calls visit(pair in `matrix`, first, second) for a lane's elements of the transposed blocks. Its
-// two rows of a block stand for neighbouring columns, so that eight lanes cover 64 bytes.
+// `blocks` hold a part of `matrix`, transposed. Calls visit(address in `matrix`, first, second) for
+// each pair of the lane's elements. A lane's two rows of a block stand for neighbouring columns of
+// `matrix`, so that eight lanes cover 64 contiguous bytes.
 template <int kBlocks, class Element, class Visit>
 DEVICE void each_transposed(Accumulator (&blocks)[kBlocks], View<Element, 2> matrix, int rows,
                             int column, Visit visit) {
   const int top = common::fragment_column(0);
-  Element* place = matrix[top].data + column;
+  Element* address = matrix[top].data + column;
 #pragma unroll
   for (int i = 0; i < 4 * kBlocks; ++i) {
     const int j = i / 4, e = i % 2 + i % 4 / 2 * 4, row = 8 * (i / 2) + i % 2;
-    if (row < rows - top) visit(place, blocks[j].value[e], blocks[j].value[e + 2]);
-    ptx::walk(place, (i % 2 ? 7 : 1) * matrix.stride[0]);
+    if (row < rows - top) visit(address, blocks[j].value[e], blocks[j].value[e + 2]);
+    ptx::walk(address, (i % 2 ? 7 : 1) * matrix.stride[0]);
   }
 }
 
@@ -76,8 +81,8 @@ DEVICE void load_transposed(Accumulator (&blocks)[kBlocks], View<const Element, 
 #pragma unroll
   for (Accumulator& block : blocks) block = {};
   each_transposed(blocks, matrix, rows, column,
-                  [](const Element* place, float& first, float& second) {
-                    const auto pair = *reinterpret_cast<const common::Vector<Element, 2>*>(place);
+                  [](const Element* address, float& first, float& second) {
+                    const auto pair = *reinterpret_cast<const common::Vector<Element, 2>*>(address);
                     first = common::widen(pair.at[0]);
                     second = common::widen(pair.at[1]);
                   });
@@ -86,8 +91,8 @@ DEVICE void load_transposed(Accumulator (&blocks)[kBlocks], View<const Element, 
 template <int kBlocks>
 DEVICE void store_transposed(Accumulator (&blocks)[kBlocks], View<float, 2> matrix, int rows,
                              int column) {
-  each_transposed(blocks, matrix, rows, column, [](float* place, float first, float second) {
-    *reinterpret_cast<common::Vector<float, 2>*>(place) = {first, second};
+  each_transposed(blocks, matrix, rows, column, [](float* address, float first, float second) {
+    *reinterpret_cast<common::Vector<float, 2>*>(address) = {first, second};
   });
 }
 
@@ -100,6 +105,7 @@ DEVICE void prefetch_state(const Job<Config>& job, int step) {
   }
 }
 
+// Writes (d^(n - s) V)^T to shared memory, as limbs.
 template <class Config>
 DEVICE void stage_values(const Job<Config>& job, Shared<Config>& shared, int warp, int column) {
   const auto& call = job.call;
@@ -109,7 +115,7 @@ DEVICE void stage_values(const Job<Config>& job, Shared<Config>& shared, int war
   if (threadIdx.x < kTokens) {
     shared.to_end[threadIdx.x] = call.decay.power(job.head, call.tokens - int(threadIdx.x));
   }
-  ptx::sync_threads<1, kCarriers>();
+  ptx::sync_threads<1, kConsumerThreads>();
 #pragma unroll
   for (int j = 0; j < kTokens / 16; ++j) {
     Accumulator block = common::make_block([&](int e) {
@@ -121,11 +127,11 @@ DEVICE void stage_values(const Job<Config>& job, Shared<Config>& shared, int war
     }
   }
   ptx::fence_async_proxy();
-  ptx::sync_threads<1, kCarriers>();
+  ptx::sync_threads<1, kConsumerThreads>();
 }
 
 template <class Config>
-DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
+DEVICE void consume(const Job<Config>& job, Shared<Config>& shared, int warp) {
   const auto& call = job.call;
   const int column = job.first_column + 16 * warp + 2 * (lane() / 4);
   const bool inside = column < call.columns;
@@ -133,20 +139,23 @@ DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
   const int stored = inside && call.state_out.data ? job.channels : 0;
   for (int step = 0; step < kStepsAhead; ++step) prefetch_state(job, step);
   auto part = job.part();
-  ptx::walk(part.data, 0);  // or its three indices would be kept through the loop instead
+  // Computes the address here. Otherwise its three indices would stay in registers during the loop.
+  ptx::walk(part.data, 0);
   stage_values(job, shared, warp, column);
-  const float whole_chunk = shared.to_end[0];
+  const float chunk_decay = shared.to_end[0];
 
   Accumulator context[kTokens / 16] = {}, state[4];
   load_transposed(state, job.state_in(), loaded, column);
   for (int step = 0, l = 0; l < job.channels; ++step, l += kStep) {
     const u64 queries = shared.queries[step % kStages][0]->descriptor();
-    // Asked for anew, or all 16 of its descriptors would be kept in registers.
+    // The warp's index is read again in each step. Otherwise the compiler would hoist all 16
+    // descriptors of the values out of the loop and keep them in registers.
     const u64 values = shared.values[common::warp() / 4][0]->descriptor();
     prefetch_state(job, step + kStepsAhead);
-    // A sum of its own, since tensor cores would truncate the state a little with every chunk.
+    // The update is summed apart from the state and added afterwards. Tensor cores truncate as they
+    // add, so accumulating onto the state would shrink it a little with every chunk.
     Accumulator next[4] = {};
-    shared.filled.wait(step);
+    shared.full.wait(step);
     ptx::pin(next);
     ptx::wgmma_fence();
     each_pair<Config::kLimbs>([&](int left, int right) {
@@ -161,7 +170,7 @@ DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
     ptx::pin(next);
 #pragma unroll
     for (int i = 0; i < 32; ++i)
-      next[i / 8].value[i % 8] += whole_chunk * state[i / 8].value[i % 8];
+      next[i / 8].value[i % 8] += chunk_decay * state[i / 8].value[i % 8];
     store_transposed(next, job.state_out().from(l), stored - l, column);
 
     ptx::Operand limbs[4 * Config::kLimbs];
@@ -181,33 +190,34 @@ DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     ptx::pin(context);
-    ptx::arrive(shared.free[step]);
+    ptx::arrive(shared.empty[step]);
   }
   store_transposed(context, part, inside ? call.tokens : 0, column);
 }
 
-// A thread takes one piece of eight channels from every 16th token, four tokens at a time.
+// Splits one step of Q into limbs in shared memory. A thread takes a vector of eight channels from
+// every 16th token, four tokens at a time.
 template <class Config>
 DEVICE void stage_queries(const Job<Config>& job, Shared<Config>& shared, int step) {
-  using Piece = common::Packed<typename Config::Element, 8>;
-  const int thread = threadIdx.x - kCarriers, p = thread % 8, tokens = job.call.tokens;
+  using Vector = common::Packed<typename Config::Element, 8>;
+  const int thread = threadIdx.x - kConsumerThreads, p = thread % 8, tokens = job.call.tokens;
   const int first = job.first_channel + step * kStep, end = job.first_channel + job.channels;
   const auto query = job.call.query[job.batch][job.head];
   if (const int ahead = first + kStep; thread < tokens && ahead < end) {
-    ptx::prefetch_to_l2(query[thread].data + ahead, sizeof(Piece) / 8 * min(kStep, end - ahead));
+    ptx::prefetch_to_l2(query[thread].data + ahead, sizeof(Vector) / 8 * min(kStep, end - ahead));
   }
 #pragma unroll 1
   for (int half = 0; half < 2; ++half) {
-    Piece pieces[4];
+    Vector vectors[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int t = 64 * half + 16 * i + thread / 8;
-      pieces[i] = Piece::template load<true>(query[t], first + 8 * p, t < tokens ? end : 0);
+      vectors[i] = Vector::template load<true>(query[t], first + 8 * p, t < tokens ? end : 0);
     }
-    shared.free.wait_for_predecessor(step);
+    shared.empty.wait_for_predecessor(step);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      Accumulator rest = common::make_block([&](int e) { return pieces[i][e]; });
+      Accumulator rest = common::make_block([&](int e) { return vectors[i][e]; });
 #pragma unroll
       for (auto& limb : shared.queries[step % kStages]) {
         const ptx::Operand x = common::peel_block(rest);
@@ -216,7 +226,7 @@ DEVICE void stage_queries(const Job<Config>& job, Shared<Config>& shared, int st
     }
   }
   ptx::fence_async_proxy();
-  ptx::arrive(shared.filled[step]);
+  ptx::arrive(shared.full[step]);
 }
 
 template <int kBlocks>
@@ -233,13 +243,14 @@ DEVICE void store_dots(const Accumulator (&blocks)[kBlocks], View<float, 2> dots
 }
 
 template <class Config>
-DEVICE void prepare(const Job<Config>& job, Shared<Config>& shared, int warp) {
-  Accumulator early[4] = {}, late[8] = {};  // rows 0 to 63 and 64 to 127, up to the diagonal
+DEVICE void produce(const Job<Config>& job, Shared<Config>& shared, int warp) {
+  // Rows 0 to 63 and 64 to 127 of Q Q^T, each as far as the diagonal.
+  Accumulator early[4] = {}, late[8] = {};
   for (int step = 0; step * kStep < job.channels; ++step) {
     stage_queries(job, shared, step);
     if (step % job.slabs == job.slab) {
       const u64 queries = shared.queries[step % kStages][0]->descriptor();
-      shared.filled.wait(step);
+      shared.full.wait(step);
       ptx::pin(early);
       ptx::pin(late);
       ptx::wgmma_fence();
@@ -257,7 +268,7 @@ DEVICE void prepare(const Job<Config>& job, Shared<Config>& shared, int warp) {
       ptx::pin(early);
       ptx::pin(late);
     }
-    ptx::arrive(shared.free[step]);
+    ptx::arrive(shared.empty[step]);
   }
   const auto dots = job.call.dots[job.split * job.slabs + job.slab][job.batch][job.head];
   store_dots(early, dots, 16 * warp, job.call.tokens);
@@ -269,18 +280,18 @@ DEVICE void run(const Sweep<Config>& call) {
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const int warp = common::warp();
   if (threadIdx.x < kStages) {
-    ptx::mbarrier_init(shared.filled[threadIdx.x], kThreads - kCarriers);
-    ptx::mbarrier_init(shared.free[threadIdx.x], kThreads);
+    ptx::mbarrier_init(shared.full[threadIdx.x], kThreads - kConsumerThreads);
+    ptx::mbarrier_init(shared.empty[threadIdx.x], kThreads);
   }
   __syncthreads();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  if (warp < kCarriers / 32) {
+  if (warp < kConsumerThreads / 32) {
     ptx::grow_registers<176>();
-    carry(Job<Config>(call), shared, warp);
+    consume(Job<Config>(call), shared, warp);
   } else {
     ptx::shrink_registers<152>();
-    prepare(Job<Config>(call), shared, warp - kCarriers / 32);
+    produce(Job<Config>(call), shared, warp - kConsumerThreads / 32);
   }
 }
 

@@ -1,10 +1,14 @@
-// Turns a chunk's products of tokens with tokens into operands. For s < t, and zero elsewhere:
+// Applies the causal mask and the decay to a chunk's token-by-token products, which makes them
+// operands of the next products. With G the gradient of the context, for s < t:
 //
 //     P[t,s] = d^(t - s) q_t.q_s          W[t,s] = W[s,t] = d^(t - s) G_t.v_s
 //
-// W, and these terms' share of the decay's gradient, are for the backward pass alone. A block owns
-// a 32 x 32 square of the lower triangle and its mirror image. All arrays are padded to whole
-// squares, and what the products left unwritten is never used.
+// All other entries are zero. Only the backward pass computes W, and these terms' share of the
+// decay's gradient.
+//
+// A block owns a 32 x 32 square of the lower triangle and its mirror image. It adds up the parts of
+// the products in float32, and rounds P and W to Element. All arrays are padded to multiples of 32,
+// and entries that the products left unwritten never reach a result.
 #pragma once
 
 #include "recurrent/decay_grad.cuh"
@@ -15,7 +19,7 @@ constexpr int kSide = 32;
 constexpr int kThreads = decay_grad::kThreads;
 
 struct Shared {
-  float power[2 * kSide], slope[2 * kSide];  // by t - s within the square, from -32
+  float power[2 * kSide], derivative[2 * kSide];  // at 32 + row - column of the square
   float square[kSide][kSide + 1];
   decay_grad::Shared block;
 };
@@ -54,18 +58,20 @@ DEVICE void run(const Call<Config>& call) {
   if (threadIdx.x < 2 * kSide) {
     const int gap = top - left + threadIdx.x - kSide;
     shared.power[threadIdx.x] = call.decay.power(head, gap);
-    if constexpr (Config::kBackward) shared.slope[threadIdx.x] = call.decay.slope(head, gap);
+    if constexpr (Config::kBackward)
+      shared.derivative[threadIdx.x] = call.decay.derivative(head, gap);
   }
   __syncthreads();
   const auto masked = [&](const Quad& x, const float* factors) {
-    Quad weighed;
+    Quad weighted;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const bool counts = left + c + i < t && t < call.tokens;
-      weighed.at[i] = counts ? x.at[i] * factors[kSide + r - c - i] : 0.f;
+      const bool unmasked = left + c + i < t && t < call.tokens;
+      weighted.at[i] = unmasked ? x.at[i] * factors[kSide + r - c - i] : 0.f;
     }
-    return weighed;
+    return weighted;
   };
+  // Stores the square and its mirror image. On the diagonal they coincide, so they are added.
   const auto store = [&](auto target, const Quad& lower, Quad mirrored) {
     if (left == top) {
       add_scaled(mirrored, 1.f, lower);
@@ -84,10 +90,10 @@ DEVICE void run(const Call<Config>& call) {
       shared.square[r][c + i] = lower.at[i];
       gradients.at[i] *= dots.at[i];
     }
-    const Quad terms = masked(gradients, shared.slope);
+    const Quad terms = masked(gradients, shared.derivative);
     const float sum = shared.block.sum(terms.at[0] + terms.at[1] + terms.at[2] + terms.at[3]);
     if (threadIdx.x == 0 && call.partials.data) call.partials[batch][head][square] += sum;
-    // The sum's barrier has published the square.
+    // The barrier in `block.sum` has made every thread's part of `square` visible.
 #pragma unroll
     for (int i = 0; i < 4; ++i) transposed.at[i] = shared.square[c + i][r];
     store(call.w, lower, transposed);

@@ -1,9 +1,10 @@
-// One token, as in decoding: the sum of reader * row over the state's rows, then
-// row = decay * row + key * v. A rule gives those three factors for each row.
+// One token, as in decoding. A rule gives three factors for each row of the state:
 //
-// All that counts is moving the state at full speed. A block owns 64 columns of a run of channels
-// (sweep.cuh); a thread takes one quad of every 16th row, eight rows at a time. It is float32
-// multiply-adds throughout.
+//     part = sum over rows of reader * row,   then   row = decay * row + key * v
+//
+// The time goes into moving the state. A block owns 64 columns of a run of channels (sweep.cuh). A
+// thread takes one quad of every 16th row, eight rows at a time, and the threads' sums are added
+// after one block barrier at the end. All arithmetic is float32.
 #pragma once
 
 #include "recurrent/sweep.cuh"
@@ -21,7 +22,7 @@ struct Factors {
   float reader, decay, key;
 };
 
-// start(slab) returns the rule, a function of (channel, its q).
+// start(slab) is called after the PDL wait and returns the rule: (channel, its q) -> Factors.
 template <class Config, class Start>
 DEVICE void run(const Sweep<Config>& call, Start start) {
   const Slab<Config, 4 * kQuads> slab(call);
@@ -43,7 +44,8 @@ DEVICE void run(const Sweep<Config>& call, Start start) {
   const Quad value = common::load_quad(call.value[slab.batch][slab.head][0], first, call.columns);
   Quad sum = {};
   for (int top = row; top - row < slab.channels; top += kDepth * kRows) {
-    // Loaded before any is stored: the compiler must assume that the two states overlap.
+    // All rows are loaded before any is stored. The two states may alias, so the compiler cannot
+    // reorder these itself.
     Quad state[kDepth] = {};
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
@@ -53,9 +55,11 @@ DEVICE void run(const Sweep<Config>& call, Start start) {
                                      call.columns);
       }
     }
-    // Each of a row's 16 threads needs its factors, so they share out the eight rows.
-    const int own = slab.first_channel + min(top + quad % kDepth * kRows, slab.channels - 1);
-    const Factors held = rule(own, common::widen(query[own]));
+    // The 16 threads of a row all need its factors. Each computes those of one of the eight rows,
+    // and shuffles hand them round.
+    const int own_channel =
+        slab.first_channel + min(top + quad % kDepth * kRows, slab.channels - 1);
+    const Factors held = rule(own_channel, common::widen(query[own_channel]));
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       const int l = top + i * kRows;

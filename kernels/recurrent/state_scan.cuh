@@ -1,13 +1,14 @@
-// Carries a state through all chunks of a sequence, and leaves a bfloat16 copy of it before each,
-// so that everything else can be done for all chunks at once (9.0). For a chunk of n tokens:
+// Carries a state S through all chunks of a sequence (9.0). It stores a bfloat16 copy of S before
+// each chunk, so that everything else can be done for all chunks at once. For a chunk of n tokens:
 //
 //     c[chunk] = S          S = d^n S + q^T x
 //
-// Forwards, S is rho and x is v weighed to the chunk's end. In reverse, S is rho's gradient and x
-// is G weighed from the chunk's start.
+// Forwards, S is rho and x is v, decayed to the chunk's end. In reverse, S is the gradient of rho,
+// and x is the context's gradient G, decayed from the chunk's start.
 //
-// This is the product of matmul/tiled_wgmma.cuh, whose roles and barriers it has, with the tokens
-// as terms. The sums are the state, in float32; it reaches device memory once, at the end.
+// This is the product of matmul/tiled_wgmma.cuh with the tokens as terms, and it has the same roles
+// and barriers. A block owns one tile of S at a time. S stays in the float32 accumulators, and is
+// stored in float32 only once, at the end.
 #pragma once
 
 #include "matmul/tiled_wgmma.cuh"
@@ -17,6 +18,7 @@ namespace recurrent::state_scan {
 
 using matmul::tiled_wgmma::StepTile;
 
+// In reverse, the producer loads the steps from the last to the first.
 template <class Config>
 struct Tile : StepTile<Config> {
   using StepTile<Config>::StepTile;
@@ -26,6 +28,7 @@ struct Tile : StepTile<Config> {
   }
 };
 
+// Loads the initial state into the accumulators, with zeros outside the matrix.
 template <class Config, int kBlocks>
 DEVICE void load_state(const Tile<Config>& tile, int warp, ptx::Accumulator (&state)[kBlocks]) {
   const auto first = tile.call.epilogue.first[tile.outer][tile.inner];
@@ -34,19 +37,19 @@ DEVICE void load_state(const Tile<Config>& tile, int warp, ptx::Accumulator (&st
     const int row = tile.row + 16 * warp + common::fragment_row(e);
     const int left = tile.column + common::fragment_column(0);
     const int columns = row < tile.call.rows ? tile.call.columns - left : 0;
-    const float* place = &first[row][left];
+    const float* source = &first[row][left];
 #pragma unroll
     for (int i = 0; i < 4 * kBlocks; ++i) {
-      const u32 bits = ptx::load_bits_if(i / 2 * 8 + i % 2 < columns, *place);
+      const u32 bits = ptx::load_bits_if(i / 2 * 8 + i % 2 < columns, *source);
       state[i / 4].value[e + i / 2 % 2 * 4 + i % 2] = __uint_as_float(bits);
-      ptx::walk(place, (i % 2 ? 7 : 1) * first.stride[1]);
+      ptx::walk(source, (i % 2 ? 7 : 1) * first.stride[1]);
     }
   }
 }
 
 template <class Config>
-DEVICE void carry(const matmul::Call<Config>& call, matmul::tiled_wgmma::Shared<Config>& shared,
-                  int warp) {
+DEVICE void scan_chunks(const matmul::Call<Config>& call,
+                        matmul::tiled_wgmma::Shared<Config>& shared, int warp) {
   const ScanEnds& ends = call.epilogue;
   const int chunks = ceil_div(call.terms, ends.chunk_tokens);
   const auto round = [](auto... quad) { common::store_rounded(quad...); };
@@ -75,7 +78,7 @@ template <class Config>
 DEVICE void run(const matmul::Call<Config>& call, const ptx::TensorMap& q,
                 const ptx::TensorMap& x) {
   matmul::tiled_wgmma::run_roles<Tile<Config>>(
-      call, q, x, [&](auto& shared, int warp) { carry(call, shared, warp); });
+      call, q, x, [&](auto& shared, int warp) { scan_chunks(call, shared, warp); });
 }
 
 }  // namespace recurrent::state_scan

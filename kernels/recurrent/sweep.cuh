@@ -1,7 +1,9 @@
-// What the kernels are given that read and write the state once: one_token and fused_chunk.
+// The parameters of one_token.cuh and fused_chunk.cuh, which sweep over the state: they read and
+// write it once.
 //
-// A block owns a slab of the state: some columns, and one split's run of channels. It leaves its
-// share of q rho in `parts`, and finish.cuh adds those up in a fixed order.
+// The channels are cut into `splits` runs of `run` channels. A block owns a slab of the state: some
+// columns of one run. It leaves its share of q rho in `parts`, and finish.cuh adds the shares in a
+// fixed order.
 #pragma once
 
 #include "recurrent/decay.cuh"
@@ -19,7 +21,8 @@ struct Sweep {
   int heads, tokens, channels, columns, splits, run;
 };
 
-// Blocks count slabs fastest, so that those which read the same queries run together.
+// The block's slab. Its index varies fastest with blockIdx, so that blocks which read the same
+// queries run together.
 template <class Config, int kColumns>
 struct Slab {
   const Sweep<Config>& call;

@@ -1,6 +1,10 @@
-// out[b][h][r] = d_h^ramp(r) * sum over parts of x[part][b][h][r], added up over the heads if out
-// has only one. That weighs operands, finishes split products, copies, converts and, with no parts,
-// clears. A thread owns one quad of the result; sums are float32.
+// Adds up parts and scales each row by a power of the head's decay:
+//
+//     out[b][h][r] = d_h^ramp(r) * sum over parts of x[part][b][h][r]
+//
+// If `out` has only one head, the heads are added up too. This one kernel decays operands, finishes
+// split products, copies, converts and, with no parts, clears. A thread owns one quad of the
+// result. Sums are float32.
 #pragma once
 
 #include "recurrent/decay.cuh"
