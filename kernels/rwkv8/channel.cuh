@@ -1,17 +1,18 @@
-// The role in which a warp has one chunk and a lane one channel. See sweep.cuh.
+// Building blocks of the channel warps, where a warp has one chunk and a lane one channel.
+// sweep.cuh describes the roles.
 #pragma once
 
 #include "rwkv8/sweep.cuh"
 
 namespace rwkv8 {
 
-// A product of decays with its derivative by the decay, or a sum of such terms.
+// A dual number: a power of the decay d, or a weighted sum of powers, with its derivative by d.
 struct Dual {
-  float value, slope = 0.f;
+  float value, derivative = 0.f;
 
-  DEVICE Dual decayed(float d) const { return {value * d, fmaf(slope, d, value)}; }
+  DEVICE Dual decayed(float d) const { return {value * d, fmaf(derivative, d, value)}; }
   DEVICE Dual times(Dual x) const {
-    return {value * x.value, fmaf(slope, x.value, value * x.slope)};
+    return {value * x.value, fmaf(derivative, x.value, value * x.derivative)};
   }
 };
 
@@ -28,32 +29,34 @@ struct Channel {
   }
 
   DEVICE float load_state(View<const float, 3> state) const {
-    return state.data && inside ? job.own(state)[index] : 0.f;
+    return state.data && inside ? job.head_slice(state)[index] : 0.f;
   }
 
-  // The decay from the chunk's start to each step, or from the end of the `padding` that it opens
-  // with, where it is zero. Calls visit(step, that); returns the whole.
+  // Calls visit(step, power) with the decay from the chunk's start to each step, and returns the
+  // decay of the entire chunk. The first `padding` steps have no token: their power is zero, and
+  // the decay starts after them.
   template <class Visit>
   DEVICE Dual from_start(int padding, Visit visit) const {
-    Dual reach = {float(padding == 0)};
+    Dual power = {float(padding == 0)};
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      visit(i, reach);
-      reach = reach.decayed(decay);
-      if (padding == i + 1) reach.value = 1.f;
+      visit(i, power);
+      power = power.decayed(decay);
+      if (padding == i + 1) power.value = 1.f;
     }
-    return reach;
+    return power;
   }
 
-  // The same from just after each step to the chunk's end, or to the `padding` that it ends with.
+  // Like `from_start`, but goes backwards, with the decay from just after each step to the chunk's
+  // end. Here the padding is the chunk's last steps.
   template <class Visit>
   DEVICE Dual to_end(int padding, Visit visit) const {
-    return from_start(padding, [&](int i, Dual reach) { visit(kChunk - 1 - i, reach); });
+    return from_start(padding, [&](int i, Dual power) { visit(kChunk - 1 - i, power); });
   }
 };
 
-// A lane's Steps in shared memory.
-struct Parked {
+// Holds each lane's Steps in shared memory, to free its registers.
+struct SharedSteps {
   common::Quad quads[kChunk / 4][kSlab];
 
   DEVICE void store(const Steps& x) {
@@ -71,14 +74,14 @@ struct Parked {
   }
 };
 
-// Carries x = d x + term, a value for each channel, across the chunks of a round.
+// Scans x = d x + term across the chunks of a round, with one x for each channel.
 template <int kChunks>
-struct Relay {
+struct ChunkScan {
   float decay[kChunks][kSlab], added[kChunks][kSlab];
 
-  // Every warp of the role calls this, with its chunk's decay and decayed terms. It moves x to the
-  // round's end, and returns its value before the warp's own chunk.
-  DEVICE float pass(int warp, float chunk_decay, float chunk_sum, float& x) {
+  // Every channel warp calls this with its chunk's decay and the sum of its decayed terms. It
+  // advances x to the end of the round, and returns the value that x had before the warp's chunk.
+  DEVICE float scan(int warp, float chunk_decay, float chunk_sum, float& x) {
     decay[warp][lane()] = chunk_decay;
     added[warp][lane()] = chunk_sum;
     ptx::sync_threads<2, 32 * kChunks>();

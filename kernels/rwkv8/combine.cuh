@@ -1,6 +1,10 @@
-// Adds up, in a fixed order, what the blocks of a sweep have left: the parts of the context, which
-// it divides by the sum of q, or those of the value's gradient, over the heads too if they share
-// it. A thread owns eight columns of one token. Blocks after those add up the decay's gradient.
+// Adds up, in a fixed order and in float32, the parts that the blocks of a sweep have left:
+//
+//     forward    context = (sum of the parts) / (sum of q + eps)
+//     backward   dv = sum of the parts, and over the heads too if they share the value
+//
+// In the first `row_blocks` blocks, a thread owns eight columns of one token. Any further blocks
+// add up the decay's gradient over the batch, with a thread for each channel of each head.
 #pragma once
 
 #include "rwkv8/sweep.cuh"
@@ -21,11 +25,11 @@ struct Call {
 
 template <class Config>
 DEVICE void add_rows(const Call<Config>& call) {
-  using Piece = common::Packed<typename Config::Part, 8>;
-  const u32 pieces = ceil_div(call.columns, 8);
-  const u64 index = u64(blockIdx.x) * kThreads + threadIdx.x, line = index / pieces;
+  using Vector = common::Packed<typename Config::Part, 8>;
+  const u32 vectors = ceil_div(call.columns, 8);
+  const u64 index = u64(blockIdx.x) * kThreads + threadIdx.x, line = index / vectors;
   const u32 matrix = line / call.tokens;
-  const int first = 8 * (index - line * pieces), t = line - u64(matrix) * call.tokens;
+  const int first = 8 * (index - line * vectors), t = line - u64(matrix) * call.tokens;
   const int head = matrix % call.heads, batch = matrix / call.heads;
   if (batch >= call.batches) return;
   common::Quad sums[2] = {};
@@ -33,17 +37,17 @@ DEVICE void add_rows(const Call<Config>& call) {
   for (int h = head; h < head + call.heads_in_each; ++h) {
 #pragma unroll 4
     for (int split = 0; split < call.splits; ++split) {
-      const Piece part = *(const Piece*)(call.parts[split][batch][h][t].data + first);
+      const Vector part = *(const Vector*)(call.parts[split][batch][h][t].data + first);
       if (call.totals.data) total += call.totals[split][batch][h][t];
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums[i / 4].at[i % 4] += part[i];
     }
   }
-  const float share = 1.f / total;
+  const float inverse_total = 1.f / total;
 #pragma unroll
   for (int b = 0; b < 2; ++b) {
 #pragma unroll
-    for (float& x : sums[b].at) x *= share;
+    for (float& x : sums[b].at) x *= inverse_total;
     common::store_rounded(call.out[batch][head][t], first + 4 * b, call.columns, sums[b]);
   }
 }

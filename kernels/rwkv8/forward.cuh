@@ -1,14 +1,15 @@
-// RWKV-8's forward pass, but for the division by the sum of q. With m = rho_norm + eps:
+// RWKV-8's forward pass, except for the division by the sum of q. With m = rho_norm + eps:
 //
 //     part_t = sum over channels of (q_t / m) rho          total_t = sum over channels of q_t
 //     rho = d rho + q_t (x) v_t                            rho_norm = d rho_norm + q_t
 //
-// Each block sums over its own channels, and combine.cuh finishes. sweep.cuh has the roles.
+// Each block sums over its own channels; combine.cuh adds up the blocks' sums and divides.
+// sweep.cuh describes the roles, the barriers and the precision.
 #pragma once
 
 #include "rwkv8/pairs.cuh"
 #include "rwkv8/patch.cuh"
-#include "rwkv8/writing.cuh"
+#include "rwkv8/write_keys.cuh"
 
 namespace rwkv8::forward {
 
@@ -29,39 +30,39 @@ struct Shared {
     ChannelValues decay;
   };
   Chunks<Config, Chunk> chunks;
-  Relay<Config::kChunks> norms;
+  ChunkScan<Config::kChunks> norms;
   Staging<Config, 1> staging;
   QueryStaging<Config> queries;
 };
 
 template <class Config>
-struct ByChannel : Writing<Config> {
-  using Writing<Config>::job, Writing<Config>::channel;
+struct ChannelWarp : KeyWriter<Config> {
+  using KeyWriter<Config>::job, KeyWriter<Config>::channel;
   struct Nothing {};
 
   const Call<Config>& call;
-  const bool adds;
+  const bool accumulates;  // adds to the totals of the block's earlier slabs
 
-  DEVICE ByChannel(const Call<Config>& call, const Job<Config>& job, int slab)
-      : Writing<Config>(job, slab, ptx::shared_memory<Shared<Config>>().queries),
+  DEVICE ChannelWarp(const Call<Config>& call, const Job<Config>& job, int slab)
+      : KeyWriter<Config>(job, slab, ptx::shared_memory<Shared<Config>>().queries),
         call(call),
-        adds(slab >= job.sweep.splits) {}
+        accumulates(slab >= job.sweep.splits) {}
 
   DEVICE Nothing prepare(int chunk) {
     auto& shared = ptx::shared_memory<Shared<Config>>();
     auto written = this->template write<true>(shared, chunk);
     Steps c, readers;
-    channel.from_start(0, [&](int i, Dual reach) {
+    channel.from_start(0, [&](int i, Dual power) {
       c[i] = __fdividef(written.q[i], written.norm + kEpsilon);
-      readers[i] = c[i] * reach.value;
+      readers[i] = c[i] * power.value;
       written.norm = fmaf(written.norm, channel.decay, written.q[i]);
     });
     shared.chunks[chunk].readers.write(readers);
     shared.chunks[chunk].scores.compute(c, written.q, channel.decay);
     const float total = common::sum_lanes_scattered<32>(written.q);
     if (lane() < kChunk && job.is_token(chunk, lane())) {
-      float& place = job.own(call.totals[job.split])[job.token(chunk, lane())];
-      place = adds ? place + total : total;
+      float& target = job.head_slice(call.totals[job.split])[job.token(chunk, lane())];
+      target = accumulates ? target + total : total;
     }
     return {};
   }
@@ -70,13 +71,13 @@ struct ByChannel : Writing<Config> {
 
   DEVICE void finish(const Job<Config>& job) {
     if (job.warp == 0 && channel.inside && call.rho_norm_out.data) {
-      job.own(call.rho_norm_out)[channel.index] = this->carried_norm;
+      job.head_slice(call.rho_norm_out)[channel.index] = this->carried_norm;
     }
   }
 };
 
 template <class Config>
-struct ByColumn {
+struct ColumnWarp {
   static constexpr bool kUnrolls = false;
   const Call<Config>& call;
   const Job<Config>& job;
@@ -105,7 +106,7 @@ struct ByColumn {
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
-  run_roles<ByChannel<Config>, ByColumn<Config>, Config, false>(call);
+  run_roles<ChannelWarp<Config>, ColumnWarp<Config>, Config, false>(call);
 }
 
 }  // namespace rwkv8::forward

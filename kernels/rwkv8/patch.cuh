@@ -1,7 +1,9 @@
-// The role in which a warp has 32 columns of a slab's state, as 2 x 2 blocks. See sweep.cuh.
+// Building blocks of the column warps. Each holds a patch of the state, 32 channels by 32 columns,
+// as 2 x 2 blocks of 16 x 16. sweep.cuh describes the roles and the letters.
 //
-// The order of the columns is free, so a lane takes eight neighbours, four for each block. It then
-// fetches its own share of v or G from device memory, and stores its share of a result there.
+// The columns may be in any order, so a lane takes eight neighbouring ones, four for each block. It
+// can then load its own share of v or G from device memory, and store its share of a result there,
+// without any exchange between lanes.
 #pragma once
 
 #include "ptx/async_copy.cuh"
@@ -43,7 +45,8 @@ DEVICE void read_rows(Accumulator (&sums)[2], const common::Block<kLimbs>& trans
   }
 }
 
-// Where rows of kArrays arrays wait between their copy and their use. Each lane has its own places.
+// The shared memory into which rows of kArrays arrays are copied ahead of their use. Each lane
+// reads only what it has copied itself.
 template <class Config, int kArrays, int kStages = Config::kStages>
 struct Staging {
   using Words = common::Vector<u32, 4>;
@@ -54,13 +57,13 @@ struct Staging {
 template <class Config, int kArrays>
 struct alignas(16) Staging<Config, kArrays, 0> {};
 
-// Hands out chunk after chunk of v, and of G if there are two arrays. A step is shorter than a load
-// from device memory, so the rows are copied kStages steps ahead; without stages, they are loaded
+// Reads v chunk by chunk, and G too if there are two arrays. A step takes less time than a load
+// from device memory, so the rows are copied kStages steps ahead. Without stages, they are loaded
 // into registers during the step before.
 template <class Config, class Job, int kArrays>
 class RowReader {
   using Element = const typename Config::Element;
-  using Piece = common::Packed<typename Config::Element, 8>;
+  using Vector = common::Packed<typename Config::Element, 8>;
   using Stages = Staging<Config, kArrays>;
   static constexpr int kStages = Config::kStages;
 
@@ -68,11 +71,11 @@ class RowReader {
   Stages& stages;
   const View<Element, 4>* arrays[kArrays];
   Element* rows[kArrays];
-  Piece pieces[kArrays][2];
+  Vector vectors[kArrays][2];
 
  public:
   struct Taken {
-    Rows<decltype(common::block_of<Config::kLimbs>(pieces[0], 0))> value, grad;
+    Rows<decltype(common::block_of<Config::kLimbs>(vectors[0], 0))> value, grad;
   };
 
   template <class... Arrays>
@@ -80,8 +83,8 @@ class RowReader {
       : job(job), stages(stages), arrays{&each...} {
 #pragma unroll
     for (int n = 0; n < kArrays; ++n) {
-      rows[n] =
-          &job.own(*arrays[n])[job.token(0, anew(lane()) / 4)][kStages ? first_column(job) : 0];
+      rows[n] = &job.head_slice(
+          *arrays[n])[job.token(0, opaque(lane()) / 4)][kStages ? first_column(job) : 0];
     }
 #pragma unroll
     for (int chunk = 0; chunk < max(kStages, 1); ++chunk) fetch(chunk);
@@ -90,14 +93,14 @@ class RowReader {
   DEVICE Taken take(int chunk) {
     if constexpr (kStages > 0) {
       ptx::wait_copies<kStages - 1>();
-      each_copy(chunk, [&](int n, int r, int c, const auto& place) {
-        const auto words = place;
+      each_copy(chunk, [&](int n, int r, int c, const auto& slot) {
+        const auto words = slot;
 #pragma unroll
-        for (int w = 0; w < 4; ++w) pieces[n][r].word[4 * c + w] = words.at[w];
+        for (int w = 0; w < 4; ++w) vectors[n][r].word[4 * c + w] = words.at[w];
       });
     }
     const auto block = [&](int n, int b) {
-      return common::block_of<Config::kLimbs>(pieces[n], 4 * b);
+      return common::block_of<Config::kLimbs>(vectors[n], 4 * b);
     };
     const Taken taken = {{block(0, 0), block(0, 1)},
                          {block(kArrays - 1, 0), block(kArrays - 1, 1)}};
@@ -105,7 +108,7 @@ class RowReader {
     return taken;
   }
 
-  // The next slab's copies go to the same places.
+  // Waits for the copies in flight, because the next slab's copies go to the same shared memory.
   DEVICE ~RowReader() {
     if constexpr (kStages > 0) ptx::wait_copies<0>();
   }
@@ -114,19 +117,19 @@ class RowReader {
   DEVICE void fetch(int chunk) {
     if constexpr (kStages > 0) {
       const bool inside = first_column(job) < job.sweep.columns;
-      each_copy(chunk, [&](int n, int r, int c, auto& place) {
-        ptx::start_copy(&place, rows[n] + 4 * c, inside && job.is_token(chunk, lane() / 4 + 8 * r));
+      each_copy(chunk, [&](int n, int r, int c, auto& slot) {
+        ptx::start_copy(&slot, rows[n] + 4 * c, inside && job.is_token(chunk, lane() / 4 + 8 * r));
         if (c == Stages::kCopies - 1) skip_eight_rows(n);
       });
       ptx::commit_copies();
     } else {
-      const int first = Config::kVectorized ? first_column(job) : anew(first_column(job));
+      const int first = Config::kVectorized ? first_column(job) : opaque(first_column(job));
 #pragma unroll
       for (int i = 0; i < 2 * kArrays; ++i) {
         const int n = i / 2, r = i % 2;
-        pieces[n][r] = {};
+        vectors[n][r] = {};
         if (job.is_token(chunk, lane() / 4 + 8 * r)) {
-          pieces[n][r] = Piece::template load<Config::kVectorized>(
+          vectors[n][r] = Vector::template load<Config::kVectorized>(
               {rows[n], {arrays[n]->stride[3]}}, first, job.sweep.columns);
         }
         skip_eight_rows(n);
@@ -148,8 +151,8 @@ class RowReader {
   }
 };
 
-// A value for each of the slab's channels, in shared memory. One load fetches those of a lane's
-// rows.
+// One float for each of the slab's channels, in shared memory. They are ordered so that one load
+// fetches those of a lane's four rows of a patch.
 struct ChannelValues {
   common::Quad quads[8];
 
@@ -172,12 +175,12 @@ struct Patch {
 #pragma unroll
       for (int k = 0; k < 4; ++k) block.value[element(r, k)] = quad.at[k];
     });
-    untie();
+    decouple_registers();
   }
 
   template <class Job>
   DEVICE void store(const Job& job, int slab, View<float, 4> state) {
-    untie();
+    decouple_registers();
     each_quad(job, slab, state, [&](auto row, int first, const Accumulator& block, int r) {
       common::store_quad(row, first, job.sweep.columns, quad_of(block, r));
     });
@@ -190,7 +193,8 @@ struct Patch {
     const Block keys = k.load(a);
 #pragma unroll
     for (int b = 0; b < 2; ++b) {
-      // Added here, since tensor cores would truncate the state a little with every chunk.
+      // The update is summed apart from the state. Tensor cores truncate as they add, so
+      // accumulating onto the state would shrink it a little with every chunk.
       const Accumulator added = product(keys, transposed_x.block[b]);
       at[a][b] = make_block([&](int e) {
         return fmaf(at[a][b].value[e], decay.at[2 * a + row_slot(e)], added.value[e]);
@@ -198,6 +202,7 @@ struct Patch {
     }
   }
 
+  // Returns block row `a`, split into limbs.
   DEVICE Rows<Block> operand(int a) const {
     return {common::split_by_products<Config::kLimbs>(at[a][0]),
             common::split_by_products<Config::kLimbs>(at[a][1])};
@@ -209,13 +214,13 @@ struct Patch {
   }
 
  private:
-  // Loads and stores want other neighbours in registers than products do. Without this, the state
-  // would keep their order, and be moved about in every step.
-  DEVICE void untie() {
+  // Vector loads and stores need different elements in adjacent registers than mma does. Without
+  // this copy the state would keep their order, and be moved between registers in every step.
+  DEVICE void decouple_registers() {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       Accumulator& block = at[i / 2][i % 2];
-      block = make_block([&](int e) { return anew(block.value[e]); });
+      block = make_block([&](int e) { return opaque(block.value[e]); });
     }
   }
 
@@ -225,60 +230,60 @@ struct Patch {
 
   template <class Job, class Element, class Visit>
   DEVICE void each_quad(const Job& job, int slab, View<Element, 4> state, Visit visit) {
-    const int first = anew(first_column(job)), top = anew(slab) * kSlab + anew(lane()) / 4;
+    const int first = opaque(first_column(job)), top = opaque(slab) * kSlab + opaque(lane()) / 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int channel = top + 8 * i;
       if (!state.data || channel >= job.sweep.channels) continue;
 #pragma unroll
       for (int b = 0; b < 2; ++b) {
-        visit(job.own(state)[channel], first + 4 * b, at[i / 2][b], i % 2);
+        visit(job.head_slice(state)[channel], first + 4 * b, at[i / 2][b], i % 2);
       }
     }
   }
 };
 
-// Puts what read_rows found, chunk after chunk, into the block's part of the result. Its rows are
-// whole patches, end to end.
+// Writes the sums of read_rows, chunk by chunk, to the block's part of the result. The rows of a
+// part are contiguous, and padded to 32 * kPatches columns.
 template <class Config, class Job>
 class PartWriter {
-  using Piece = common::Packed<typename Config::Part, 8>;
+  using Vector = common::Packed<typename Config::Part, 8>;
   static constexpr int kEightRows = 8 * Job::kDirection * 4 * Config::kPatches;
 
   const Job& job;
-  const bool adds;  // to what the block's earlier slabs have left
-  Piece* place;
+  const bool accumulates;  // adds to what the block's earlier slabs have stored
+  Vector* target;
 
  public:
   DEVICE PartWriter(const Job& job, View<typename Config::Part, 5> parts, int slab)
-      : job(job), adds(slab >= job.sweep.splits) {
-    const auto row = job.own(parts[job.split])[job.token(0, anew(lane()) / 4)];
-    place = reinterpret_cast<Piece*>(row.data + anew(first_column(job)));
+      : job(job), accumulates(slab >= job.sweep.splits) {
+    const auto row = job.head_slice(parts[job.split])[job.token(0, opaque(lane()) / 4)];
+    target = reinterpret_cast<Vector*>(row.data + opaque(first_column(job)));
   }
 
   DEVICE void put(int chunk, const Accumulator (&sums)[2]) {
     common::Quad quads[2][2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) quads[i / 2][i % 2] = Patch<Config>::quad_of(sums[i % 2], i / 2);
-    const auto real = [&](int r) { return job.is_token(chunk, lane() / 4 + 8 * r); };
-    if (adds) {
-      Piece old[2] = {};
+    const auto valid = [&](int r) { return job.is_token(chunk, lane() / 4 + 8 * r); };
+    if (accumulates) {
+      Vector old[2] = {};
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        if (real(r)) old[r] = place[r * kEightRows];
+        if (valid(r)) old[r] = target[r * kEightRows];
       }
 #pragma unroll
       for (int i = 0; i < 16; ++i) quads[i / 8][i / 4 % 2].at[i % 4] += old[i / 8][i % 8];
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Piece piece = Piece::of([&](int i) { return quads[r][i / 4].at[i % 4]; });
+      const Vector vector = Vector::of([&](int i) { return quads[r][i / 4].at[i % 4]; });
 #pragma unroll
-      for (u32 w = 0; w < sizeof(Piece) / 4; w += 4) {
-        ptx::store_16_bytes_if(real(r), place[r * kEightRows].word + w, piece.word + w);
+      for (u32 w = 0; w < sizeof(Vector) / 4; w += 4) {
+        ptx::store_16_bytes_if(valid(r), target[r * kEightRows].word + w, vector.word + w);
       }
     }
-    ptx::walk(place, 2 * kEightRows * i64(sizeof(Piece)));
+    ptx::walk(target, 2 * kEightRows * i64(sizeof(Vector)));
   }
 };
 

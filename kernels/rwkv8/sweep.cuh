@@ -1,27 +1,38 @@
-// What the three RWKV-8 kernels share. Each sweeps a state S [channel, column] through the tokens,
+// What the three chunked RWKV-8 kernels share. Each sweeps a state S [channel, column] through the
+// tokens, with a decay d for each channel and (x) the outer product:
 //
-//     S = d S + k (x) x,     reading before each step its rows, c^T S, or its columns, S y.
+//     S = d S + k (x) x
 //
-//     kernel    direction   S            k       x   c            y
-//     forward   forwards    rho          q       v   q / m
-//     recall    forwards    rho          q       v                G
-//     reverse   backwards   its gradient w / m   G   q            v        m = rho_norm + eps
+// Before each step it reads the state's rows, c^T S, or its columns, S y, or both:
 //
-// A block owns slabs of 32 channels, one after another, and takes the tokens in rounds of kChunks
-// chunks of 16. Its warps have two roles:
+//     kernel    direction   S                 k   x   c       y
+//     forward   forwards    rho               q   v   q / m
+//     recall    forwards    rho               q   v           G
+//     reverse   backwards   gradient of rho   r   G   q       v
 //
-//     kChunks warps    by channel (channel.cuh)   a warp has one chunk of each round and a lane one
-//                                                 channel: the powers of d, and the pairs of tokens
-//                                                 within the chunk
-//     kPatches warps   by column (patch.cuh)      a warp has 32 columns of S, and steps from chunk
-//                                                 to chunk
+// G is the gradient of the context, m = rho_norm + eps, and r = q / (sum(q) + eps) / m. The code
+// calls k the keys and c the readers.
 //
-// While the second role is at one round, the first concludes the round before and prepares the one
-// after, in the other half of shared memory. A block barrier ends each round. With kStages, each
-// role copies its inputs to shared memory ahead of their use; otherwise it loads them to registers.
+// A block owns slabs of 32 channels, one after another. It takes the tokens in rounds, each of
+// kChunks chunks of 16 tokens. Its warps have two roles:
 //
-// Operands that are computed, S among them, are split into kLimbs bfloat16 numbers
-// (common/block.cuh). Reading rows cancels nothing, and takes only kRowLimbs. All else is float32.
+//     kChunks channel warps   A warp has one chunk of each round, and a lane one channel. They
+//     (channel.cuh)           compute the powers of d, and the pairs of tokens within the chunk.
+//     kPatches column warps   A warp keeps a patch of S, 32 channels by 32 columns, in registers,
+//     (patch.cuh)             and steps it from chunk to chunk.
+//
+// Shared memory holds two rounds. While the column warps work on one, the channel warps use the
+// other half to conclude the round before and prepare the round after. With kStages > 0, each role
+// copies its inputs to shared memory ahead of their use; otherwise it loads them into registers.
+//
+//     named barrier   who arrives and waits   when
+//     1               all warps               at the end of each round and of each slab
+//     2               the channel warps       in ChunkScan, once a round
+//     3               all warps               in reverse.cuh, to add up the decay's gradient
+//
+// Computed operands, S among them, are split into kLimbs bfloat16 limbs (common/block.cuh). Reading
+// rows involves no cancellation, so it takes only kRowLimbs. The parts of a result are rounded to
+// Config::Part after each slab. Everything else is float32.
 #pragma once
 
 #include "common/any_float.cuh"
@@ -51,55 +62,58 @@ struct Sweep {
   View<const typename Config::Element, 4> query;  // [batch, head, token, channel]
   View<const typename Config::Element, 4> value;  // [batch, head, token, column]
   common::AnyFloats decay;                        // [head, channel]
-  View<const float, 4> rho;                       // null for zeros, like every state
+  View<const float, 4> rho;                       // null for zeros, as is any incoming state
   View<const float, 3> rho_norm;
   int heads, tokens, channels, columns, splits, slabs;
 };
 
-// What `recall` leaves for `reverse`, for one chunk of one slab; all but `sums` has a lane's
-// channel.
+// What `recall` leaves for `reverse`, for one chunk of one slab. `p` and `norm` are indexed by the
+// channel, that is, by the lane.
 struct Recalled {
   common::Quad p[kChunk / 4][kSlab];  // rho G / m
   float norm[kSlab];                  // rho_norm before the chunk
-  float sums[2 * kChunk];             // over the slab, for each token: q, then q p
+  float sums[2 * kChunk];             // each token's sum over the slab of q, then of q p
 };
 
-// And for one chunk of all slabs: v_i . G_j, with i and j counted from the chunk's last token.
+// The dot products v_i . G_j of one chunk, which `recall` also leaves for `reverse`. They are the
+// same for all slabs. i and j count from the chunk's last token.
 struct Agreements {
   common::Quad at[kChunk * kChunk / 4];
 };
 
-// Through a shuffle, or addresses made from it would be worked out early and fill the registers.
+// Returns x through a shuffle, which the compiler cannot see through. Otherwise it would compute
+// the addresses that depend on x early, and they would fill the registers.
 template <class Number>
-DEVICE Number anew(Number x) {
+DEVICE Number opaque(Number x) {
   return __shfl_sync(common::kAllLanes, x, lane());
 }
 
-// Or the compiler would work the address out again for every chunk.
+// Keeps an address in registers. Otherwise the compiler would recompute it for every chunk.
 template <class Element>
-DEVICE Element* kept(Element* place) {
-  ptx::walk(place, 0);
-  return place;
+DEVICE Element* pinned(Element* address) {
+  ptx::walk(address, 0);
+  return address;
 }
 
+// A warp's share of the sweep: its head and split, and the mapping from steps to tokens.
 template <class Config, bool kReverse = false>
 struct Job {
   const Sweep<Config>& sweep;
   static constexpr int kDirection = kReverse ? -1 : 1;
-  u32 head, batch;  // unsigned, or their upper halves would take registers
+  u32 head, batch;  // unsigned, since sign extensions would take registers
   int split, chunks;
   int warp;  // within its role
 
-  DEVICE Job(const Sweep<Config>& sweep, int warp) : sweep(sweep), warp(anew(warp)) {
-    const u32 block = anew(blockIdx.x);
+  DEVICE Job(const Sweep<Config>& sweep, int warp) : sweep(sweep), warp(opaque(warp)) {
+    const u32 block = opaque(blockIdx.x);
     split = block % sweep.splits;
     head = block / sweep.splits % sweep.heads;
     batch = block / sweep.splits / sweep.heads;
     chunks = ceil_div(sweep.tokens, kChunk);
   }
 
-  // Either way the chunks start at multiples of 16 tokens, so a reverse sweep may open with steps
-  // that are no token. This padding, and steps past the end, change nothing.
+  // Chunks start at multiples of 16 tokens in both directions, so a reverse sweep may begin with
+  // steps that have no token. Such padding, like steps past the end, changes nothing.
   DEVICE int token(int chunk, int step) const {
     return kReverse ? kChunk * (chunks - chunk) - 1 - step : kChunk * chunk + step;
   }
@@ -112,18 +126,18 @@ struct Job {
   }
 
   template <class Array>
-  DEVICE auto own(const Array& array) const {
+  DEVICE auto head_slice(const Array& array) const {
     return array[batch][head];
   }
 
-  // The head's first record, of so many for each chunk.
-  template <class PreparedChunk>
-  DEVICE PreparedChunk* records(PreparedChunk* all, int each) const {
-    return kept(all + i64(batch * sweep.heads + head) * chunks * each);
+  // Returns the head's first entry in an array [batch, head, chunk, each].
+  template <class Entry>
+  DEVICE Entry* head_entries(Entry* all, int each) const {
+    return pinned(all + i64(batch * sweep.heads + head) * chunks * each);
   }
 };
 
-// Two rounds' worth of what passes between the roles.
+// The ring buffer between the two roles. It holds the chunks of two rounds.
 template <class Config, class Chunk>
 struct Chunks {
   Chunk ring[2 * Config::kChunks];
@@ -131,10 +145,10 @@ struct Chunks {
   DEVICE Chunk& operator[](u32 chunk) { return ring[chunk % (2 * Config::kChunks)]; }
 };
 
-// Each role is made anew for each slab, from (call, job, slab). ByChannel::prepare returns what
-// ByChannel::conclude will need of the chunk. `finish` gets a new job, which frees registers until
-// then.
-template <class ByChannel, class ByColumn, class Config, bool kReverse, class Call>
+// Runs both roles over the block's slabs. A role is constructed for each slab from (call, job,
+// slab). ChannelWarp::prepare returns what ChannelWarp::conclude will need for that chunk. `finish`
+// gets a newly built Job, so that what only it needs takes no registers until then.
+template <class ChannelWarp, class ColumnWarp, class Config, bool kReverse, class Call>
 DEVICE void run_roles(const Call& call) {
   constexpr int kChunks = Config::kChunks;
   const int warp = common::warp();
@@ -142,11 +156,12 @@ DEVICE void run_roles(const Call& call) {
   const auto end_round = [] { ptx::sync_threads<1, kThreads<Config>>(); };
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  // Two loops, so that neither role keeps registers for the other's invariants.
+  // Each role has its own loop over the slabs, so that it keeps no registers for the other's
+  // invariants.
   if (warp < kChunks) {
     for (int slab = split; slab < call.sweep.slabs; slab += call.sweep.splits) {
       const Job<Config, kReverse> job(call.sweep, warp);
-      ByChannel role{call, job, slab};
+      ChannelWarp role{call, job, slab};
       decltype(role.prepare(0)) older = {}, newer = {};
       for (int first = 0;; first += kChunks) {
         const int concluded = first - 2 * kChunks + warp;
@@ -162,10 +177,10 @@ DEVICE void run_roles(const Call& call) {
   } else {
     for (int slab = split; slab < call.sweep.slabs; slab += call.sweep.splits) {
       const Job<Config, kReverse> job(call.sweep, warp - kChunks);
-      ByColumn role{call, job, slab};
+      ColumnWarp role{call, job, slab};
       end_round();
       for (int chunk = 0; chunk < job.chunks; end_round()) {
-        if (ByColumn::kUnrolls && chunk + kChunks <= job.chunks) {
+        if (ColumnWarp::kUnrolls && chunk + kChunks <= job.chunks) {
 #pragma unroll
           for (int i = 0; i < kChunks; ++i) role.step(chunk / kChunks * kChunks + i);
           chunk += kChunks;

@@ -1,7 +1,9 @@
-// One token of RWKV-8, as in decoding, on the two kernels of recurrent attention's.
+// One token of RWKV-8, as in decoding, built on recurrent/one_token.cuh and recurrent/finish.cuh.
+// The formula is that of forward.cuh, and all arithmetic is float32.
 //
-// The first moves rho, and only reads rho_norm, since blocks with other columns need it too. The
-// second adds up the parts, divides them by the sum of q, and moves rho_norm on.
+// The first kernel updates rho. It only reads rho_norm, because the blocks of other columns need
+// the old value too. The second adds up the parts, divides them by the sum of q, and updates
+// rho_norm.
 #pragma once
 
 #include "recurrent/finish.cuh"
@@ -38,32 +40,34 @@ struct FinishCall {
 template <class Config>
 DEVICE void finish(const FinishCall<Config>& call) {
   constexpr int kThreads = recurrent::finish::kThreads, kDepth = 8;
-  const recurrent::finish::Place<Config> place(call.parts);
-  const int head = place.head, channels = call.parts.channels;
-  const auto query = call.query[place.batch][head][0];
-  const auto norm = call.rho_norm[place.batch][head];
-  const auto norm_out = call.rho_norm_out[place.batch][head];
-  const bool moves = place.slab == 0 && call.rho_norm_out.data;
+  const recurrent::finish::Position<Config> position(call.parts);
+  const int head = position.head, channels = call.parts.channels;
+  const auto query = call.query[position.batch][head][0];
+  const auto norm = call.rho_norm[position.batch][head];
+  const auto norm_out = call.rho_norm_out[position.batch][head];
+  const bool updates_norm = position.slab == 0 && call.rho_norm_out.data;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
-  const common::Quad recalled = place.recalled();
+  const common::Quad recalled = position.recalled();
   float total = 0.f;
   for (int first = threadIdx.x; first < channels; first += kDepth * kThreads) {
-    // Loaded before any is stored: the compiler must assume that the two norms overlap.
+    // All norms are loaded before any is stored. The two arrays may alias, so the compiler cannot
+    // reorder these itself.
     float next[kDepth];
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       const int channel = min(first + i * kThreads, channels - 1);
-      const bool real = first + i * kThreads < channels;
+      const bool valid = first + i * kThreads < channels;
       total += next[i] = query.load_padded(first + i * kThreads, channels);
-      if (real && moves && call.rho_norm.data) {
+      if (valid && updates_norm && call.rho_norm.data) {
         next[i] = fmaf(call.parts.decay.heads.load(head, channel), norm[channel], next[i]);
       }
     }
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      norm_out.store_if(moves && first + i * kThreads < channels, first + i * kThreads, next[i]);
+      norm_out.store_if(updates_norm && first + i * kThreads < channels, first + i * kThreads,
+                        next[i]);
     }
   }
   auto& of_warp = ptx::shared_memory<recurrent::finish::Shared>().weights;
@@ -72,7 +76,7 @@ DEVICE void finish(const FinishCall<Config>& call) {
   __syncthreads();
   common::Quad context = {};
   recurrent::add_scaled(context, 1.f / (common::sum_lanes(of_warp[lane()]) + kEpsilon), recalled);
-  place.store(context);
+  position.store(context);
 }
 
 }  // namespace rwkv8::token

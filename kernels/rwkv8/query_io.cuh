@@ -1,4 +1,4 @@
-// How the warps by channel read and write their channels in device memory.
+// How the channel warps (sweep.cuh) read q and write its gradient in device memory.
 #pragma once
 
 #include "ptx/async_copy.cuh"
@@ -6,14 +6,14 @@
 
 namespace rwkv8 {
 
-// A chunk's elements as they were loaded, since widening them would wait for the loads.
+// A chunk's elements as raw bits. Widening them at once would wait for the loads.
 struct Fetched {
   u32 bits[kChunk];
 };
 
-// A lane's channel of an array [batch, head, token, channel].
+// Reads and writes a lane's channel of an array [batch, head, token, channel], a chunk at a time.
 template <class Job, class Element>
-class Strand {
+class ChannelAccessor {
   using Word = common::Packed<Element, 4 / sizeof(Element)>;
 
   const Channel<Job> channel;
@@ -22,17 +22,17 @@ class Strand {
 
  public:
   template <class Array>
-  DEVICE Strand(const Channel<Job>& channel, const Array& array)
+  DEVICE ChannelAccessor(const Channel<Job>& channel, const Array& array)
       : channel(channel),
         stride(array.stride[2]),
-        first(kept(const_cast<Element*>(&channel.job.own(array)[0][channel.index]))) {}
+        first(pinned(const_cast<Element*>(&channel.job.head_slice(array)[0][channel.index]))) {}
 
-  // Only a chunk without padding is loaded ahead: with a predicate for each step, the loads would
-  // wait for one another's comparisons.
+  // Starts the loads of a chunk without padding. A partly padded chunk is left to `take`: it needs
+  // a predicate for each step, and the loads would wait for one another's comparisons.
   DEVICE Fetched fetch(int chunk) const {
-    const bool real = channel.inside && channel.job.padding(chunk) == 0;
+    const bool valid = channel.inside && channel.job.padding(chunk) == 0;
     Fetched fetched;
-    each(chunk, [&](int i, Element& x) { fetched.bits[i] = ptx::load_bits_if(real, x); });
+    each(chunk, [&](int i, Element& x) { fetched.bits[i] = ptx::load_bits_if(valid, x); });
     return fetched;
   }
 
@@ -46,9 +46,10 @@ class Strand {
   }
 
   DEVICE void store(int chunk, const Steps& wide) const {
-    const auto store_where = [&](auto real) {
-      each(chunk,
-           [&](int i, Element& x) { ptx::store_if(real(i), x, common::narrow<Element>(wide[i])); });
+    const auto store_where = [&](auto valid) {
+      each(chunk, [&](int i, Element& x) {
+        ptx::store_if(valid(i), x, common::narrow<Element>(wide[i]));
+      });
     };
     if (channel.job.padding(chunk) == 0) {
       store_where([&](int) { return channel.inside; });
@@ -64,17 +65,17 @@ class Strand {
 
   template <class Visit>
   DEVICE void each(int chunk, Visit visit) const {
-    Element* place = first;
-    ptx::walk(place, channel.job.token(chunk, 0) * stride);
+    Element* address = first;
+    ptx::walk(address, channel.job.token(chunk, 0) * stride);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      visit(i, *place);
-      ptx::walk(place, Job::kDirection * stride);
+      visit(i, *address);
+      ptx::walk(address, Job::kDirection * stride);
     }
   }
 };
 
-// Where each warp's next chunk of q waits.
+// The shared memory into which each channel warp copies its next chunk of q.
 template <class Config, bool kStaged = (Config::kStages > 0)>
 struct QueryStaging {
   alignas(16) typename Config::Element at[Config::kChunks][kChunk][kSlab];
@@ -83,10 +84,11 @@ struct QueryStaging {
 template <class Config>
 struct alignas(16) QueryStaging<Config, false> {};
 
-// Hands out a warp's chunks of q, each fetched a round ahead. Without stages, into registers.
+// Reads a warp's chunks of q, each a round ahead of its use. This version, without stages, loads
+// them into registers.
 template <class Config, class Job, bool kStaged = (Config::kStages > 0)>
 class QueryReader {
-  const Strand<Job, typename Config::Element> query;
+  const ChannelAccessor<Job, typename Config::Element> query;
   Fetched next;
 
  public:
@@ -97,10 +99,11 @@ class QueryReader {
   DEVICE void take(int chunk, Steps& q) const { query.take(chunk, next, q); }
 };
 
+// With stages, the chunks go through shared memory in asynchronous copies of 16 bytes.
 template <class Config, class Job>
 class QueryReader<Config, Job, true> {
   using Element = typename Config::Element;
-  static constexpr int kEach = 16 / sizeof(Element), kLanes = kSlab / kEach;  // a copy's; a row's
+  static constexpr int kPerCopy = 16 / sizeof(Element), kLanesPerRow = kSlab / kPerCopy;
 
   const Job& job;
   Element (&rows)[kChunk][kSlab];
@@ -112,15 +115,15 @@ class QueryReader<Config, Job, true> {
       : job(channel.job),
         rows(staging.at[job.warp]),
         inside(channel.index - lane() + column() < u32(job.sweep.channels)),
-        first(kept(&job.own(job.sweep.query)[0][channel.index - lane() + column()])) {}
+        first(pinned(&job.head_slice(job.sweep.query)[0][channel.index - lane() + column()])) {}
 
   DEVICE ~QueryReader() { ptx::wait_copies<0>(); }
 
   DEVICE void fetch(int chunk) {
     __syncwarp();
 #pragma unroll
-    for (int top = 0; top < kChunk; top += 32 / kLanes) {
-      const int step = top + lane() / kLanes;
+    for (int top = 0; top < kChunk; top += 32 / kLanesPerRow) {
+      const int step = top + lane() / kLanesPerRow;
       const Element* source = first;
       ptx::walk(source, job.token(chunk, step) * job.sweep.query.stride[2]);
       ptx::start_copy(&rows[step][column()], source, inside && job.is_token(chunk, step));
@@ -136,7 +139,7 @@ class QueryReader<Config, Job, true> {
   }
 
  private:
-  DEVICE static int column() { return lane() % kLanes * kEach; }
+  DEVICE static int column() { return lane() % kLanesPerRow * kPerCopy; }
 };
 
 }  // namespace rwkv8
