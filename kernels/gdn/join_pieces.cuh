@@ -1,11 +1,12 @@
-// Finds the state with which each piece of a split sequence starts.
+// Finds the initial state of each piece of a split sequence.
 //
 // The rule is affine in the state: a piece turns S into A S + B. Pass::kTransitions of chunk_mma
-// has found B, by starting from zero, and A, by starting from the identity with no values.
+// has found B by starting from zero, and A by starting from the identity with V = 0.
 //
-// A block owns eight value columns of one head and walks the pieces. A lane has four rows. In the
-// product a warp takes 16 of A's columns, and in the sum of those one of the block's own. All
-// arithmetic is float32.
+// A block owns eight value columns of one head and walks the pieces in order. Each lane holds four
+// rows. For A S, each warp multiplies 16 of A's columns into partial sums for all eight value
+// columns. After a block barrier, warp w adds up the partial sums of value column w. All arithmetic
+// is float32.
 #pragma once
 
 #include "common/view.cuh"
@@ -26,14 +27,14 @@ struct Matrix {
 };
 
 struct Call {
-  const Matrix* transitions;  // [sequence, piece but the last, B and A, head]
-  Matrix* starts;             // [sequence, piece, head]; the first piece's is given
+  const Matrix* transitions;  // [sequence, piece except the last, B then A, head]
+  Matrix* starts;             // [sequence, piece, head]; that of piece 0 is an input
   int heads, pieces;
 };
 
 struct Shared {
   Quad state[kColumns][32];
-  Quad parts[kWarps][kColumns][32];
+  Quad partials[kWarps][kColumns][32];
 };
 
 DEVICE void multiply(Shared& shared, const Quad (&linear)[kTerms], int warp) {
@@ -46,7 +47,7 @@ DEVICE void multiply(Shared& shared, const Quad (&linear)[kTerms], int warp) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) sum.at[i] = fmaf(linear[n].at[i], x, sum.at[i]);
     }
-    shared.parts[warp][column][common::lane()] = sum;
+    shared.partials[warp][column][common::lane()] = sum;
   }
 }
 
@@ -56,24 +57,26 @@ DEVICE void run(const Call& call) {
   const int lane = common::lane(), warp = threadIdx.x / 32;
   const int column = blockIdx.x % kSlabs * kColumns + warp, head = blockIdx.x / kSlabs % call.heads;
   const i64 sequence = blockIdx.x / kSlabs / call.heads;
-  const Matrix* map = call.transitions + sequence * 2 * (call.pieces - 1) * call.heads + head;
+  const Matrix* transition =
+      call.transitions + sequence * 2 * (call.pieces - 1) * call.heads + head;
   Matrix* start = call.starts + sequence * call.pieces * call.heads + head;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
   Quad state = start->columns[column][lane];
-  for (int piece = 1; piece < call.pieces; ++piece, map += 2 * call.heads) {
+  for (int piece = 1; piece < call.pieces; ++piece, transition += 2 * call.heads) {
     Quad linear[kTerms];
 #pragma unroll
-    for (int n = 0; n < kTerms; ++n) linear[n] = map[call.heads].columns[kTerms * warp + n][lane];
+    for (int n = 0; n < kTerms; ++n)
+      linear[n] = transition[call.heads].columns[kTerms * warp + n][lane];
     shared.state[warp][lane] = state;
-    state = map->columns[column][lane];
+    state = transition->columns[column][lane];
     __syncthreads();
     multiply(shared, linear, warp);
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < 4 * kWarps; ++i)
-      state.at[i % 4] += shared.parts[i / 4][warp][lane].at[i % 4];
+      state.at[i % 4] += shared.partials[i / 4][warp][lane].at[i % 4];
     start += call.heads;
     start->columns[column][lane] = state;
   }

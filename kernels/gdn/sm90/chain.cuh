@@ -1,22 +1,23 @@
-// What every pass of the scan warpgroup has: the matrix that it carries, and the serial chain.
+// What all passes of the scan warpgroup share: the matrix that it carries, and the serial chain of
+// products that takes it through a chunk.
 //
-// It holds everything transposed, value columns as rows; warp w has columns 16w to 16w + 15.
-// Each result is then the next product's register operand, and the chain never passes through
+// Everything is held transposed, with value columns as rows; warp w has columns 16w to 16w + 15.
+// Each result is then the register operand of the next product, so the chain never passes through
 // shared memory:
 //
 //     recall  S^T K^T   ->   solve, with T   ->   write  S^T += (...) K   ->   round S^T
 //
-// A pass does all other arithmetic while one of these products runs, and gives the tensor cores its
-// other products for the gaps between them. It loads from shared memory a whole product ahead,
-// since a load waits for what wgmma leaves over. What then limits it is the time that one warp
-// takes to issue a step's 500 instructions beside a team.
+// A pass does all other arithmetic while one of these products runs, and fills the gaps between
+// them with its other products. It issues shared-memory loads one product ahead, since they get
+// only the bandwidth that wgmma leaves. The remaining limit is the time that one warp takes to
+// issue a step's 500 instructions while it shares the SM with a producer group.
 #pragma once
 
 #include "gdn/sm90/state.cuh"
 
 namespace gdn::sm90 {
 
-// Element e of block j of the operand becomes value(j, e), rounded.
+// Sets element e of block j to value(j, e), rounded to Element.
 template <class Element, int kCount, class Value>
 DEVICE void round_blocks(Operand (&blocks)[kCount], Value value) {
 #pragma unroll
@@ -26,7 +27,7 @@ DEVICE void round_blocks(Operand (&blocks)[kCount], Value value) {
   ptx::pin(blocks);
 }
 
-// Waits until only the newest kPending groups run, which leaves these sums complete.
+// Waits until at most kPending wgmma groups are in flight. `sums` must belong to an older group.
 template <int kPending, class Sums>
 DEVICE void finish(Sums& sums) {
   ptx::wgmma_wait<kPending>();
@@ -40,29 +41,29 @@ struct Chain {
   const Job<Config>& job;
   Shared<Config>& shared;
   const int warp;
-  Checkpoint* checkpoints;  // from the job's first segment on
+  Checkpoint* checkpoints;  // starts at the job's first segment
   TransposedState& state;
   Operand rounded_state[8];
-  Accumulator link[4] = {};  // what is recalled, then what is solved
+  Accumulator chain_sum[4] = {};  // the result of the recall, and then of the solve
 
   DEVICE Chain(const Job<Config>& job, const Schedule& schedule, Shared<Config>& shared, int warp,
                TransposedState& state)
       : job(job), shared(shared), warp(warp), state(state) {
-    const i64 place =
+    const i64 segment =
         ChunkIndex<kSegment>::first_of(job.call, job.sequence) + job.skipped / kSegment;
-    checkpoints = schedule.checkpoints + place * job.call.value_heads + job.head;
+    checkpoints = schedule.checkpoints + segment * job.call.value_heads + job.head;
   }
 
   DEVICE void start_first_recall(u32 item) {
     ptx::fence_async_proxy();
-    free_keys_before(item, true);
-    shared.keys_loaded.wait(item);
+    release_keys_before(item, true);
+    shared.keys_full.wait(item);
     start_recall(item);
   }
 
   DEVICE void start_recall(u32 item) {
     round_blocks<Element>(rounded_state, [&](int j, int e) { return state[j].value[e]; });
-    common::start_product_nt<Element>(link, rounded_state, &shared.stage(item).k);
+    common::start_product_nt<Element>(chain_sum, rounded_state, &shared.stage(item).k);
   }
 
   DEVICE void decay_state(float factor) {
@@ -75,7 +76,7 @@ struct Chain {
 
   DEVICE void start_write(u32 item, const TokenValues& weight) {
     Operand left[4];
-    round_blocks<Element>(left, [&](int j, int e) { return link[j].value[e] * weight(j, e); });
+    round_blocks<Element>(left, [&](int j, int e) { return chain_sum[j].value[e] * weight(j, e); });
     common::continue_product_nn<Element>(state, left, &shared.stage(item).k);
   }
 
@@ -84,9 +85,10 @@ struct Chain {
     for (int j = 0; j < 4; ++j) values[j] = shared.values_of(item).load_transposed(j, warp);
   }
 
-  // Hands value(j, e) to the values thread or, if TMA cannot store it, writes it out.
+  // Stores value(j, e) over V for the values thread to send out or, if TMA cannot store the output,
+  // straight to device memory.
   template <class Value>
-  DEVICE void emit(u32 item, int chunk, Value value) {
+  DEVICE void store_output(u32 item, int chunk, Value value) {
     if constexpr (Config::kTiledOutput) {
       Operand rounded[4];
       round_blocks<Element>(rounded, value);
@@ -103,22 +105,24 @@ struct Chain {
     }
   }
 
-  // Once the chunk's write is done, with kPending newer groups. A job's last K and Q are kept, for
-  // the states to pass through.
+  // Waits for the chunk's write, which kPending newer wgmma groups follow, releases its K and Q,
+  // and starts the next recall. A job's last K and Q are not released yet, since the states are
+  // staged through them (state.cuh).
   template <int kPending>
   DEVICE void start_next_recall(u32 item, const WaitToken& next_keys) {
     next_keys.wait();
     finish<kPending>(state);
-    free_keys_before(item + 1, next_keys.item != item);
+    release_keys_before(item + 1, next_keys.item != item);
     start_recall(next_keys.item);
   }
 
-  // Frees T, P and the factors, and hands over the output.
-  DEVICE void free_stage(u32 item) {
-    tell(shared.emitted[item], Cluster<Config>::home_of(item % kTeams), shared.stage_free[item]);
+  // Releases T, P and the factors to their producer group, and the output to the values thread.
+  DEVICE void release_stage(u32 item) {
+    arrive_here_and_at(shared.output_full[item], Cluster<Config>::host_of(item % kProducerGroups),
+                       shared.stage_empty[item]);
   }
 
-  // Of the state as the chunk's recall read it.
+  // Stores the rounded state that this chunk's recall read.
   DEVICE void save_checkpoint(u32 chunk) {
     Checkpoint& target = checkpoints[u64(chunk / 2) * job.call.value_heads];
 #pragma unroll
@@ -127,25 +131,27 @@ struct Chain {
   }
 
  private:
-  DEVICE static void tell(ptx::Mbarrier& here, int rank, ptx::Mbarrier& there,
-                          bool condition = true) {
+  DEVICE static void arrive_here_and_at(ptx::Mbarrier& here, int rank, ptx::Mbarrier& there,
+                                        bool condition = true) {
     __syncwarp();
     const bool elected = ptx::is_elected() && condition;
     ptx::arrive(here, elected);
     ptx::arrive_at(rank, there, elected);
   }
 
-  DEVICE void free_keys_before(u32 item, bool condition) {
-    tell(shared.keys_free[item], Cluster<Config>::rank() ^ 1, shared.keys_free[item], condition);
+  DEVICE void release_keys_before(u32 item, bool condition) {
+    arrive_here_and_at(shared.keys_empty[item], Cluster<Config>::rank() ^ 1,
+                       shared.keys_empty[item], condition);
   }
 };
 
-// A step runs from one recall's end to the next one's: ptxas lets no product run on into the next
-// iteration, and there the least is lost by that. The last step recalls its own chunk again, in
-// vain, which is cheaper than a branch.
+// The scan warpgroup. A step runs from the end of one recall to the end of the next: ptxas drains
+// wgmma at the loop's back edge, so the loop is cut after the recall, where that costs least. A
+// job's last step recalls its own chunk again and discards the result, which is cheaper than a
+// branch.
 template <class Scan, class Config>
 DEVICE void scan(const Jobs<Config>& jobs, Shared<Config>& shared, int warp) {
-  Handover<Config> handover{shared, warp};
+  StateHandover<Config> handover{shared, warp};
   u32 item = 0;
   jobs.each([&](const Job<Config>& job, u32) {
     handover.begin(job, item);

@@ -1,11 +1,12 @@
-// T = (I - N)^-1 for a strictly lower triangular 64 x 64 matrix N, in 16 x 16 blocks. Warp w of a
-// warpgroup holds block column w of N, transposed, and gets block row w of T.
+// T = (I - N)^-1 for a strictly lower triangular 64 x 64 matrix N, in 16 x 16 blocks. This N is
+// that of chunk_mma.cuh times -beta. Warp w of a warpgroup holds block column w of N, transposed,
+// and gets block row w of T.
 //
 // Every intermediate is the exact inverse of a part of I - N, so none outgrows the result. The
-// power series I + N + N^2 + ... is shorter, but its terms reach 1e18 on a repeated key.
+// power series I + N + N^2 + ... would be shorter, but its terms reach 1e18 on a repeated key.
 //
-// There is no mma.sync here: it does not issue while any warp has a wgmma queued, and the scan
-// nearly always has.
+// This file avoids mma.sync, which does not issue while any warp has a wgmma queued. The scan
+// nearly always has one.
 #pragma once
 
 #include "common/tile.cuh"
@@ -13,20 +14,22 @@
 
 namespace gdn::sm90 {
 
-// A block of N on the diagonal, by columns. The spare quads spread accesses over the banks.
+// A diagonal block of N, stored by columns. The fifth quad of each column and `padding` spread the
+// accesses over the banks.
 struct DiagonalBlock {
-  common::Quad columns[16][5], spare;
+  common::Quad columns[16][5], padding;
 
   DEVICE void store(const Accumulator& transposed) {
 #pragma unroll
     for (int e = 0; e < 8; e += 2) {
-      const bool above = e == 2;
+      const bool above_diagonal = e == 2;
       auto* pairs = reinterpret_cast<common::Vector<float, 2>*>(columns[fragment_row(e)]);
-      if (!above) pairs[fragment_column(e) / 2] = {transposed.value[e], transposed.value[e + 1]};
+      if (!above_diagonal)
+        pairs[fragment_column(e) / 2] = {transposed.value[e], transposed.value[e + 1]};
     }
   }
 
-  // Columns c and c + 8 of the block's inverse, by substitution in float32.
+  // Finds columns c and c + 8 of (I - block)^-1, by forward substitution in float32.
   DEVICE void invert(int c, float (&left)[16], float (&right)[16]) const {
 #pragma unroll
     for (int i = 0; i < 16; ++i) left[i] = i < 8 && i == c, right[i] = i >= 8 && i == c + 8;
@@ -45,8 +48,8 @@ struct DiagonalBlock {
   }
 };
 
-// One warp inverts all four, eight lanes each. Were each warp to take its own block, their loads
-// would cost four times as much of shared memory's bandwidth, of which wgmma leaves little.
+// One warp inverts all four diagonal blocks, with eight lanes for each. If each warp took its own
+// block, the loads would cost four times the shared-memory bandwidth, of which wgmma leaves little.
 DEVICE void invert_diagonal(common::Tile& triangle, const DiagonalBlock (&blocks)[4]) {
   const int block = lane() / 8, c = lane() % 8;
   float columns[2][16];
@@ -60,12 +63,13 @@ DEVICE void invert_diagonal(common::Tile& triangle, const DiagonalBlock (&blocks
   }
 }
 
-// What the warps exchange, transposed and in Half: N below the diagonal, and T's blocks on it.
+// The tile through which the warps exchange blocks, transposed and in Half: those of N below the
+// diagonal, and those of T on it.
 struct Triangle {
   common::Tile& tile;
   const int warp;
 
-  // Block (j, w) of N.
+  // Stores block (j, w) of N, where w is the warp.
   DEVICE void store(int j, const Accumulator& transposed) {
     tile.store(warp, j, round_block<Half>(transposed));
   }

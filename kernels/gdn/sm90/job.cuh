@@ -10,90 +10,99 @@ namespace gdn::sm90 {
 using common::ceil_div;
 
 constexpr int kChunk = 64;
-constexpr int kBlocks = 2;  // that scan
-constexpr int kTeams = 2;   // that prepare chunks, in turn
+constexpr int kConsumerBlocks = 2;  // the blocks of a cluster that run a scan
+constexpr int kProducerGroups = 2;  // they prepare alternate chunks
 constexpr int kWarpgroup = 128;
 constexpr int kHeadSize = 128;
 
-// Config::kPass. All four walk the chunks of a head with one float32 matrix in registers.
+// The values of Config::kPass. All four walk the chunks of a head with one float32 matrix in
+// registers.
 enum class Pass {
   kOutput,       // the forward pass
   kTransitions,  // what each piece of a split sequence does to the state; see join_pieces.cuh
-  kErrors,       // the forward pass as the backward pass needs it: E in place of O, and checkpoints
+  kErrors,       // the forward pass, storing E and checkpoints for the backward pass in place of O
   kReverse,      // the gradients of E and of the state, from the last chunk to the first
 };
 
 template <class Config>
 constexpr bool kReadsQueries = Config::kPass == Pass::kOutput || Config::kPass == Pass::kReverse;
 
-// The scan has no time to scale its output. In Half it must, lest P leave the range.
+// `scale` is normally folded into P, which saves the scan a multiply. In float16 that could
+// overflow P, so the output is scaled instead.
 template <class Config>
 constexpr bool kScalesOutput =
     Config::kPass == Pass::kOutput && kSame<typename Config::Element, Half>;
 
+// The scale that is folded into P and into the queries' factors.
 template <class Config>
 DEVICE float query_scale_of(const Call<Config>& call) {
   return kScalesOutput<Config> ? 1.f : call.scale;
 }
 
-// The backward pass keeps a rounded state and its gradient for each segment of two chunks.
+// The backward pass stores a rounded state and its gradient once per segment of two chunks.
 constexpr int kSegment = 2 * kChunk;
 using Checkpoint = common::Squares<kHeadSize, kHeadSize>;  // [value, key]
 
 struct Schedule {
-  Checkpoint* checkpoints;  // [place, head]
+  Checkpoint* checkpoints;  // [segment, head], with the segments numbered by ChunkIndex
   int jobs;
-  int pieces;      // equal ones, of
-  int begin, end;  // these 64ths of each sequence
-  int concurrent;  // the previous launch, and waits for it only before it ends
+  // The launch covers [begin/64, end/64) of each sequence, in `pieces` equal parts.
+  int pieces;
+  int begin, end;
+  // If set, the launch runs beside the previous one, and waits for it only before it ends.
+  int concurrent;
 };
 
-// Each scanning block has one of the teams, or with Config::kHasProducerBlock a third block has
-// both.
+// Which block of the cluster does what. Each consumer block hosts one producer group, unless
+// Config::kHasProducerBlock adds a third block that hosts both.
 template <class Config>
 struct Cluster {
-  static constexpr int kSize = kBlocks + Config::kHasProducerBlock, kHelper = kBlocks;
+  static constexpr int kSize = kConsumerBlocks + Config::kHasProducerBlock,
+                       kProducerRank = kConsumerBlocks;
 
   DEVICE static u32 index() { return blockIdx.x / kSize; }
   DEVICE static u32 count() { return gridDim.x / kSize; }
   DEVICE static int rank() { return blockIdx.x % kSize; }
-  DEVICE static bool is_helper() { return Config::kHasProducerBlock && rank() == kHelper; }
-  DEVICE static int home_of(u32 team) { return Config::kHasProducerBlock ? kHelper : team; }
-  DEVICE static bool is_home_of(u32 team) { return home_of(team) == rank(); }
+  DEVICE static bool is_producer_block() {
+    return Config::kHasProducerBlock && rank() == kProducerRank;
+  }
+  DEVICE static int host_of(u32 group) { return Config::kHasProducerBlock ? kProducerRank : group; }
+  DEVICE static bool hosts(u32 group) { return host_of(group) == rank(); }
 };
 
-// A cluster's work on one head of one piece of a sequence. Jobs count heads fastest.
+// A cluster's work on one head of one piece of a sequence. The head varies fastest with the index.
 template <class Config>
-struct Job : gdn::Job<Config, kHeadSize / kBlocks> {
-  using Base = gdn::Job<Config, kHeadSize / kBlocks>;
+struct Job : gdn::Job<Config, kHeadSize / kConsumerBlocks> {
+  using Base = gdn::Job<Config, kHeadSize / kConsumerBlocks>;
   static constexpr bool kTransitions = Config::kPass == Pass::kTransitions;
 
-  int skipped, chunks;  // tokens of the sequence before the job, and its own chunks
-  int slot;             // where the states of pieces are kept
+  int skipped, chunks;  // the sequence's tokens before this job, and the job's own chunks
+  int slot;             // indexes state_in, and with kTransitions state_out too
   bool is_last_piece;
 
-  // kTransitions has two jobs for each piece but the last.
-  DEVICE static int slots_each(const Schedule& schedule) {
+  // kTransitions has two jobs for each piece but the last: one finds B, the other A.
+  DEVICE static int slots_per_sequence(const Schedule& schedule) {
     return kTransitions ? 2 * (schedule.pieces - 1) : schedule.pieces;
   }
 
   DEVICE Job(const Call<Config>& call, const Schedule& schedule, u32 index)
-      : Base(call, index / call.value_heads / slots_each(schedule), index % call.value_heads,
-             Cluster<Config>::rank() * kHeadSize / kBlocks),
+      : Base(call, index / call.value_heads / slots_per_sequence(schedule),
+             index % call.value_heads, Cluster<Config>::rank() * kHeadSize / kConsumerBlocks),
         slot(index / call.value_heads) {
-    const int piece = slot % u32(slots_each(schedule)) / (kTransitions ? 2 : 1);
+    const int piece = slot % u32(slots_per_sequence(schedule)) / (kTransitions ? 2 : 1);
     is_last_piece = piece == schedule.pieces - 1;
+    // A sequence is cut at whole chunks, or at whole segments in the pass that stores S for each.
     constexpr int kGrain = Config::kPass == Pass::kErrors ? kSegment : kChunk;
-    const u32 whole = this->length, grains = ceil_div(whole, kGrain);
+    const u32 sequence_length = this->length, grains = ceil_div(sequence_length, kGrain);
     const u32 begin = grains * schedule.begin / 64, end = grains * schedule.end / 64;
     const u32 each = ceil_div(end - begin, schedule.pieces), first = min(begin + piece * each, end);
-    skipped = min(first * kGrain, whole);
+    skipped = min(first * kGrain, sequence_length);
     this->first_token += skipped;
-    this->length = min(min(first + each, end) * kGrain, whole) - skipped;
+    this->length = min(min(first + each, end) * kGrain, sequence_length) - skipped;
     chunks = ceil_div(this->length, kChunk);
   }
 
-  // The job that starts from the identity and has no values, and so finds a piece's linear part.
+  // Whether this job finds A, a piece's linear part, by starting from the identity with V = 0.
   DEVICE bool is_linear_part() const { return kTransitions && slot % 2; }
 
   DEVICE int chunk_at(int step) const {
@@ -101,8 +110,8 @@ struct Job : gdn::Job<Config, kHeadSize / kBlocks> {
   }
 };
 
-// The clusters stay, and take the jobs in turn: a job's first chunks are then loaded and prepared
-// while the job before it is still being scanned.
+// The clusters are persistent and take the jobs round-robin, so a job's first chunks are loaded and
+// prepared while the previous job is still being scanned.
 template <class Config>
 struct Jobs {
   const Call<Config>& call;

@@ -1,8 +1,10 @@
-// The warpgroup of chunk_mma that computes what does not depend on the state: T and P. Two teams
-// take turns, and publish.cuh takes their results to the blocks that scan.
+// The preparing warpgroup of a producer group in chunk_mma. It computes T and P, which do not
+// depend on the state. The two groups take alternate chunks, and producer_broadcast.cuh copies
+// their results to the consumer blocks.
 //
-// N and P are made transposed, so that one product gives both: warp w holds the earlier tokens
-// s = 16w to 16w + 15 as rows, and the later token t is the column. Only blocks j >= w matter.
+// N and P are computed transposed, so that one product, K [K; Q]^T, gives both. Warp w holds the
+// earlier tokens s = 16w to 16w + 15 as rows, and the later token t is the column. Only the blocks
+// j >= w matter.
 #pragma once
 
 #include "gdn/sm90/rows.cuh"
@@ -17,55 +19,58 @@ class Preparation {
   using Element = typename Config::Element;
   static constexpr bool kQueries = kReadsQueries<Config>;
   static constexpr bool kReverse = Config::kPass == Pass::kReverse;
-  // The wide product stalls the scan less in three parts, but a team with norms has no time for
-  // that.
+  // K [K; Q]^T stalls the scan less if it is issued in three bursts, but a producer group that also
+  // normalises has no time for the pauses.
   static constexpr int kBurst = kQueries && !Config::kNormalize ? 3 : 8;
 
   Shared<Config>& shared;
-  Desk& desk;
-  const int team, warp, row = 16 * warp + fragment_row(0);
+  ProducerShared& producer;
+  const int group, warp, row = 16 * warp + fragment_row(0);
   const float scale;
 
-  Accumulator decay[4];  // e^(c_t - c_s), times all else that belongs to s; junk where t < s
-  RowValues earlier_beta = {1.f, 1.f};  // forwards; it joins the keys' norms, if there are any
-  TokenValues later_beta;               // in reverse
+  // e^(c_t - c_s) times the factors of token s, which are earlier_beta and 1 / |k_s|. Entries with
+  // t < s hold garbage.
+  Accumulator decay[4];
+  RowValues earlier_beta = {1.f, 1.f};  // beta_s in the forward passes, and 1 in reverse
+  TokenValues later_beta;               // beta_t, used only in reverse
 
  public:
-  DEVICE Preparation(const Call<Config>& call, Shared<Config>& shared, int team, int warp)
+  DEVICE Preparation(const Call<Config>& call, Shared<Config>& shared, int group, int warp)
       : shared(shared),
-        desk(shared.desk(team)),
-        team(team),
+        producer(shared.producer(group)),
+        group(group),
         warp(warp),
         scale(query_scale_of(call)) {}
 
-  // The way to T leads through the inverter, so P and the next decays are made while that works.
+  // T has to wait for the invert warp, so P and the next chunk's decays are computed meanwhile.
   DEVICE void run() {
     if constexpr (kQueries) clear_p();
-    bool more = take_gates(team);
+    bool more = take_gates(group);
 #pragma unroll 1
-    for (u32 item = team; more; item += kTeams) {
+    for (u32 item = group; more; item += kProducerGroups) {
       Accumulator products[kQueries ? 8 : 4];  // K K^T, then K Q^T
       multiply(item, products);
       store_n(item, products);
-      arrive_as_warp(desk.n_stored[0]);
+      arrive_as_warp(producer.n_full[0]);
       if constexpr (kQueries) {
         store_p(item, products + 4);
-        arrive_as_warp(desk.p_stored[item / kTeams]);
+        arrive_as_warp(producer.p_full[item / kProducerGroups]);
       }
-      more = take_gates(item + kTeams);
+      more = take_gates(item + kProducerGroups);
       store_t(item);
-      arrive_as_warp(desk.t_stored[item / kTeams]);
+      arrive_as_warp(producer.t_full[item / kProducerGroups]);
     }
   }
 
  private:
   DEVICE void sync_warps() const {
-    Config::kHasProducerBlock&& team ? ptx::sync_threads<2, kWarpgroup>()
-                                     : ptx::sync_threads<1, kWarpgroup>();
+    Config::kHasProducerBlock&& group ? ptx::sync_threads<2, kWarpgroup>()
+                                      : ptx::sync_threads<1, kWarpgroup>();
   }
 
   DEVICE RowValues of_rows(PerToken& vector) const { return {vector[row], vector[row + 8]}; }
 
+  // Returns blocks[warp] by selects, since registers cannot be indexed at run time.
   DEVICE Accumulator on_diagonal(const Accumulator* blocks) const {
     return make_block([&](int e) {
       const float upper = warp % 2 ? blocks[1].value[e] : blocks[0].value[e];
@@ -78,43 +83,44 @@ class Preparation {
     return make_block([&](int e) { return products[j].value[e] * decay[j].value[e]; });
   }
 
-  // Once, since nothing else is ever stored above the diagonal.
+  // Zeroes P's blocks above the diagonal. Once is enough, since nothing else is ever stored there.
   DEVICE void clear_p() {
-    for (u32 item = team; item < kStages; item += kTeams) {
+    for (u32 item = group; item < kStages; item += kProducerGroups) {
       for (int j = 0; j < warp; ++j) shared.stage(item).p.store_transposed(j, warp, {});
     }
   }
 
-  // False if there is no such chunk.
+  // Waits for the chunk's gates and computes `decay`. Returns false if no chunk is left.
   DEVICE bool take_gates(u32 item) {
-    desk.gates_loaded.wait(item / kTeams);
-    const TokenValues later(desk.log2_decay);
-    const RowValues earlier = of_rows(desk.log2_decay);
+    producer.gates_full.wait(item / kProducerGroups);
+    const TokenValues later(producer.log2_decay);
+    const RowValues earlier = of_rows(producer.log2_decay);
     if constexpr (kReverse) {
-      later_beta = TokenValues(desk.beta);
+      later_beta = TokenValues(producer.beta);
     } else {
-      earlier_beta = of_rows(desk.beta);
+      earlier_beta = of_rows(producer.beta);
     }
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       decay[j] = make_block([&](int e) { return ptx::exp2(later(j, e) - earlier(e)); });
+      // With norms, normalize_keys applies beta together with 1 / |k|.
       if constexpr (!Config::kNormalize) decay[j] = earlier_beta.times(decay[j]);
     }
     ptx::pin(decay);
-    return !desk.is_finished;
+    return !producer.is_finished;
   }
 
-  template <int kBlocks>
-  DEVICE void multiply(u32 item, Accumulator (&products)[kBlocks]) {
+  template <int kCount>
+  DEVICE void multiply(u32 item, Accumulator (&products)[kCount]) {
     Stage& stage = shared.stage(item);
-    shared.keys_loaded.wait(item);
+    shared.keys_full.wait(item);
     common::start_shared_product_nt<Element, kBurst>(products, &stage.k, &stage.k);
-    shared.stage_free.wait_for_predecessor(item);
+    shared.stage_empty.wait_for_predecessor(item);
     ptx::wgmma_wait<0>();
     ptx::pin(products);
   }
 
-  // The keys' norms are on the diagonal of K K^T.
+  // The keys' squared norms are the diagonal of K K^T.
   DEVICE void normalize_keys(const Accumulator* key_key, PerToken& scales) {
     const Accumulator own = on_diagonal(key_key);
     const bool odd = row % 2;
@@ -129,7 +135,7 @@ class Preparation {
   }
 
   DEVICE void store_n(u32 item, const Accumulator* key_key) {
-    PerToken& scales = desk.norms_of(item).key_scale;
+    PerToken& scales = producer.norms_of(item).key_scale;
     if constexpr (Config::kNormalize) normalize_keys(key_key, scales);
     Accumulator n[4];
 #pragma unroll
@@ -139,7 +145,7 @@ class Preparation {
       if constexpr (Config::kNormalize) weight = weight * scales.for_block(j);
       n[j] = scale_columns(decayed(key_key, j), weight);
     }
-    desk.diagonal[warp].store(on_diagonal(n));
+    producer.diagonal[warp].store(on_diagonal(n));
 #pragma unroll
     for (int j = 1; j < 4; ++j) {
       if (j > warp) Triangle{shared.stage(item).t, warp}.store(j, n[j]);
@@ -147,14 +153,15 @@ class Preparation {
   }
 
   DEVICE void store_p(u32 item, const Accumulator* key_query) {
-    if constexpr (Config::kNormalize) desk.queries_measured.wait(item / kTeams);
+    if constexpr (Config::kNormalize) producer.query_norms_full.wait(item / kProducerGroups);
     const int gap = fragment_column(0) - fragment_row(0);
-    const u32 diagonal = gap >= 0 ? ~0u : gap == -1 ? 0xffff0000u : 0u;  // of a pair
+    // The causal mask for a packed pair of elements near the diagonal: it keeps those with t >= s.
+    const u32 diagonal = gap >= 0 ? ~0u : gap == -1 ? 0xffff0000u : 0u;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       if (j < warp) continue;
       common::ColumnValues weight = {scale, scale, scale, scale};
-      if constexpr (Config::kNormalize) weight = desk.norms_of(item).query_scale.for_block(j);
+      if constexpr (Config::kNormalize) weight = producer.norms_of(item).query_scale.for_block(j);
       Operand block = round_block<Element>(scale_columns(decayed(key_query, j), weight));
       if (j == warp) block.pair[0] &= diagonal, block.pair[1] = 0, block.pair[3] &= diagonal;
       shared.stage(item).p.store_transposed(j, warp, block);
@@ -164,9 +171,9 @@ class Preparation {
   DEVICE void store_t(u32 item) {
     Tile& t = shared.stage(item).t;
     Operand inverse[4];
-    desk.inverted.wait(item / kTeams);
+    producer.diagonal_full.wait(item / kProducerGroups);
     Triangle{t, warp}.solve<Element>(inverse);
-    sync_warps();  // T takes the triangle's place
+    sync_warps();  // T overwrites the blocks that other warps may still be reading
 #pragma unroll
     for (int j = 0; j < 4; ++j) t.store(warp, j, inverse[j]);
   }

@@ -1,10 +1,11 @@
-// The scan warpgroup's Pass::kReverse. It carries dS, the gradient of the state, and gets dO in
-// the place of V. With T = (I + diag(beta) N)^-1, and P without beta:
+// The scan warpgroup's Pass::kReverse, which runs from the last chunk to the first. It carries dS,
+// the gradient of the state, and is given dO in place of V. With T = (I + diag(beta) N)^-1, and P
+// without its beta:
 //
-//     Z = T^T (P^T dO + e^(c_last - c) K dS)         which is dV over beta
+//     Z = T^T (P^T dO + e^(c_last - c) K dS)         which is dV / beta
 //     dS = e^c_last dS + scale Q^T e^c dO - K^T e^c beta Z
 //
-// The tensor cores get, in turn:
+// A step issues its products in this order:
 //
 //     half of dO^T e^c Q | solve | its other half | write | the next chunk's recall | its dO^T P
 #pragma once
@@ -17,17 +18,17 @@ template <class Config>
 struct ReverseScan : Chain<Config> {
   using Element = typename Config::Element;
   using Base = Chain<Config>;
-  using Base::Base, Base::job, Base::shared, Base::link, Base::state;
+  using Base::Base, Base::job, Base::shared, Base::chain_sum, Base::state;
 
-  Accumulator within[4];   // dO^T P
-  Operand weighted[2][2];  // dO^T e^c
+  Accumulator intra_chunk[4];  // dO^T P
+  Operand weighted[2][2];      // dO^T times the queries' factors, in two halves
   TokenValues recall;
 
   DEVICE void begin(u32 item) {
     this->start_first_recall(item);
-    open(shared.prepared.try_wait(item), true);
-    finish<0>(link);
-    ptx::pin(within);
+    begin_chunk(shared.stage_full.try_wait(item), true);
+    finish<0>(chain_sum);
+    ptx::pin(intra_chunk);
   }
 
   DEVICE void step(u32 item, u32 next, int chunk) {
@@ -36,37 +37,39 @@ struct ReverseScan : Chain<Config> {
     common::start_product_nn<Element>(state, weighted[0], &stage.q);
     Operand left[4];
     round_blocks<Element>(left, [&](int j, int e) {
-      return fmaf(recall(j, e), link[j].value[e], within[j].value[e]);
+      return fmaf(recall(j, e), chain_sum[j].value[e], intra_chunk[j].value[e]);
     });
-    common::start_product_nn<Element, false>(link, left, &stage.t);
+    common::start_product_nn<Element, false>(chain_sum, left, &stage.t);
     common::continue_product_nn<Element>(state, weighted[1], &stage.q, 2);
-    const WaitToken keys = shared.keys_loaded.try_wait(next);
-    finish<1>(link);
+    const WaitToken keys_full = shared.keys_full.try_wait(next);
+    finish<1>(chain_sum);
     this->start_write(item, write);
 
     if (chunk % 2 == 1 || chunk == job.chunks - 1) this->save_checkpoint(chunk);
-    this->emit(item, chunk, [&](int j, int e) { return link[j].value[e]; });
-    const WaitToken prepared = shared.prepared.try_wait(next);
-    this->template start_next_recall<0>(item, keys);
-    open(prepared, next != item);
-    this->free_stage(item);  // a last step still reads P, but in vain
-    finish<0>(link);
-    ptx::pin(within);
+    this->store_output(item, chunk, [&](int j, int e) { return chain_sum[j].value[e]; });
+    const WaitToken stage_full = shared.stage_full.try_wait(next);
+    this->template start_next_recall<0>(item, keys_full);
+    begin_chunk(stage_full, next != item);
+    // In a job's last step a product still reads P after this release, but its result is unused.
+    this->release_stage(item);
+    finish<0>(chain_sum);
+    ptx::pin(intra_chunk);
   }
 
  private:
-  // What else precedes a chunk's solve, while its recall runs.
-  DEVICE void open(const WaitToken& prepared, bool is_real) {
-    const u32 item = prepared.item;
+  // Does the rest of the work that precedes a chunk's solve, while its recall runs. `is_new_chunk`
+  // is false when a job's last step repeats its own chunk, and dS must then not decay again.
+  DEVICE void begin_chunk(const WaitToken& stage_full, bool is_new_chunk) {
+    const u32 item = stage_full.item;
     const Factors& factors = shared.factors_of(item);
     Operand grad_out[4];
-    prepared.wait();
-    const float whole_chunk = factors.whole_chunk;
+    stage_full.wait();
+    const float chunk_decay = factors.chunk_decay;
     this->load_values(item, grad_out);
     const TokenValues query(factors.query);
     recall = TokenValues(factors.recall);
-    common::continue_product_nn<Element, false>(within, grad_out, &shared.stage(item).p);
-    this->decay_state(is_real ? whole_chunk : 1.f);
+    common::continue_product_nn<Element, false>(intra_chunk, grad_out, &shared.stage(item).p);
+    this->decay_state(is_new_chunk ? chunk_decay : 1.f);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       round_blocks<Element>(weighted[half], [&](int j, int e) {

@@ -1,4 +1,4 @@
-// Numbers that belong to the rows of a warp's blocks, and sums along those rows.
+// Per-row scalars of a warp's 16 x 16 blocks, and sums along those rows.
 #pragma once
 
 #include "common/tile.cuh"
@@ -8,7 +8,7 @@ namespace gdn::sm90 {
 
 using common::Accumulator;
 
-// A number for each of a lane's two rows.
+// One value for each of a lane's two rows.
 struct RowValues {
   float slot[2];
 
@@ -17,6 +17,7 @@ struct RowValues {
     return {value(0), value(1)};
   }
 
+  // Sums the lane's own four elements of each row.
   DEVICE static RowValues totals(const Accumulator& block) {
     const float* x = block.value;
     return {(x[0] + x[1]) + (x[4] + x[5]), (x[2] + x[3]) + (x[6] + x[7])};
@@ -37,12 +38,12 @@ struct RowValues {
 
   DEVICE RowValues exp2() const { return {ptx::exp2(slot[0]), ptx::exp2(slot[1])}; }
 
-  // Over the four lanes that share the rows.
+  // Sums over the four lanes that share the rows.
   DEVICE RowValues summed() const {
     return {common::sum_lanes<4>(slot[0]), common::sum_lanes<4>(slot[1])};
   }
 
-  // The same, of which a lane keeps that of row lane % 2; and the way back.
+  // The same sums, but a lane keeps only that of its row lane % 2. `gathered` gives it both again.
   DEVICE float scattered() const { return common::sum_lanes_scattered<4>(slot); }
   DEVICE static RowValues gathered(float x) {
     return of([&](int n) { return __shfl_sync(common::kAllLanes, x, common::lane() / 2 * 2 + n); });
@@ -57,8 +58,8 @@ DEVICE Accumulator load_widened(const common::BlockRow& rows, int j) {
   return common::make_block([&](int e) { return common::widen_element<Element>(x, e); });
 }
 
-// The lane's share of the dot products of 128-wide rows with those of the blocks other(j, own
-// block).
+// The lane's partial dot products of 128-wide rows with those of another matrix. other(j, x)
+// returns block j of that matrix, given block j of `rows`.
 template <class Element, class Other>
 DEVICE RowValues dot(const common::BlockRow& rows, Other other) {
   Accumulator sums = {};

@@ -1,4 +1,4 @@
-// The scan warpgroup's passes from the first chunk to the last.
+// The scan warpgroup's forward passes, which run from the first chunk to the last.
 #pragma once
 
 #include "gdn/sm90/chain.cuh"
@@ -8,53 +8,56 @@ namespace gdn::sm90 {
 template <class Config>
 struct ForwardChain : Chain<Config> {
   using Element = typename Config::Element;
-  using Chain<Config>::Chain, Chain<Config>::shared, Chain<Config>::link;
+  using Chain<Config>::Chain, Chain<Config>::shared, Chain<Config>::chain_sum;
 
-  Operand loaded[4];
+  Operand packed_values[4];  // V^T as loaded, until finish_recall widens it into `values`
   Accumulator values[4];
   TokenValues recall;
 
-  DEVICE void load_for_solve(const WaitToken& prepared) {
-    prepared.wait();
-    this->load_values(prepared.item, loaded);
-    recall = TokenValues(shared.factors_of(prepared.item).recall);
+  DEVICE void load_for_solve(const WaitToken& stage_full) {
+    stage_full.wait();
+    this->load_values(stage_full.item, packed_values);
+    recall = TokenValues(shared.factors_of(stage_full.item).recall);
   }
 
-  // E^T = (V^T - S^T K^T e^c) T^T, subtracted before rounding: v and what the state recalls may
-  // nearly cancel.
+  // E^T = (V^T - S^T K^T e^c) T^T. The subtraction comes before the rounding, since v and what the
+  // state recalls may nearly cancel.
   DEVICE void start_solve(u32 item) {
     Operand left[4];
-    round_blocks<Element>(
-        left, [&](int j, int e) { return values[j].value[e] - recall(j, e) * link[j].value[e]; });
-    common::start_product_nt<Element>(link, left, &shared.stage(item).t);
+    round_blocks<Element>(left, [&](int j, int e) {
+      return values[j].value[e] - recall(j, e) * chain_sum[j].value[e];
+    });
+    common::start_product_nt<Element>(chain_sum, left, &shared.stage(item).t);
   }
 
   DEVICE void finish_recall() {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      values[j] = make_block([&](int e) { return common::widen_element<Element>(loaded[j], e); });
+      values[j] =
+          make_block([&](int e) { return common::widen_element<Element>(packed_values[j], e); });
     }
     ptx::pin(values);
-    finish<0>(link);
+    finish<0>(chain_sum);
   }
 
   DEVICE void begin(u32 item) {
     this->start_first_recall(item);
-    load_for_solve(shared.prepared.try_wait(item));
+    load_for_solve(shared.stage_full.try_wait(item));
     finish_recall();
   }
 };
 
-// Pass::kOutput. The tensor cores get, in turn:
+// Pass::kOutput. A step issues its products in this order:
 //
 //     solve | S^T Q^T | write | O^T += E^T P^T | the next chunk's recall
 template <class Config>
 struct OutputScan : ForwardChain<Config> {
   using Element = typename Config::Element;
   using Base = ForwardChain<Config>;
-  using Base::Base, Base::job, Base::shared, Base::link, Base::state, Base::rounded_state;
+  using Base::Base, Base::job, Base::shared, Base::chain_sum, Base::state, Base::rounded_state;
 
-  // Shared memory's bandwidth is scarcer than multiplications.
+  // Without norms these are the recall factors times the scale. They are then computed rather than
+  // loaded, since shared-memory bandwidth is scarcer than multiplies.
   DEVICE TokenValues query_factors(const Factors& factors) const {
     if constexpr (Config::kNormalize) return TokenValues(factors.query);
     const float scale = query_scale_of(job.call);
@@ -71,57 +74,57 @@ struct OutputScan : ForwardChain<Config> {
     const Factors& factors = shared.factors_of(item);
 
     const TokenValues write(factors.write);
-    const float whole_chunk = factors.whole_chunk;
+    const float chunk_decay = factors.chunk_decay;
     Accumulator output[4];
     this->start_solve(item);
     common::continue_product_nt<Element, false>(output, rounded_state, &stage.q);
     const TokenValues query = query_factors(factors);
-    this->decay_state(whole_chunk);
-    finish<1>(link);
+    this->decay_state(chunk_decay);
+    finish<1>(chain_sum);
     this->start_write(item, write);
 
     Operand error[4];
-    round_blocks<Element>(error, [&](int j, int e) { return link[j].value[e]; });
-    const WaitToken keys = shared.keys_loaded.try_wait(next);
+    round_blocks<Element>(error, [&](int j, int e) { return chain_sum[j].value[e]; });
+    const WaitToken keys_full = shared.keys_full.try_wait(next);
     finish<1>(output);
 #pragma unroll
     for (int j = 0; j < 4; ++j) output[j] = scale_columns(output[j], query.block[j]);
     common::start_product_nt<Element, true>(output, error, &stage.p);
-    const WaitToken prepared = shared.prepared.try_wait(next);
-    this->template start_next_recall<1>(item, keys);
+    const WaitToken stage_full = shared.stage_full.try_wait(next);
+    this->template start_next_recall<1>(item, keys_full);
 
-    this->load_for_solve(prepared);
+    this->load_for_solve(stage_full);
     finish<1>(output);
-    this->emit(item, chunk, [&](int j, int e) {
+    this->store_output(item, chunk, [&](int j, int e) {
       return kScalesOutput<Config> ? output[j].value[e] * job.call.scale : output[j].value[e];
     });
-    this->free_stage(item);
+    this->release_stage(item);
     this->finish_recall();
   }
 };
 
-// Pass::kTransitions and Pass::kErrors: the chain alone.
+// Pass::kTransitions and Pass::kErrors, which read no Q and run only the serial chain.
 template <class Config>
 struct StateScan : ForwardChain<Config> {
   using Base = ForwardChain<Config>;
-  using Base::Base, Base::shared, Base::link, Base::state;
+  using Base::Base, Base::shared, Base::chain_sum, Base::state;
 
   DEVICE void step(u32 item, u32 next, int chunk) {
     const Factors& factors = shared.factors_of(item);
     const TokenValues write(factors.write);
-    const float whole_chunk = factors.whole_chunk;
+    const float chunk_decay = factors.chunk_decay;
     this->start_solve(item);
-    this->decay_state(whole_chunk);
-    const WaitToken keys = shared.keys_loaded.try_wait(next);
-    finish<0>(link);
+    this->decay_state(chunk_decay);
+    const WaitToken keys_full = shared.keys_full.try_wait(next);
+    finish<0>(chain_sum);
     this->start_write(item, write);
 
     if (Config::kPass == Pass::kErrors && chunk % 2 == 0) this->save_checkpoint(chunk);
-    this->emit(item, chunk, [&](int j, int e) { return link[j].value[e]; });
-    const WaitToken prepared = shared.prepared.try_wait(next);
-    this->template start_next_recall<0>(item, keys);
-    this->load_for_solve(prepared);
-    this->free_stage(item);
+    this->store_output(item, chunk, [&](int j, int e) { return chain_sum[j].value[e]; });
+    const WaitToken stage_full = shared.stage_full.try_wait(next);
+    this->template start_next_recall<0>(item, keys_full);
+    this->load_for_solve(stage_full);
+    this->release_stage(item);
     this->finish_recall();
   }
 };

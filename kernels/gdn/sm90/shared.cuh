@@ -1,25 +1,29 @@
-// The shared memory of chunk_mma and the barriers that pass it between the roles. Buffers and
-// barriers are rings, addressed by the item: the chunk's number among all that the cluster takes.
+// The shared memory of chunk_mma, and the barriers that pass it between the roles. Buffers and
+// barriers are rings indexed by `item`, the chunk's number among all that the cluster processes.
 //
-//     barrier        arrivals                                             waited on by
-//     keys_loaded    keys thread + bytes of K and Q                       the team, scan
-//     prepared       publisher + what it mirrors; values thread + V       scan
-//     keys_free      each scan warp of both blocks, for the item before   keys thread
-//     stage_free     the same, once done with T and P; in the team's      prepare, publisher
-//                    block only
-//     emitted        each scan warp, once done with V and the output      values thread
+//     barrier        arrivals                                              waited on by
+//     keys_full      keys thread + bytes of K and Q                        producer group, scan
+//     stage_full     broadcast thread + bytes of T, P and the factors;     scan
+//                    values thread + bytes of V
+//     keys_empty     each scan warp of both blocks, once done with the     keys thread
+//                    previous item's K and Q
+//     stage_empty    each scan warp of both blocks, once done with T and   prepare, broadcast
+//                    P; only in the block that prepared them
+//     output_full    each scan warp, once its output has replaced V        values thread
 //
-// A helper has no keys thread, and hears from both of the others. Within a team:
+// A producer block has no keys thread, so those of both consumer blocks arrive at its keys_full.
+// Within a producer group:
 //
-//     gates_loaded       gates warp                                       prepare
-//     queries_measured   gates warp and inverter                          prepare, gates warp
-//     n_stored           each preparing warp                              inverter, gates warp
-//     inverted           inverter, once T's diagonal blocks are stored    prepare
-//     p_stored           each preparing warp                              publisher
-//     t_stored           each preparing warp; gates warp, with factors    publisher
+//     gates_full         gates warp                                        prepare
+//     query_norms_full   gates warp and invert warp                        prepare, gates
+//     n_full             each preparing warp                               invert, gates
+//     diagonal_full      invert warp, once T's diagonal blocks are stored  prepare
+//     p_full             each preparing warp                               broadcast
+//     t_full             each preparing warp; gates warp, for the factors  broadcast
 //
-// The way from K being freed to its place being scanned again takes nearly three steps of the scan,
-// which is all that four stages allow. Hence its own barriers: it is needed first, and free first.
+// Refilling a stage, from the release of its K until it can be scanned again, takes nearly three
+// steps of the scan, which is all that four stages allow. K and Q therefore have barriers of their
+// own: they are the first part of a stage to be needed, and the first to be released.
 #pragma once
 
 #include "common/ring.cuh"
@@ -31,7 +35,8 @@ namespace gdn::sm90 {
 
 using common::Tile;
 
-// One being scanned, one being prepared by each team, and one being loaded.
+// One stage is being scanned, one is being prepared by each producer group, and one is being
+// loaded.
 constexpr int kStages = 4;
 constexpr int kValueSlots = 3;
 
@@ -53,47 +58,50 @@ struct TokenValues {
   DEVICE float operator()(int j, int element) const { return block[j](element); }
 };
 
+// One chunk's operands. k and q hold the first 64 channels, k_right and q_right the other 64.
 struct Stage {
   common::InterleavedTile k, q, k_right, q_right;
   Tile t, p;
 };
 
-// The decays of a chunk. K and Q stay as they were loaded, so these carry their norms too.
-// Forwards, K recalls with e^c and is written with e^(c_last - c); in reverse the two swap, and
-// what is written changes sign.
+// The per-token factors that the scan applies to a chunk. K and Q are not normalised in shared
+// memory, so the factors include their inverse norms. The formulas below are for the forward
+// passes. In reverse, `recall` and `write` swap their decays, and `write` changes sign.
 struct Factors {
-  PerToken recall;    // over |k|
-  PerToken write;     // times beta, over |k|
-  PerToken query;     // e^c, times the scale, over |q|
-  float whole_chunk;  // e^c_last
+  PerToken recall;    // e^c / |k|
+  PerToken write;     // e^(c_last - c) beta / |k|
+  PerToken query;     // e^c scale / |q|
+  float chunk_decay;  // e^c_last
 };
 
 struct Norms {
   PerToken key_scale;    // 1 / |k|
-  PerToken query_scale;  // the scale over |q|
+  PerToken query_scale;  // scale / |q|
 };
 
-// What a team's warps exchange about the chunk that they prepare. Barriers go by item / kTeams.
-// There are two of whatever the next chunk might reach before this one's readers do.
-struct Desk {
-  PerToken log2_decay, beta;  // c to base 2
+// What the warps of a producer group exchange about the chunk that they prepare. Its barriers are
+// indexed by item / kProducerGroups. The norms and the rings of two are double-buffered: the next
+// chunk may write these while this one is still being read.
+struct ProducerShared {
+  PerToken log2_decay, beta;  // log2_decay is c in base 2
   Norms norms[2];
   DiagonalBlock diagonal[4];
-  int is_finished;  // comes in the place of a chunk's gates
-  common::BarrierRing<1> gates_loaded, n_stored, inverted;
-  common::BarrierRing<2> queries_measured, p_stored, t_stored;
+  int is_finished;  // sent through gates_full in place of gates, when no chunk is left
+  common::BarrierRing<1> gates_full, n_full, diagonal_full;
+  common::BarrierRing<2> query_norms_full, p_full, t_full;
 
-  static_assert(kStages <= 2 * kTeams, "only the wait for K keeps norms from being overwritten");
-  DEVICE Norms& norms_of(u32 item) { return norms[item / kTeams % 2]; }
+  static_assert(kStages <= 2 * kProducerGroups,
+                "only the wait for K keeps norms from being overwritten");
+  DEVICE Norms& norms_of(u32 item) { return norms[item / kProducerGroups % 2]; }
 
   DEVICE void init_barriers() {
-    ptx::mbarrier_init(gates_loaded[0], 1);
-    ptx::mbarrier_init(n_stored[0], 4);
-    ptx::mbarrier_init(inverted[0], 1);
+    ptx::mbarrier_init(gates_full[0], 1);
+    ptx::mbarrier_init(n_full[0], 4);
+    ptx::mbarrier_init(diagonal_full[0], 1);
     for (int i = 0; i < 2; ++i) {
-      ptx::mbarrier_init(queries_measured[i], 2);
-      ptx::mbarrier_init(p_stored[i], 4);
-      ptx::mbarrier_init(t_stored[i], 4 + 1);
+      ptx::mbarrier_init(query_norms_full[i], 2);
+      ptx::mbarrier_init(p_full[i], 4);
+      ptx::mbarrier_init(t_full[i], 4 + 1);
     }
   }
 };
@@ -104,30 +112,32 @@ struct Shared {
 
   Stage stages[kStages];
   union {
-    Tile values[kValueSlots];  // V, overwritten by the output
-    Desk helper_desks[kTeams];
+    Tile values[kValueSlots];                          // V, overwritten by the output
+    ProducerShared hosted_producers[kProducerGroups];  // in the producer block, which holds no V
   };
   Factors factors[kStages];
-  Desk own_desk;
-  ptx::Corner destination[kValueSlots];  // of the output
-  common::BarrierRing<kStages> keys_loaded, prepared, keys_free, stage_free, emitted;
+  ProducerShared own_producer;           // used when there is no producer block
+  ptx::Corner destination[kValueSlots];  // where each slot's output is to be stored
+  common::BarrierRing<kStages> keys_full, stage_full, keys_empty, stage_empty, output_full;
 
   DEVICE Stage& stage(u32 item) { return stages[item % kStages]; }
   DEVICE Factors& factors_of(u32 item) { return factors[item % kStages]; }
   DEVICE Tile& values_of(u32 item) { return values[item % kValueSlots]; }
-  DEVICE Desk& desk(int team) { return Config::kHasProducerBlock ? helper_desks[team] : own_desk; }
+  DEVICE ProducerShared& producer(int group) {
+    return Config::kHasProducerBlock ? hosted_producers[group] : own_producer;
+  }
 
   DEVICE void init_barriers() {
-    static_assert(kStages % kTeams == 0, "a stage is always prepared by the same team");
+    static_assert(kStages % kProducerGroups == 0, "a stage is always prepared by the same group");
     for (int i = 0; i < kStages; ++i) {
-      ptx::mbarrier_init(keys_loaded[i], Cluster::is_helper() ? kBlocks : 1);
-      ptx::mbarrier_init(prepared[i], 2);
-      ptx::mbarrier_init(keys_free[i], 4 * kBlocks);
-      ptx::mbarrier_init(stage_free[i], 4 * kBlocks);
-      ptx::mbarrier_init(emitted[i], 4);
+      ptx::mbarrier_init(keys_full[i], Cluster::is_producer_block() ? kConsumerBlocks : 1);
+      ptx::mbarrier_init(stage_full[i], 2);
+      ptx::mbarrier_init(keys_empty[i], 4 * kConsumerBlocks);
+      ptx::mbarrier_init(stage_empty[i], 4 * kConsumerBlocks);
+      ptx::mbarrier_init(output_full[i], 4);
     }
-    for (int team = 0; team < kTeams; ++team) {
-      if (Cluster::is_home_of(team)) desk(team).init_barriers();
+    for (int group = 0; group < kProducerGroups; ++group) {
+      if (Cluster::hosts(group)) producer(group).init_barriers();
     }
     ptx::fence_mbarrier_init();
   }
@@ -138,12 +148,13 @@ DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
   ptx::arrive(barrier, lane() == 0);
 }
 
-// Calls work(job, step, item) for the chunks that a team prepares.
+// Calls work(job, step, item) for each chunk that this producer group prepares.
 template <class Config, class Work>
-DEVICE void each_own_chunk(const Jobs<Config>& jobs, int team, Work work) {
+DEVICE void each_own_chunk(const Jobs<Config>& jobs, int group, Work work) {
   jobs.each([&](const Job<Config>& job, u32 first_item) {
 #pragma unroll 1
-    for (int step = (first_item ^ team) % kTeams; step < job.chunks; step += kTeams) {
+    for (int step = (first_item ^ group) % kProducerGroups; step < job.chunks;
+         step += kProducerGroups) {
       work(job, step, first_item + step);
     }
   });

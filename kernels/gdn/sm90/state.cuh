@@ -1,7 +1,8 @@
 // Moves a block's half of a state between device memory and the scan's registers.
 //
-// A lane's own elements lie in runs of only 32 bytes. So the state passes through a stage's K and
-// Q, as 128 lines of 64 numbers that follow whichever of its axes is dense.
+// Straight from the registers' layout, accesses would come in runs of only 32 bytes. So the state
+// is staged through the K and Q tiles of a stage, as 128 lines of 64 floats that run along
+// whichever of its axes is contiguous.
 #pragma once
 
 #include "common/view.cuh"
@@ -17,11 +18,11 @@ using TransposedState = Accumulator[kHeadSize / 16];
 
 template <class Float>
 class StateMover {
-  static constexpr int kColumns = kHeadSize / kBlocks, kLineQuads = kColumns / 4;
+  static constexpr int kColumns = kHeadSize / kConsumerBlocks, kLineQuads = kColumns / 4;
   static constexpr int kLinesAtOnce = kWarpgroup / kLineQuads, kQuads = kHeadSize / kLinesAtOnce;
 
   float* const buffer;
-  const int warp, line, place;  // of the thread's first quad
+  const int warp, line, position;  // of the thread's first quad
   const bool along_keys;
   View<Float, 2> quads;
 
@@ -35,17 +36,17 @@ class StateMover {
       : buffer((float*)&stage.k),
         warp(warp),
         line((32 * warp + lane()) / kLineQuads),
-        place(lane() % kLineQuads * 4),
+        position(lane() % kLineQuads * 4),
         along_keys(state.stride[0] == sizeof(float)) {
     const i64 by_key = state.stride[0], by_value = state.stride[1];
-    quads =
-        along_keys
-            ? View<Float, 2>{&state[line % 2 * kColumns + place][first_column + line / 2],
-                             {kLinesAtOnce / 2 * by_value, by_key}}
-            : View<Float, 2>{&state[line][first_column + place], {kLinesAtOnce * by_key, by_value}};
+    quads = along_keys
+                ? View<Float, 2>{&state[line % 2 * kColumns + position][first_column + line / 2],
+                                 {kLinesAtOnce / 2 * by_value, by_key}}
+                : View<Float, 2>{&state[line][first_column + position],
+                                 {kLinesAtOnce * by_key, by_value}};
   }
 
-  // Loading has two halves, so that the previous state can be stored in between.
+  // A load is split into `fetch` and `take`, so that the previous state can be stored in between.
   DEVICE void fetch(Fetched& fetched) const {
     each_quad([&](int i, const Float* stored) { fetched.at[i] = *(const Quad*)stored; },
               [&](int i, int n, float stored) { fetched.at[i].at[n] = stored; });
@@ -70,13 +71,14 @@ class StateMover {
  private:
   DEVICE static void sync_warps() { ptx::sync_threads<3, kWarpgroup>(); }
 
-  // Swizzled, so that the four lanes of a row, or half a warp's four rows, have different banks.
-  DEVICE float& at(u32 line, u32 place) const {
-    return buffer[kColumns * line + (place ^ line / 2 % 4 * 8)];
+  // The buffer is swizzled, so that the four lanes of a fragment's row, or the four rows of half a
+  // warp, hit different banks.
+  DEVICE float& at(u32 line, u32 position) const {
+    return buffer[kColumns * line + (position ^ line / 2 % 4 * 8)];
   }
 
   DEVICE Quad& own_quad(int i) const {
-    return reinterpret_cast<Quad*>(&at(line, place))[kWarpgroup * i];
+    return reinterpret_cast<Quad*>(&at(line, position))[kWarpgroup * i];
   }
 
   template <class VisitQuad, class VisitElement>
@@ -104,7 +106,8 @@ class StateMover {
         visit(state[j].value[e], held(j, e));
       }
     };
-    // Written as a lane's first elements plus constants, or each would work out its own address.
+    // Each address is one of the lane's first few plus a constant. Otherwise the compiler would
+    // compute a separate address for every element.
     const u32 key = common::fragment_column(0), value = 16 * warp + common::fragment_row(0);
     if (along_keys) {
       each([&](int j, int e) -> float& {
@@ -120,18 +123,20 @@ class StateMover {
   }
 };
 
-// Passes the scan from one job's state to the next one's, between two items.
+// Holds the scan's state, and exchanges it between two jobs: it stores the old job's final state
+// and loads the new job's initial one.
 template <class Config>
-struct Handover {
+struct StateHandover {
   Shared<Config>& shared;
   const int warp;
   TransposedState state = {};
-  View<float, 2> unsaved = {};  // where `state` belongs, if anywhere
+  View<float, 2> unsaved = {};  // where `state` has yet to be stored; null if nowhere
 
   DEVICE void begin(const Job<Config>& job, u32 item) {
     if (job.call.state_in.data) {
-      // At a launch's start, these loads would delay the keys, which have further to go.
-      if (item == 0 && job.chunks > 0) shared.keys_loaded.wait(item);
+      // At the start of a launch, the state's loads would delay those of the keys, which are more
+      // urgent because they still have to be prepared. So the keys go first.
+      if (item == 0 && job.chunks > 0) shared.keys_full.wait(item);
       const auto incoming = mover(job.call.state_in[job.slot][job.head], item);
       typename StateMover<const float>::Fetched fetched;
       incoming.fetch(fetched);
@@ -162,7 +167,8 @@ struct Handover {
  private:
   template <class Float>
   DEVICE StateMover<Float> mover(View<Float, 2> stored, u32 item) {
-    return {stored, Cluster<Config>::rank() * kHeadSize / kBlocks, shared.stage(item - 1), warp};
+    return {stored, Cluster<Config>::rank() * kHeadSize / kConsumerBlocks, shared.stage(item - 1),
+            warp};
   }
 };
 

@@ -1,7 +1,9 @@
-// The two threads of chunk_mma that move tiles between device memory and shared memory.
+// The keys thread and the values thread of chunk_mma, which move tiles between device memory and
+// shared memory by TMA.
 //
-// A buffer is free for too short a time to hide device memory's latency, but not L2's. So each
-// prefetches a tile before it waits for the buffer; on a full card, further ahead is slower.
+// A buffer is empty for long enough to hide the latency of L2, but not that of device memory. So
+// each thread prefetches a tile into L2 before it waits for the buffer. On a full card, prefetching
+// further ahead is slower.
 #pragma once
 
 #include "gdn/sm90/shared.cuh"
@@ -16,10 +18,11 @@ DEVICE ptx::Corner corner_of(const Job<Config>& job, int head, int step) {
   return window(job.batch, job.first_token + skipped, job.length - skipped, head, job.first_column);
 }
 
-// Each block asks for half of the incoming state, if that is one piece of memory.
+// Each block prefetches half of the job's initial state into L2, if that state is contiguous.
 template <class Config>
 DEVICE void prefetch_state(const Job<Config>& job) {
-  constexpr int kRowBytes = sizeof(float) * kHeadSize, kBytes = kRowBytes * kHeadSize / kBlocks;
+  constexpr int kRowBytes = sizeof(float) * kHeadSize,
+                kBytes = kRowBytes * kHeadSize / kConsumerBlocks;
   if (!job.call.state_in.data) return;
   const auto state = job.call.state_in[job.slot][job.head];
   const bool dense = min(state.stride[0], state.stride[1]) == sizeof(float) &&
@@ -29,19 +32,20 @@ DEVICE void prefetch_state(const Job<Config>& job) {
   }
 }
 
-// This block's half of K and of Q, for the whole cluster.
+// Multicasts this block's 64 channels of K and of Q to every block of the cluster.
 template <class Config>
 DEVICE void load_halves(Stage& stage, const ptx::TensorMap& q, const ptx::TensorMap& k,
-                        const ptx::Corner& corner, ptx::Mbarrier& loaded) {
+                        const ptx::Corner& corner, ptx::Mbarrier& full_barrier) {
   using Cluster = sm90::Cluster<Config>;
   constexpr int kBytes = (1 + kReadsQueries<Config>)*sizeof(Tile);
   constexpr int kAllBlocks = (1 << Cluster::kSize) - 1;
   Tile* const half = Cluster::rank() ? &stage.k_right : &stage.k;
-  ptx::arrive_expecting(loaded, kBlocks * kBytes);
+  ptx::arrive_expecting(full_barrier, kConsumerBlocks * kBytes);
   if constexpr (Config::kHasProducerBlock)
-    ptx::arrive_expecting_at(Cluster::kHelper, loaded, kBytes);
-  ptx::multicast_box(half, k, corner, loaded, kAllBlocks);
-  if constexpr (kReadsQueries<Config>) ptx::multicast_box(half + 1, q, corner, loaded, kAllBlocks);
+    ptx::arrive_expecting_at(Cluster::kProducerRank, full_barrier, kBytes);
+  ptx::multicast_box(half, k, corner, full_barrier, kAllBlocks);
+  if constexpr (kReadsQueries<Config>)
+    ptx::multicast_box(half + 1, q, corner, full_barrier, kAllBlocks);
 }
 
 template <class Config>
@@ -56,8 +60,9 @@ DEVICE void load_keys(const Jobs<Config>& jobs, Shared<Config>& shared, const pt
         ptx::prefetch_box(k, corner);
         if (kReadsQueries<Config>) ptx::prefetch_box(q, corner);
       }
-      shared.keys_free.wait_for_predecessor(item + 1);
-      load_halves<Config>(shared.stage(item), q, k, corner, shared.keys_loaded[item]);
+      // keys_empty[i] releases item i - 1, so this waits for the release of item - kStages.
+      shared.keys_empty.wait_for_predecessor(item + 1);
+      load_halves<Config>(shared.stage(item), q, k, corner, shared.keys_full[item]);
     }
   });
 }
@@ -66,11 +71,13 @@ template <class Config>
 DEVICE void move_values(const Jobs<Config>& jobs, Shared<Config>& shared, const ptx::TensorMap& v,
                         const ptx::TensorMap& out) {
   u32 item = 0;
-  const auto empty_slot = [&] {
+  // Waits for the output that lies in the slot of `item`, and stores it.
+  const auto drain_slot = [&] {
     if (item < kValueSlots) return;
-    shared.emitted.wait(item - kValueSlots);
+    shared.output_full.wait(item - kValueSlots);
     if constexpr (Config::kTiledOutput) {
-      ptx::fence_async_proxy();  // here, where nobody waits for it, rather than in the scan
+      // The fence for the scan's stores is issued here, where it does not hold up the scan.
+      ptx::fence_async_proxy();
       ptx::store_box(out, shared.destination[item % kValueSlots], &shared.values_of(item));
       ptx::wait_stores_read();
     }
@@ -81,13 +88,13 @@ DEVICE void move_values(const Jobs<Config>& jobs, Shared<Config>& shared, const 
       const ptx::Corner corner =
           job.is_linear_part() ? window(0, 0, 0, 0, 0) : corner_of(job, job.head, step);
       if (item >= kValueSlots && !job.is_linear_part()) ptx::prefetch_box(v, corner);
-      empty_slot();
+      drain_slot();
       shared.destination[item % kValueSlots] = corner;
-      ptx::arrive_expecting(shared.prepared[item], sizeof(Tile));
-      load_window(shared.values_of(item), v, corner, shared.prepared[item]);
+      ptx::arrive_expecting(shared.stage_full[item], sizeof(Tile));
+      load_window(shared.values_of(item), v, corner, shared.stage_full[item]);
     }
   });
-  for (int slot = 0; slot < kValueSlots; ++slot, ++item) empty_slot();
+  for (int slot = 0; slot < kValueSlots; ++slot, ++item) drain_slot();
 }
 
 }  // namespace gdn::sm90

@@ -1,0 +1,132 @@
+// The two auxiliary warps of a producer group in chunk_mma. The invert warp inverts T's diagonal
+// blocks, and the gates warp loads the gates and computes the scan's factors. Each also finds the
+// norms of half the queries.
+#pragma once
+
+#include "gdn/sm90/shared.cuh"
+#include "ptx/math.cuh"
+
+namespace gdn::sm90 {
+
+template <class Config>
+constexpr bool kNormalizesQueries = Config::kNormalize && kReadsQueries<Config>;
+
+// Each lane finds the norm of one query in this half of the chunk. This runs while the preparing
+// warpgroup waits for its wgmma.
+template <class Config>
+DEVICE void compute_query_norms(const Call<Config>& call, Shared<Config>& shared, u32 item,
+                                int half) {
+  if constexpr (kNormalizesQueries<Config>) {
+    ProducerShared& producer = shared.producer(item % kProducerGroups);
+    Stage& stage = shared.stage(item);
+    const int t = 32 * half + lane();
+    float sums[4] = {};
+    shared.keys_full.wait(item);
+#pragma unroll 2
+    for (int p = 0; p < 8; ++p) {
+      const Tile::Piece vectors[2] = {stage.q.piece(t, p), stage.q_right.piece(t, p)};
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const u32 pair = vectors[i / 8].at[i / 2 % 4];
+        const float x = common::widen_from_pair<typename Config::Element>(pair, i % 2);
+        sums[i % 4] = fmaf(x, x, sums[i % 4]);
+      }
+    }
+    const float squares = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    producer.norms_of(item).query_scale[t] = query_scale_of(call) * row_scale(squares);
+    arrive_as_warp(producer.query_norms_full[item / kProducerGroups]);
+  }
+}
+
+template <class Config>
+DEVICE void invert_blocks(const Jobs<Config>& jobs, Shared<Config>& shared, int group) {
+  ProducerShared& producer = shared.producer(group);
+  each_own_chunk(jobs, group, [&](const Job<Config>&, int, u32 item) {
+    compute_query_norms(jobs.call, shared, item, 0);
+    producer.n_full.wait(item / kProducerGroups);
+    invert_diagonal(shared.stage(item).t, producer.diagonal);
+    // The fence also covers the preparing warpgroup's stores of N, which its wgmma reads next.
+    ptx::fence_async_proxy();
+    arrive_as_warp(producer.diagonal_full[0]);
+  });
+}
+
+// A chunk's gates. Lane l holds tokens 2l and 2l + 1; those past the end get g = 0 and beta = 0.
+struct Gates {
+  float log2_decay[2], beta[2];
+
+  Gates() = default;
+
+  template <class Config>
+  DEVICE Gates(const Job<Config>& job, int step) {
+    const int token = job.chunk_at(step) * kChunk + 2 * lane();
+    float steps[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      steps[i] = clamped_log2(job.g().load_padded(token + i, job.length));
+      beta[i] = job.beta().load_padded(token + i, job.length);
+    }
+    log2_decay[1] = common::running_sum(steps[0] + steps[1]);
+    log2_decay[0] = log2_decay[1] - steps[1];
+  }
+
+  DEVICE void store(ProducerShared& producer) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      producer.log2_decay[2 * lane() + i] = log2_decay[i];
+      producer.beta[2 * lane() + i] = beta[i];
+    }
+  }
+
+  // Call this once the chunk's N is stored: its stage is then free, and the keys' norms are known.
+  template <class Config>
+  DEVICE void store_factors(const Call<Config>& call, Shared<Config>& shared, u32 item) const {
+    constexpr bool kReverse = Config::kPass == Pass::kReverse;
+    ProducerShared& producer = shared.producer(item % kProducerGroups);
+    Norms& norms = producer.norms_of(item);
+    Factors& factors = shared.factors_of(item);
+    if constexpr (kNormalizesQueries<Config>)
+      producer.query_norms_full.wait(item / kProducerGroups);
+    const float last = __shfl_sync(common::kAllLanes, log2_decay[1], 31);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int t = 2 * lane() + i;
+      const float from_start = ptx::exp2(log2_decay[i]), to_end = ptx::exp2(last - log2_decay[i]);
+      const float key_scale = Config::kNormalize ? norms.key_scale[t] : 1.f;
+      factors.recall[t] = (kReverse ? to_end : from_start) * key_scale;
+      factors.write[t] = (kReverse ? -from_start : to_end) * key_scale * beta[i];
+      factors.query[t] =
+          from_start * (kNormalizesQueries<Config> ? norms.query_scale[t] : query_scale_of(call));
+      if (t == kChunk - 1) factors.chunk_decay = from_start;
+    }
+    arrive_as_warp(producer.t_full[item / kProducerGroups]);
+  }
+};
+
+// The gates warp. Its global loads may take half as long as the group spends on a chunk, and a
+// proxy fence would wait for them, so this warp issues no fence.
+template <class Config>
+DEVICE void load_gates(const Jobs<Config>& jobs, Shared<Config>& shared, int group) {
+  ProducerShared& producer = shared.producer(group);
+  Gates previous = {};
+  u32 item = group;
+  // Hands over the gates of `item`. Before that it computes the query norms of the group's previous
+  // chunk, and afterwards that chunk's factors.
+  const auto hand_over = [&](bool is_finished, auto store) {
+    if (item >= kProducerGroups) compute_query_norms(jobs.call, shared, item - kProducerGroups, 1);
+    producer.n_full.wait_for_predecessor(item / kProducerGroups);
+    store();
+    if (lane() == 0) producer.is_finished = is_finished;
+    arrive_as_warp(producer.gates_full[0]);
+    if (item >= kProducerGroups) previous.store_factors(jobs.call, shared, item - kProducerGroups);
+  };
+  each_own_chunk(jobs, group, [&](const Job<Config>& job, int step, u32) {
+    const Gates gates(job, step);
+    hand_over(false, [&] { gates.store(producer); });
+    previous = gates;
+    item += kProducerGroups;
+  });
+  hand_over(true, [] {});
+}
+
+}  // namespace gdn::sm90

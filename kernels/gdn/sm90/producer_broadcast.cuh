@@ -1,0 +1,47 @@
+// The broadcast thread of a producer group in chunk_mma. It issues the proxy fences for the group's
+// results (T, P and the factors), and copies them into the consumer blocks.
+#pragma once
+
+#include "gdn/sm90/shared.cuh"
+
+namespace gdn::sm90 {
+
+// Calls send(rank) for each consumer block other than this one.
+template <class Config, class Send>
+DEVICE void each_receiver(Send send) {
+  if constexpr (Config::kHasProducerBlock) {
+    send(0), send(1);
+  } else {
+    send(Cluster<Config>::rank() ^ 1);
+  }
+}
+
+template <class Config>
+DEVICE void broadcast(const Jobs<Config>& jobs, Shared<Config>& shared, int group) {
+  constexpr int kBytes = (1 + kReadsQueries<Config>)*sizeof(Tile) + sizeof(Factors);
+  ProducerShared& producer = shared.producer(group);
+  u32 end = 0;
+  each_own_chunk(jobs, group, [&](const Job<Config>&, int, u32 item) {
+    end = item + 1;
+    Stage& stage = shared.stage(item);
+    ptx::Mbarrier& stage_full = shared.stage_full[item];
+    if constexpr (kReadsQueries<Config>) {
+      producer.p_full.wait(item / kProducerGroups);
+      ptx::fence_async_proxy();
+      each_receiver<Config>(
+          [&](int rank) { ptx::mirror_to(rank, &stage.p, sizeof(Tile), stage_full); });
+    }
+    producer.t_full.wait(item / kProducerGroups);
+    ptx::fence_async_proxy();
+    if (!Config::kHasProducerBlock) ptx::arrive(stage_full);
+    each_receiver<Config>([&](int rank) {
+      ptx::mirror_to(rank, &stage.t, sizeof(Tile), stage_full);
+      ptx::mirror_to(rank, &shared.factors_of(item), sizeof(Factors), stage_full);
+      ptx::arrive_expecting_at(rank, stage_full, kBytes);
+    });
+  });
+  // Without this wait, the block could exit while the scan's last arrivals are on their way to it.
+  if (end) shared.stage_empty.wait(end - 1);
+}
+
+}  // namespace gdn::sm90
