@@ -1,19 +1,20 @@
-// The arguments of segment_gradients, its work list, and its shared memory. Each barrier passes one
-// buffer, once for each head or, for the keys, for each segment.
+// The arguments of segment_gradients, its work list, and its shared memory. Each barrier guards a
+// single buffer. Those of Q and K complete once per segment, and the others once per value head.
 //
-//     barrier        arrivals                                       waited on by
-//     keys_loaded    keys warp + bytes of K                         products
-//     queries_loaded keys warp + bytes of Q                         products
-//     keys_done      each product thread, once dQ and dK are in     keys warp
-//     states_loaded  heads warp + bytes of S and dS                 products
-//     states_free    each product thread                            heads warp
-//     outs_loaded    heads warp + bytes of dO; the gates warp's     products
-//                    lanes; the slopes warp's, once it idles
-//     outs_free      each product thread                            heads warp
-//     errors_loaded  heads warp + bytes of E and Z                  products
-//     grad_v_ready   each product thread, once Z has become dV      products, heads warp
-//     errors_free    each product thread                            heads warp
-//     slopes_ready   each product thread                            gates and slopes warps
+//     barrier          arrivals                                            waited on by
+//     keys_full        keys thread + bytes of K                            consumers
+//     queries_full     keys thread + bytes of Q                            consumers
+//     grad_qk_full     each consumer thread, once dQ and dK are in place   keys thread
+//     states_full      heads thread + bytes of S and dS                    consumers
+//     states_empty     each consumer thread                                heads thread
+//     grad_out_full    heads thread + bytes of dO; each lane of the gates  consumers
+//                      warp; each lane of the grad_g warp, once done with
+//                      the previous head
+//     grad_out_empty   each consumer thread                                heads thread
+//     errors_full      heads thread + bytes of E and Z                     consumers
+//     grad_v_full      each consumer thread, once Z has become dV          consumers, heads thread
+//     errors_empty     each consumer thread                                heads thread
+//     grad_c_full      each consumer thread                                gates and grad_g warps
 #pragma once
 
 #include "common/ring.cuh"
@@ -28,7 +29,7 @@ using sm90::kHeadSize;
 using sm90::kSegment;
 using sm90::kWarpgroup;
 
-constexpr int kProductWarps = 8, kProductThreads = 32 * kProductWarps;
+constexpr int kConsumerWarps = 8, kConsumerThreads = 32 * kConsumerWarps;
 
 template <class Config>
 struct Call {
@@ -36,48 +37,50 @@ struct Call {
   View<const typename Config::Beta, 3> beta;
   View<typename Config::Gate, 3> grad_g;
   View<typename Config::Beta, 3> grad_beta;
-  const Checkpoint *states, *grad_states;  // [place, head]
+  const Checkpoint *states, *grad_states;  // [segment, head]
   Offsets offsets;
   ChunkIndex<kSegment> segment_index;
   int tokens, key_heads, value_heads;
   int cyclic_heads;
   float scale;
-  u32 jobs;  // [place, key head]
+  u32 jobs;  // one for each [segment, key head]
 };
 
 struct TensorMaps {
   ptx::TensorMap q, k, error, grad_v, grad_out, grad_q, grad_k;  // grad_v holds Z at first
 };
 
+// One segment of one key head. `index` is the number that Call::segment_index gives it.
 struct Segment {
-  int place, key_head;
+  int index, key_head;
   int batch, first_token, tokens;
   int first_head, head_step, heads;  // the value heads that read the key head
-  u32 number;                        // among the block's segments
+  u32 number;                        // counts the block's earlier segments
 
   DEVICE int head(int i) const { return first_head + i * head_step; }
   DEVICE u32 item(int i) const { return number * heads + i; }
 
-  // Of a [batch, token, head, ...] array.
+  // The segment's tokens of its value head i, in a [batch, token, head, ...] array.
   template <class Array>
   DEVICE auto select(const Array& array, int i) const {
     return array[batch].from(first_token).head(head(i));
   }
 };
 
-// The blocks stay, and take the segments in turn.
+// The blocks are persistent and take the jobs round-robin. They skip the indices that packed
+// sequences leave unused.
 template <class Config, class Work>
 DEVICE void each_segment(const Call<Config>& call, Work work) {
   Segment segment;
   segment.number = 0;
   segment.heads = call.value_heads / call.key_heads;
   segment.head_step = call.cyclic_heads ? call.key_heads : 1;
-  for (u32 index = blockIdx.x; index < call.jobs; index += gridDim.x) {
-    segment.place = index / call.key_heads;
-    segment.key_head = index % call.key_heads;
+  for (u32 job = blockIdx.x; job < call.jobs; job += gridDim.x) {
+    segment.index = job / call.key_heads;
+    segment.key_head = job % call.key_heads;
     segment.first_head = call.cyclic_heads ? segment.key_head : segment.key_head * segment.heads;
-    const int sequence = call.segment_index.sequence_at(call, segment.place);
-    const int earlier_segments = segment.place - call.segment_index.first_of(call, sequence);
+    const int sequence = call.segment_index.sequence_at(call, segment.index);
+    const int earlier_segments = segment.index - call.segment_index.first_of(call, sequence);
     const bool packed = call.offsets.data;
     const int start = packed ? call.offsets.load(sequence, 0, call.tokens) : 0;
     const int end = packed ? call.offsets.load(sequence + 1, start, call.tokens) : call.tokens;
@@ -108,29 +111,30 @@ struct Shared {
   Checkpoint state, grad_state;
   PerToken log2_decay, beta;
   PerToken key_scale, query_scale;  // 1 / |k| and 1 / |q|, or zero for a row of zeros
-  float slopes[kSegment];           // what each token adds to dg, its own and the earlier tokens'
-  float carried[kProductWarps];     // parts of what the segment's end adds to every dg
-  // The product warps have no registers for a Segment, and are told the little that they need.
+  float grad_c[kSegment];           // dc, which a token adds to its own dg and the earlier tokens'
+  float end_term[kConsumerWarps];   // each warp's part of dS.(the state after the segment)
+  // The consumers have no registers for a Segment, so the little that they need of it is passed
+  // here.
   void* grad_beta;
   int tokens;
-  int has_ended;  // published through states_loaded
-  common::BarrierRing<1> keys_loaded, queries_loaded, keys_done, states_loaded, states_free;
-  common::BarrierRing<1> outs_loaded, outs_free, errors_loaded, grad_v_ready, errors_free;
-  common::BarrierRing<1> slopes_ready;
+  int has_ended;  // sent through states_full when no segment is left
+  common::BarrierRing<1> keys_full, queries_full, grad_qk_full, states_full, states_empty;
+  common::BarrierRing<1> grad_out_full, grad_out_empty, errors_full, grad_v_full, errors_empty;
+  common::BarrierRing<1> grad_c_full;
 
-  DEVICE void init() {
+  DEVICE void init_barriers() {
     has_ended = false;
-    ptx::mbarrier_init(keys_loaded[0], 1);
-    ptx::mbarrier_init(queries_loaded[0], 1);
-    ptx::mbarrier_init(keys_done[0], kProductThreads);
-    ptx::mbarrier_init(states_loaded[0], 1);
-    ptx::mbarrier_init(states_free[0], kProductThreads);
-    ptx::mbarrier_init(outs_loaded[0], 1 + 2 * 32);
-    ptx::mbarrier_init(outs_free[0], kProductThreads);
-    ptx::mbarrier_init(errors_loaded[0], 1);
-    ptx::mbarrier_init(grad_v_ready[0], kProductThreads);
-    ptx::mbarrier_init(errors_free[0], kProductThreads);
-    ptx::mbarrier_init(slopes_ready[0], kProductThreads);
+    ptx::mbarrier_init(keys_full[0], 1);
+    ptx::mbarrier_init(queries_full[0], 1);
+    ptx::mbarrier_init(grad_qk_full[0], kConsumerThreads);
+    ptx::mbarrier_init(states_full[0], 1);
+    ptx::mbarrier_init(states_empty[0], kConsumerThreads);
+    ptx::mbarrier_init(grad_out_full[0], 1 + 2 * 32);
+    ptx::mbarrier_init(grad_out_empty[0], kConsumerThreads);
+    ptx::mbarrier_init(errors_full[0], 1);
+    ptx::mbarrier_init(grad_v_full[0], kConsumerThreads);
+    ptx::mbarrier_init(errors_empty[0], kConsumerThreads);
+    ptx::mbarrier_init(grad_c_full[0], kConsumerThreads);
     ptx::fence_mbarrier_init();
   }
 };

@@ -20,85 +20,87 @@ DEVICE void each_tile(const Segment& segment, int head, Move move) {
   }
 }
 
-DEVICE void prefetch_rows(const ptx::TensorMap& map, const Segment& segment, int head) {
+DEVICE void prefetch_rows(const ptx::TensorMap& tensor_map, const Segment& segment, int head) {
   each_tile(segment, head, [&](int, int, ptx::Corner corner) {
-    if (!sm90::is_empty(corner)) ptx::prefetch_box(map, corner);
+    if (!sm90::is_empty(corner)) ptx::prefetch_box(tensor_map, corner);
   });
 }
 
-DEVICE void load_rows(Rows& rows, const ptx::TensorMap& map, const Segment& segment, int head,
-                      ptx::Mbarrier& loaded) {
+DEVICE void load_rows(Rows& rows, const ptx::TensorMap& tensor_map, const Segment& segment,
+                      int head, ptx::Mbarrier& full_barrier) {
   each_tile(segment, head, [&](int i, int j, ptx::Corner corner) {
-    sm90::load_window(rows[i][j], map, corner, loaded);
+    sm90::load_window(rows[i][j], tensor_map, corner, full_barrier);
   });
 }
 
-DEVICE void store_rows(const ptx::TensorMap& map, const Rows& rows, const Segment& segment,
+DEVICE void store_rows(const ptx::TensorMap& tensor_map, const Rows& rows, const Segment& segment,
                        int head) {
   each_tile(segment, head, [&](int i, int j, ptx::Corner corner) {
-    if (!sm90::is_empty(corner)) ptx::store_box(map, corner, &rows[i][j]);
+    if (!sm90::is_empty(corner)) ptx::store_box(tensor_map, corner, &rows[i][j]);
   });
 }
 
+// The heads thread. `item` counts the value heads that the block has processed.
 template <class Config>
-DEVICE void move_heads(const Call<Config>& call, Shared& shared, const TensorMaps& maps) {
+DEVICE void move_heads(const Call<Config>& call, Shared& shared, const TensorMaps& tensor_maps) {
   u32 item = 0;
   each_head(call, [&](const Segment& segment, int i) {
     const int head = segment.head(i);
-    const i64 checkpoint = i64(segment.place) * call.value_heads + head;
-    ptx::Mbarrier& states = shared.states_loaded[item];
-    shared.states_free.wait_for_predecessor(item);
+    const i64 checkpoint = i64(segment.index) * call.value_heads + head;
+    ptx::Mbarrier& states = shared.states_full[item];
+    shared.states_empty.wait_for_predecessor(item);
     ptx::arrive_expecting(states, 2 * sizeof(Checkpoint));
     ptx::load_bytes(&shared.state, call.states + checkpoint, sizeof(Checkpoint), states);
     ptx::load_bytes(&shared.grad_state, call.grad_states + checkpoint, sizeof(Checkpoint), states);
     if (item > 0) {
-      prefetch_rows(maps.error, segment, head);
-      prefetch_rows(maps.grad_v, segment, head);
-      prefetch_rows(maps.grad_out, segment, head);
+      prefetch_rows(tensor_maps.error, segment, head);
+      prefetch_rows(tensor_maps.grad_v, segment, head);
+      prefetch_rows(tensor_maps.grad_out, segment, head);
     }
     if (item > 0 && i == 0) {
-      prefetch_rows(maps.k, segment, segment.key_head);
-      prefetch_rows(maps.q, segment, segment.key_head);
+      prefetch_rows(tensor_maps.k, segment, segment.key_head);
+      prefetch_rows(tensor_maps.q, segment, segment.key_head);
     }
-    shared.outs_free.wait_for_predecessor(item);
-    ptx::arrive_expecting(shared.outs_loaded[item], sizeof(Rows));
-    load_rows(shared.grad_out, maps.grad_out, segment, head, shared.outs_loaded[item]);
-    shared.errors_free.wait_for_predecessor(item);
+    shared.grad_out_empty.wait_for_predecessor(item);
+    ptx::arrive_expecting(shared.grad_out_full[item], sizeof(Rows));
+    load_rows(shared.grad_out, tensor_maps.grad_out, segment, head, shared.grad_out_full[item]);
+    shared.errors_empty.wait_for_predecessor(item);
     ptx::wait_stores_read();
-    ptx::arrive_expecting(shared.errors_loaded[item], 2 * sizeof(Rows));
-    load_rows(shared.error, maps.error, segment, head, shared.errors_loaded[item]);
-    load_rows(shared.grad_v, maps.grad_v, segment, head, shared.errors_loaded[item]);
-    shared.grad_v_ready.wait(item);
-    store_rows(maps.grad_v, shared.grad_v, segment, head);
+    ptx::arrive_expecting(shared.errors_full[item], 2 * sizeof(Rows));
+    load_rows(shared.error, tensor_maps.error, segment, head, shared.errors_full[item]);
+    load_rows(shared.grad_v, tensor_maps.grad_v, segment, head, shared.errors_full[item]);
+    shared.grad_v_full.wait(item);
+    store_rows(tensor_maps.grad_v, shared.grad_v, segment, head);
     ++item;
   });
-  shared.states_free.wait_for_predecessor(item);
+  shared.states_empty.wait_for_predecessor(item);
   shared.has_ended = true;
-  ptx::arrive(shared.states_loaded[item]);
+  ptx::arrive(shared.states_full[item]);
   ptx::wait_stores_read();
 }
 
 template <class Config>
-DEVICE void move_keys(const Call<Config>& call, Shared& shared, const TensorMaps& maps) {
-  // K is needed long before Q, so it is replaced first.
-  Segment before = {};
-  const auto store = [&](const ptx::TensorMap& map, const Rows& rows) {
-    store_rows(map, rows, before, before.key_head);
+DEVICE void move_keys(const Call<Config>& call, Shared& shared, const TensorMaps& tensor_maps) {
+  // K is needed long before Q, so it is replaced first. At first `previous` has no tokens, and
+  // nothing is stored.
+  Segment previous = {};
+  const auto store = [&](const ptx::TensorMap& tensor_map, const Rows& rows) {
+    store_rows(tensor_map, rows, previous, previous.key_head);
     ptx::wait_stores_read();
   };
   each_segment(call, [&](const Segment& segment) {
-    store(maps.grad_k, shared.k);
-    ptx::arrive_expecting(shared.keys_loaded[0], sizeof(Rows));
-    load_rows(shared.k, maps.k, segment, segment.key_head, shared.keys_loaded[0]);
-    store(maps.grad_q, shared.q);
-    ptx::arrive_expecting(shared.queries_loaded[0], sizeof(Rows));
-    load_rows(shared.q, maps.q, segment, segment.key_head, shared.queries_loaded[0]);
-    shared.keys_done.wait(segment.number);
+    store(tensor_maps.grad_k, shared.k);
+    ptx::arrive_expecting(shared.keys_full[0], sizeof(Rows));
+    load_rows(shared.k, tensor_maps.k, segment, segment.key_head, shared.keys_full[0]);
+    store(tensor_maps.grad_q, shared.q);
+    ptx::arrive_expecting(shared.queries_full[0], sizeof(Rows));
+    load_rows(shared.q, tensor_maps.q, segment, segment.key_head, shared.queries_full[0]);
+    shared.grad_qk_full.wait(segment.number);
     ptx::fence_async_proxy();
-    before = segment;
+    previous = segment;
   });
-  store(maps.grad_k, shared.k);
-  store(maps.grad_q, shared.q);
+  store(tensor_maps.grad_k, shared.k);
+  store(tensor_maps.grad_q, shared.q);
 }
 
 constexpr int kLaneTokens = kSegment / 32;
@@ -108,24 +110,26 @@ DEVICE float sum_of_lower_lanes(float x) {
   return lane() ? sum : 0.f;
 }
 
-// Zero from `tokens` on. These warps have registers for one address, not for one a load.
+// Loads the lane's tokens, with zeros from `tokens` on. It advances one pointer, since these warps
+// have too few registers for an address per load.
 template <class Element>
 DEVICE void load_lane_tokens(float (&x)[kLaneTokens], View<const Element, 1> row, int first,
                              int tokens) {
-  const Element* place = &row[first];
+  const Element* address = &row[first];
 #pragma unroll
   for (int n = 0; n < kLaneTokens; ++n) {
-    const u32 bits = ptx::load_bits_if(first + n < tokens, *place);
+    const u32 bits = ptx::load_bits_if(first + n < tokens, *address);
     if constexpr (kSame<Element, float>) {
       x[n] = __uint_as_float(bits);
     } else {
       x[n] = widen(Element{u16(bits)});
     }
-    ptx::walk(place, row.stride[0]);
+    ptx::walk(address, row.stride[0]);
   }
 }
 
-// A head's gates are fetched while the head before it runs, and published once that one has ended.
+// A head's gates are loaded while the previous head runs, and go to shared memory once it has
+// ended.
 template <class Config>
 DEVICE void load_gates(const Call<Config>& call, Shared& shared) {
   each_head(call, [&](const Segment& segment, int i) {
@@ -137,36 +141,36 @@ DEVICE void load_gates(const Call<Config>& call, Shared& shared) {
 #pragma unroll
     for (float& x : c) x = sum += clamped_log2(x);
     const float earlier = sum_of_lower_lanes(sum);
-    shared.slopes_ready.wait_for_predecessor(segment.item(i));
+    shared.grad_c_full.wait_for_predecessor(segment.item(i));
 #pragma unroll
     for (int n = 0; n < kLaneTokens; ++n) {
       shared.log2_decay[first + n] = earlier + c[n];
       shared.beta[first + n] = beta[n];
     }
-    ptx::arrive(shared.outs_loaded[segment.item(i)]);
+    ptx::arrive(shared.grad_out_full[segment.item(i)]);
   });
 }
 
-// dg is the sum of the slopes from a token on, so lane 0 takes the last four tokens.
+// dg is a suffix sum of dc, so the lanes run backwards: lane 0 takes the last four tokens.
 template <class Config>
 DEVICE void store_gate_gradients(const Call<Config>& call, Shared& shared) {
   each_head(call, [&](const Segment& segment, int i) {
     if (lane() == 0)
       shared.grad_beta = segment.select(call.grad_beta, i).data, shared.tokens = segment.tokens;
-    ptx::arrive(shared.outs_loaded[segment.item(i)]);
-    shared.slopes_ready.wait(segment.item(i));
+    ptx::arrive(shared.grad_out_full[segment.item(i)]);
+    shared.grad_c_full.wait(segment.item(i));
     int last = kSegment - 1 - kLaneTokens * lane();
     ptx::pin(last);
-    float sums[kLaneTokens], sum = 0.f, carried = 0.f;
+    float sums[kLaneTokens], sum = 0.f, later_sum = 0.f;
 #pragma unroll
-    for (int n = 0; n < kLaneTokens; ++n) sums[n] = sum += shared.slopes[last - n];
+    for (int n = 0; n < kLaneTokens; ++n) sums[n] = sum += shared.grad_c[last - n];
 #pragma unroll
-    for (float part : shared.carried) carried += part;
-    carried += sum_of_lower_lanes(sum);
+    for (float part : shared.end_term) later_sum += part;
+    later_sum += sum_of_lower_lanes(sum);
 #pragma unroll
     for (int n = 0; n < kLaneTokens; ++n) {
       segment.select(call.grad_g, i)
-          .store_if(last - n < segment.tokens, last - n, carried + sums[n]);
+          .store_if(last - n < segment.tokens, last - n, later_sum + sums[n]);
     }
   });
 }
