@@ -1,9 +1,10 @@
-// Writes the records of prepared.cuh. A block owns one chunk of one key head, in three steps with a
-// block barrier between them:
+// The first of the two float32 kernels. It writes the Keys and PreparedChunks of prepared.cuh,
+// which also has the formulas. A block owns one chunk of one key head, and works in three steps
+// with block barriers between them:
 //
-//     each warp splits 16 rows of K or Q into limbs, for device memory and for shared memory
-//     the warpgroup forms K K^T and Q K^T
-//     each warp takes a value head that reads them, for its M and P; lane t has token t's scalars
+//     1. Each warp splits 16 rows of K or Q into limbs, for device memory and for shared memory.
+//     2. The warpgroup computes K K^T and Q K^T.
+//     3. Each warp computes M and P for one value head at a time; lane t holds token t's scalars.
 //
 // Blocks run from the last chunk to the first, so that the scan starts on what L2 still holds.
 #pragma once
@@ -16,14 +17,15 @@ namespace gdn::sm90_fp32::prepare {
 
 constexpr int kWarps = 4, kThreads = kWarpgroup;
 
-// Here "highest" keeps all 24 bits. The inverse is a chain of products, and after a strong decay an
-// output is one q.k times a value, whose error the layer's norm magnifies where q.k is small.
+// Inside this kernel, "highest" uses three limbs and so keeps all 24 bits, for two reasons. The
+// inverse is a chain of products. And after a strong decay an output is a single q.k times a value,
+// whose error the layer's norm magnifies where q.k is small.
 template <class Config>
-constexpr int kOwnLimbs = Config::kLimbs == 1 ? 1 : 3;
+constexpr int kInternalLimbs = Config::kLimbs == 1 ? 1 : 3;
 
 template <class Config>
 struct Shared {
-  Keys<kOwnLimbs<Config>> keys;
+  Keys<kInternalLimbs<Config>> keys;
   Quad products[kWarps][2][2][32];  // K K^T above Q K^T: [block row, block column, half, lane]
 
   DEVICE void store_product(int i, int j, const Accumulator& x) {
@@ -40,18 +42,18 @@ struct Shared {
   }
 };
 
-// Rows past the sequence's end become zeros.
+// Splits the warp's 16 rows into limbs. Rows past the sequence's end become zeros.
 template <class Config>
 DEVICE void split_rows(Shared<Config>& shared, Keys<Config::kLimbs>& stored,
                        View<const float, 2> rows, int tokens, int warp) {
   using Pairs = common::Vector<u32, 2>;
   const int top = warp % 2 * 16;
-  const float* place = rows[top].data + 4 * lane();
+  const float* address = rows[top].data + 4 * lane();
   Quad quads[16] = {};
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
-    ptx::walk(place, i ? rows.stride[0] : 0);
-    if (i < tokens - top) ptx::load_once(quads[i].at, place);
+    ptx::walk(address, i ? rows.stride[0] : 0);
+    if (i < tokens - top) ptx::load_once(quads[i].at, address);
   }
 #pragma unroll
   for (int i = 0; i < 16; i += 2) {
@@ -64,9 +66,9 @@ DEVICE void split_rows(Shared<Config>& shared, Keys<Config::kLimbs>& stored,
                                inverse_norm(common::sum_lanes(squares[1]))};
       two_rows = make_block([&](int e) { return two_rows.value[e] * scales[e / 4]; });
     }
-    const auto split = Block<kOwnLimbs<Config>>::of(two_rows);
+    const auto split = Block<kInternalLimbs<Config>>::of(two_rows);
 #pragma unroll
-    for (int n = 0; n < 2 * kOwnLimbs<Config>; ++n) {
+    for (int n = 0; n < 2 * kInternalLimbs<Config>; ++n) {
       const int p = n / 2, row = i + n % 2;
       const u32* pairs = split.limb[p].pair + n % 2 * 2;
       const auto store = [&](auto& keys) {
@@ -79,10 +81,11 @@ DEVICE void split_rows(Shared<Config>& shared, Keys<Config::kLimbs>& stored,
   }
 }
 
-// The pairs of limbs that matter, smallest first, since tensor cores truncate each sum.
+// Computes [K; Q] K^T from the pairs of limbs that matter. The smallest are added first, since
+// tensor cores truncate each sum.
 template <class Config>
 DEVICE void multiply_keys(Shared<Config>& shared, int warp) {
-  constexpr int kLimbs = kOwnLimbs<Config>;
+  constexpr int kLimbs = kInternalLimbs<Config>;
   Accumulator sum[4] = {};
   ptx::pin(sum);
   ptx::wgmma_fence();
@@ -102,8 +105,8 @@ DEVICE void multiply_keys(Shared<Config>& shared, int warp) {
   shared.store_product(warp, 1, sum[1]);
 }
 
-// c to base 2, in two parts. The coarse ones are multiples of 2^-10 whose sums and differences are
-// exact, so a reset takes no bits from the small gates after it.
+// c in base 2, as the sum of two parts. The coarse parts are multiples of 2^-10, whose sums and
+// differences are exact, so a reset takes no bits from the small gates after it.
 struct LogDecay {
   float coarse, fine;
 
@@ -113,7 +116,8 @@ struct LogDecay {
     fine = common::running_sum(step - rounded);
   }
 
-  // An error in the last token's would add up from chunk to chunk; hence float64.
+  // e^c. The last token's value decays the state, so its error would add up from chunk to chunk;
+  // hence float64.
   DEVICE float from_start() const { return exp2(double(coarse) + fine); }
 
   DEVICE float to_end() const {
@@ -138,7 +142,8 @@ DEVICE Accumulator times(const Accumulator& left, const Accumulator& right, Accu
   return product(Block<kLimbs>::of(left), Block<kLimbs>::of(right).transposed(), sum);
 }
 
-// As invert_diagonal_block.
+// (I - n)^-1 by doubling, like invert_diagonal_block in chunk.cuh, but with kLimbs limbs per
+// operand.
 template <int kLimbs>
 DEVICE Accumulator invert(const Accumulator& n) {
   const auto coupling = [&](int level) {
@@ -154,12 +159,12 @@ DEVICE Accumulator invert(const Accumulator& n) {
 }
 
 template <class Config>
-DEVICE void write_record(PreparedChunk<Config::kLimbs>& record, const Shared<Config>& shared,
-                         float gate, float beta) {
-  constexpr int kLimbs = kOwnLimbs<Config>;
+DEVICE void prepare_chunk(PreparedChunk<Config::kLimbs>& prepared, const Shared<Config>& shared,
+                          float gate, float beta) {
+  constexpr int kLimbs = kInternalLimbs<Config>;
   const LogDecay c(gate);
-  record.from_start[lane()] = c.from_start();
-  record.to_end[lane()] = c.to_end();
+  prepared.from_start[lane()] = c.from_start();
+  prepared.to_end[lane()] = c.to_end();
 
   Accumulator p[3], minus_a[3];
 #pragma unroll
@@ -171,30 +176,32 @@ DEVICE void write_record(PreparedChunk<Config::kLimbs>& record, const Shared<Con
     p[n] = make_block([&](int e) { return query_key.value[e] * decay.value[e]; });
     minus_a[n] = make_block([&](int e) { return key_key.value[e] * decay.value[e] * weight(e); });
   }
-  record.p.store(p);
+  prepared.p.store(p);
 
   const Accumulator upper = invert<kLimbs>(minus_a[0]), lower = invert<kLimbs>(minus_a[2]);
   const Accumulator corner = times<kLimbs>(times<kLimbs>(lower, minus_a[1]), upper);
   const common::ColumnValues early_beta = by_column(beta, 0);
-  record.m.store({scale_columns(upper, early_beta), scale_columns(corner, early_beta),
-                  scale_columns(lower, by_column(beta, 1))});
+  prepared.m.store({scale_columns(upper, early_beta), scale_columns(corner, early_beta),
+                    scale_columns(lower, by_column(beta, 1))});
 }
 
 template <class Config>
-DEVICE void run(const Call<Config>& call, const PreparedChunks<Config::kLimbs>& records) {
+DEVICE void run(const Call<Config>& call, const PreparedChunks<Config::kLimbs>& prepared_chunks) {
   auto& shared = ptx::shared_memory<Shared<Config>>();
   ptx::allow_next_kernel();
   const u32 index = gridDim.x - 1 - blockIdx.x;
-  const int key_head = index % call.key_heads, place = index / call.key_heads;
+  const int key_head = index % call.key_heads, global_chunk = index / call.key_heads;
   const int group = call.value_heads / call.key_heads, warp = common::warp();
   const auto head = [&](int n) {
     return call.cyclic_heads ? key_head + n * call.key_heads : key_head * group + n;
   };
-  Job<Config, kSize> job(call, records.chunk_index.sequence_at(call, place), head(0), 0);
-  const int chunk = place - records.chunk_index.first_of(call, job.sequence);
+  Job<Config, kSize> job(call, prepared_chunks.chunk_index.sequence_at(call, global_chunk), head(0),
+                         0);
+  const int chunk = global_chunk - prepared_chunks.chunk_index.first_of(call, job.sequence);
   if (u32(chunk) >= u32(ceil_div(job.length, kChunk))) return;
 
-  // Each head's gates are loaded while the work before them goes on. Past the end they are zero.
+  // A head's gates are loaded ahead, during the work that precedes their use. Past the sequence's
+  // end they are zero.
   const int first = chunk * kChunk;
   const auto gates_of = [&](int n) {
     job.head = head(min(n, group - 1));
@@ -202,7 +209,7 @@ DEVICE void run(const Call<Config>& call, const PreparedChunks<Config::kLimbs>& 
                                     job.beta().load_padded(first + lane(), job.length)};
   };
   auto gates = gates_of(warp);
-  split_rows(shared, records.keys[index], (warp < 2 ? job.k() : job.q()).from(first),
+  split_rows(shared, prepared_chunks.keys[index], (warp < 2 ? job.k() : job.q()).from(first),
              job.length - first, warp);
   ptx::fence_async_proxy();
   __syncthreads();
@@ -210,8 +217,8 @@ DEVICE void run(const Call<Config>& call, const PreparedChunks<Config::kLimbs>& 
   __syncthreads();
   for (int n = warp; n < group; n += kWarps) {
     const auto next_gates = gates_of(n + kWarps);
-    write_record(records.data[i64(place) * call.value_heads + head(n)], shared, gates.at[0],
-                 gates.at[1]);
+    prepare_chunk(prepared_chunks.data[i64(global_chunk) * call.value_heads + head(n)], shared,
+                  gates.at[0], gates.at[1]);
     gates = next_gates;
   }
 }

@@ -1,18 +1,24 @@
-// chunk_mma for float32 rows of 128 on Hopper, in two kernels. The formulas are those of
-// chunk_mma.cuh, over chunks of 32 tokens.
+// chunk_mma for float32 heads of size 128 on Hopper, in two kernels:
 //
-//     prepare.cuh   all that does not depend on the state, for every chunk at once, into records
+//     prepare.cuh   computes all that does not depend on the state, for every chunk in parallel
 //     scan.cuh      walks a sequence's chunks; reads v and writes the output, or the layer's y
 //
-// An operand is Config::kLimbs 16-bit numbers for each element:
+// This header defines what the first passes to the second. The formulas are those of chunk_mma.cuh,
+// over chunks of 32 tokens, except that beta moves out of P and into M:
 //
-//     1   "fast"      a Half                                        11 bits, one product
-//     2   "highest"   a BFloat16, and another for what that missed  17 bits, three products
+//     M = (I + diag(beta) N)^-1 diag(beta)       Delta = M (V - e^c K S), which is beta E
+//     O = scale (e^c Q S + P Delta)              S = e^c_last S + K^T e^(c_last - c) Delta
 //
-// Sums, v and the carried S are float32. Q, K, S, V - e^c K S, Delta, M and P are operands.
+// Each element of an operand is split into Config::kLimbs 16-bit terms, its limbs:
 //
-// Both kernels are bound by memory. That is why a chunk is short: M and P grow with its square.
-// The rows of q, k and v are dense and 16-byte aligned.
+//     1   "fast"      a Half                                      11 bits, one product
+//     2   "highest"   a BFloat16, and another for the remainder   17 bits, three products
+//
+// Sums, v and the carried S are float32. Precision is lost where Q, K, S, V - e^c K S, Delta, M and
+// P become operands.
+//
+// Both kernels are memory-bound. That is why a chunk is short: M and P grow with its square. The
+// rows of q, k and v must be contiguous and 16-byte aligned.
 #pragma once
 
 #include "common/block.cuh"
@@ -29,7 +35,7 @@ using namespace short_chunk;
 constexpr int kSize = 128;
 constexpr int kWarpgroup = 128;
 
-// A common::Block of one Half limb.
+// The counterpart of common::Block for a single Half limb.
 struct alignas(16) HalfBlock {
   Operand limb[1];
 
@@ -49,19 +55,20 @@ using Block = Choose<kLimbs == 1, HalfBlock, common::Block<kLimbs>>;
 template <int kLimbs>
 using Limb = Choose<kLimbs == 1, Half, BFloat16>;
 
-// Of one chunk of one key head: K in rows 0 to 31 and Q below it, already swizzled.
+// The limbs of one chunk of one key head, already swizzled: K in rows 0 to 31, and Q below it.
 template <int kLimbs>
 struct Keys {
   Tile limb[kLimbs][2];
 
-  // For wgmma: term 16j of limb p. The terms are the channels, or with `transposed` the rows.
+  // The wgmma descriptor of limb p, at index 16j of the inner dimension. That dimension is the
+  // channels or, with `transposed`, the rows.
   DEVICE u64 terms(int p, int j, bool transposed = false) const {
     return limb[0]->descriptor() + Tile::column_step(8 * p) + Tile::term_step(transposed, j);
   }
 };
 
-// A lower triangle's three blocks, as each lane holds them. Block (i, j) is number i + j. The upper
-// right quarters of blocks 0 and 2 are zero, and are left out.
+// The three 16 x 16 blocks of a lower triangular matrix, stored as the lanes hold them. Block
+// (i, j) is number i + j. The upper right quarters of blocks 0 and 2 are zero, and are left out.
 template <int kLimbs>
 struct Triangle {
   struct {
@@ -94,7 +101,7 @@ struct Triangle {
   }
 };
 
-// Of one chunk of one value head.
+// What the scan needs for one chunk of one value head, besides K, Q and V.
 template <int kLimbs>
 struct PreparedChunk {
   Triangle<kLimbs> m, p;
@@ -104,8 +111,8 @@ struct PreparedChunk {
 
 template <int kLimbs>
 struct PreparedChunks {
-  Keys<kLimbs>* keys;           // [place, key head]
-  PreparedChunk<kLimbs>* data;  // [place, head]
+  Keys<kLimbs>* keys;           // [chunk, key head], with the chunks numbered by chunk_index
+  PreparedChunk<kLimbs>* data;  // [chunk, head]
   ChunkIndex<kChunk> chunk_index;
 };
 

@@ -1,16 +1,19 @@
-// Walks a sequence's chunks, given the records of prepared.cuh.
+// The second of the two float32 kernels. It walks a sequence's prepared chunks. prepared.cuh has
+// the formulas, and says where precision is lost.
 //
-// A cluster of two blocks owns one head of one sequence, 64 value columns each. In each block:
+// A cluster of two blocks owns one head of one sequence, and each block owns 64 of its value
+// columns. The warp roles in each block are:
 //
-//     warps 0-3   carry    hold S and turn V into O                     carry.cuh
-//     warps 4-7   finish   O out; for the layer, its norm and gate too  finish.cuh
-//     warp 8      load     its V, and half of the keys and the record for both blocks
+//     warps 0-3   consumer   holds S and turns V into O                            consumer.cuh
+//     warps 4-7   epilogue   stores O; for the layer, applies its norm and gate    epilogue.cuh
+//     warp 8      producer   loads the block's V, and half of the Keys and of the
+//                            PreparedChunk for both blocks
 //
 // shared.cuh lists who arrives at and waits on each barrier.
 #pragma once
 
-#include "gdn/sm90_fp32/carry.cuh"
-#include "gdn/sm90_fp32/finish.cuh"
+#include "gdn/sm90_fp32/consumer.cuh"
+#include "gdn/sm90_fp32/epilogue.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/pdl.cuh"
 #include "ptx/registers.cuh"
@@ -19,29 +22,33 @@ namespace gdn::sm90_fp32::scan {
 
 constexpr int kThreads = 3 * kWarpgroup;
 
-template <class Whole>
-DEVICE void load_half_for_both(Whole& target, const Whole& source, ptx::Mbarrier& loaded) {
-  constexpr int kHalf = sizeof(Whole) / kBlocks;
+template <class Data>
+DEVICE void load_half_for_both(Data& target, const Data& source, ptx::Mbarrier& stage_full) {
+  constexpr int kHalf = sizeof(Data) / kBlocks;
   constexpr u16 kBothBlocks = 0b11;
   ptx::multicast_bytes((char*)&target + rank() * kHalf, (const char*)&source + rank() * kHalf,
-                       kHalf, loaded, kBothBlocks);
+                       kHalf, stage_full, kBothBlocks);
 }
 
-// Values past the sequence's end become zeros.
+// The producer warp. Values past the sequence's end become zeros.
 template <class Config>
-DEVICE void load(const Job<Config>& job, const PreparedChunks<Config::kLimbs>& records,
-                 Shared<Config>& shared) {
+DEVICE void produce(const Job<Config>& job, const PreparedChunks<Config::kLimbs>& prepared_chunks,
+                    Shared<Config>& shared) {
   const Call<Config>& call = job.call;
   const float* values = job.v()[lane() / 16].data + job.first_column + lane() % 16 * 4;
-  i64 place = records.chunk_index.first_of(call, job.sequence);
-  for (int chunk = 0; chunk * kChunk < job.length; ++chunk, ++place) {
+  i64 global_chunk = prepared_chunks.chunk_index.first_of(call, job.sequence);
+  for (int chunk = 0; chunk * kChunk < job.length; ++chunk, ++global_chunk) {
     auto& stage = shared.stage(chunk);
-    ptx::Mbarrier& loaded = shared.loaded[chunk];
-    shared.stage_free.wait_for_predecessor(chunk);
+    ptx::Mbarrier& stage_full = shared.stage_full[chunk];
+    shared.stage_empty.wait_for_predecessor(chunk);
     if (lane() == 0) {
-      ptx::arrive_expecting(loaded, sizeof(stage.keys) + sizeof(stage.record));
-      load_half_for_both(stage.keys, records.keys[place * call.key_heads + job.key_head], loaded);
-      load_half_for_both(stage.record, records.data[place * call.value_heads + job.head], loaded);
+      ptx::arrive_expecting(stage_full, sizeof(stage.keys) + sizeof(stage.prepared));
+      load_half_for_both(stage.keys,
+                         prepared_chunks.keys[global_chunk * call.key_heads + job.key_head],
+                         stage_full);
+      load_half_for_both(stage.prepared,
+                         prepared_chunks.data[global_chunk * call.value_heads + job.head],
+                         stage_full);
     }
     __syncwarp();
 #pragma unroll
@@ -50,12 +57,12 @@ DEVICE void load(const Job<Config>& job, const PreparedChunks<Config::kLimbs>& r
       ptx::start_copy(&stage.values.rows[t][lane() % 16], values, t < job.length - chunk * kChunk);
       ptx::walk(values, 2 * call.v.stride[1]);
     }
-    ptx::arrive_after_copies(loaded);
+    ptx::arrive_after_copies(stage_full);
   }
 }
 
 template <class Config>
-DEVICE void run(const Call<Config>& call, const PreparedChunks<Config::kLimbs>& records,
+DEVICE void run(const Call<Config>& call, const PreparedChunks<Config::kLimbs>& prepared_chunks,
                 const Layer<Config>& layer) {
   static_assert(Config::kKeySize == kSize && Config::kValueSize == kSize);
   auto& shared = ptx::shared_memory<Shared<Config>>();
@@ -67,15 +74,15 @@ DEVICE void run(const Call<Config>& call, const PreparedChunks<Config::kLimbs>& 
 
   if (warp < 4) {
     ptx::grow_registers<240>();
-    carry(job, shared, warp);
+    consume(job, shared, warp);
   } else if (warp < 8) {
     ptx::grow_registers<224>();
-    finish(job, layer, shared, warp - 4);
+    run_epilogue(job, layer, shared, warp - 4);
   } else {
     ptx::shrink_registers<40>();
-    if (warp == 8) load(job, records, shared);
+    if (warp == 8) produce(job, prepared_chunks, shared);
   }
-  // Neither block may leave while the other can still reach into its shared memory.
+  // Neither block may exit while the other can still access its shared memory.
   __syncwarp();
   ptx::cluster_sync();
 }

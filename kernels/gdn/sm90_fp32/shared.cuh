@@ -1,11 +1,12 @@
-// The shared memory of scan.cuh and the barriers that pass it between the roles.
+// The shared memory of scan.cuh, and the barriers that pass it between the roles.
 //
-//     barrier        arrivals                                          waited on by
-//     loaded         bytes of keys and record; each loading lane's v   carry
-//     stage_free     each carrying thread; each such warp of the other load
-//     output_ready   each carrying thread                              finish
-//     output_free    each lane of the finishing warp                   carry
-//     squares_sent   bytes of the other block's sums                   finish
+//     barrier        arrivals                                                     waited on by
+//     stage_full     producer's lane 0 + bytes of the Keys and PreparedChunk;     consumer
+//                    each producer lane, once its copies of V have landed
+//     stage_empty    each consumer thread; each consumer warp of the other block  producer
+//     output_full    each consumer thread                                         epilogue
+//     output_empty   each lane of the chunk's epilogue warp                       consumer
+//     squares_full   that warp's lane 0 + bytes of the other block's sums         epilogue
 #pragma once
 
 #include "common/ring.cuh"
@@ -14,7 +15,7 @@
 namespace gdn::sm90_fp32::scan {
 
 constexpr int kBlocks = 2, kColumns = kSize / kBlocks;
-constexpr int kFinishingWarps = 4;
+constexpr int kEpilogueWarps = 4;
 
 template <class Config>
 using Job = gdn::Job<Config, kColumns>;
@@ -29,34 +30,35 @@ struct Slab {
 template <int kLimbs>
 struct Stage {
   Keys<kLimbs> keys;
-  PreparedChunk<kLimbs> record;
+  PreparedChunk<kLimbs> prepared;
   Slab values;
 };
 
 template <class Config>
 struct Shared {
-  // A finishing warp may send a chunk's sums before its twin has read those of the chunk before.
-  static constexpr int kSquareSlots = 2 * kFinishingWarps;
+  // Double-buffered: an epilogue warp may send a chunk's sums of squares before its counterpart in
+  // the other block has read the previous ones.
+  static constexpr int kSquareSlots = 2 * kEpilogueWarps;
 
   Stage<Config::kLimbs> stages[Config::kStages];
-  Slab outputs[kFinishingWarps];
+  Slab outputs[kEpilogueWarps];
   float other_squares[kSquareSlots][kChunk];
-  common::BarrierRing<Config::kStages> loaded, stage_free;
-  common::BarrierRing<kFinishingWarps> output_ready, output_free;
-  common::BarrierRing<kSquareSlots> squares_sent;
+  common::BarrierRing<Config::kStages> stage_full, stage_empty;
+  common::BarrierRing<kEpilogueWarps> output_full, output_empty;
+  common::BarrierRing<kSquareSlots> squares_full;
 
   DEVICE auto& stage(u32 chunk) { return stages[chunk % Config::kStages]; }
-  DEVICE Slab& output(u32 chunk) { return outputs[chunk % kFinishingWarps]; }
+  DEVICE Slab& output(u32 chunk) { return outputs[chunk % kEpilogueWarps]; }
 
   DEVICE void init_barriers() {
     const auto init = [](auto& ring, int arrivals) {
       for (ptx::Mbarrier& barrier : ring.slot) ptx::mbarrier_init(barrier, arrivals);
     };
-    init(loaded, 1 + 32);
-    init(stage_free, kWarpgroup + 4);
-    init(output_ready, kWarpgroup);
-    init(output_free, 32);
-    init(squares_sent, 1);
+    init(stage_full, 1 + 32);
+    init(stage_empty, kWarpgroup + 4);
+    init(output_full, kWarpgroup);
+    init(output_empty, 32);
+    init(squares_full, 1);
     ptx::fence_mbarrier_init();
   }
 };

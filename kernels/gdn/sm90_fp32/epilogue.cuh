@@ -1,7 +1,8 @@
-// The warps of scan.cuh that take O to device memory, as it is or as the y of norm_gate.cuh.
+// The epilogue warps of scan.cuh. They store O to device memory, either as it is or as the y of
+// norm_gate.cuh.
 //
-// They take the chunks in turn, so each has the time of four chunks to wait for its z. A lane has
-// four neighbouring columns of the 16 tokens 2 i + lane / 16.
+// The four warps take the chunks round-robin, so each has the time of four chunks to wait for its
+// z. A lane holds four adjacent columns of the 16 tokens 2 i + lane / 16.
 #pragma once
 
 #include "gdn/norm_gate.cuh"
@@ -10,7 +11,7 @@
 
 namespace gdn::sm90_fp32::scan {
 
-// What the packed layer adds to a Call, whose output is then y.
+// The arguments that the packed layer adds to a Call, whose output is then y.
 template <class Config>
 struct Layer {
   View<const float, 3> z;  // [token, head, channel]
@@ -20,7 +21,7 @@ struct Layer {
 };
 
 template <class Config>
-class Finisher {
+class Epilogue {
   static constexpr int kRows = kChunk / 2;
 
   const Job<Config>& job;
@@ -30,7 +31,7 @@ class Finisher {
   Quad gamma;
 
  public:
-  DEVICE Finisher(const Job<Config>& job, const Layer<Config>& layer, Shared<Config>& shared)
+  DEVICE Epilogue(const Job<Config>& job, const Layer<Config>& layer, Shared<Config>& shared)
       : job(job), layer(layer), shared(shared) {
     if constexpr (Config::kLayer) gamma = load_quad(layer.gamma, column, kSize);
   }
@@ -41,19 +42,19 @@ class Finisher {
       norm_and_gate(rows, chunk);
       store(layer.y16.head(job.head), chunk, rows);
     } else {
-      shared.output_ready.wait(chunk);
+      shared.output_full.wait(chunk);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) rows[i] = output(chunk, i);
     }
     store(job.out(), chunk, rows);
-    ptx::arrive(shared.output_free[chunk]);
+    ptx::arrive(shared.output_empty[chunk]);
   }
 
  private:
   DEVICE void norm_and_gate(Quad (&y)[kRows], int chunk) {
-    each_row(layer.z.head(job.head), chunk, [&](int i, bool real, auto row) {
+    each_row(layer.z.head(job.head), chunk, [&](int i, bool in_sequence, auto row) {
       y[i] = {};
-      if (real) y[i] = load_quad(row, column, kSize);
+      if (in_sequence) y[i] = load_quad(row, column, kSize);
     });
 #pragma unroll
     for (int n = 0; n < 4 * kRows; ++n) {
@@ -61,7 +62,7 @@ class Finisher {
       x = gamma.at[n % 4] * norm_gate::gate<Config::kSilu>(x);
     }
 
-    shared.output_ready.wait(chunk);
+    shared.output_full.wait(chunk);
     float squares[kRows] = {};
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -82,12 +83,13 @@ class Finisher {
     }
   }
 
+  // The norm covers all 128 columns, so the two blocks exchange their sums of squares.
   DEVICE float sum_over_blocks(float own, u32 chunk) {
     auto& other = shared.other_squares[chunk % Shared<Config>::kSquareSlots];
-    ptx::send_to(rank() ^ 1, other[lane()], own, shared.squares_sent[chunk]);
-    if (lane() == 0) ptx::arrive_expecting(shared.squares_sent[chunk], sizeof(other));
+    ptx::send_to(rank() ^ 1, other[lane()], own, shared.squares_full[chunk]);
+    if (lane() == 0) ptx::arrive_expecting(shared.squares_full[chunk], sizeof(other));
     __syncwarp();
-    shared.squares_sent.wait(chunk);
+    shared.squares_full.wait(chunk);
     return own + other[lane()];
   }
 
@@ -100,12 +102,12 @@ class Finisher {
 
   template <class Element>
   DEVICE void store(View<Element, 2> array, int chunk, const Quad (&rows)[kRows]) const {
-    each_row(array, chunk, [&](int i, bool real, auto row) {
-      if (real) store_rounded(row, column, kSize, rows[i]);
+    each_row(array, chunk, [&](int i, bool in_sequence, auto row) {
+      if (in_sequence) store_rounded(row, column, kSize, rows[i]);
     });
   }
 
-  // visit(i, whether the sequence has that token, its row)
+  // Calls visit(i, in_sequence, row) for each of the lane's tokens.
   template <class Element, class Visit>
   DEVICE void each_row(View<Element, 2> array, int chunk, Visit visit) const {
     const int first = chunk * kChunk + lane() / 16;
@@ -119,11 +121,11 @@ class Finisher {
 };
 
 template <class Config>
-DEVICE void finish(const Job<Config>& job, const Layer<Config>& layer, Shared<Config>& shared,
-                   int warp) {
-  Finisher<Config> finisher(job, layer, shared);
-  for (int chunk = warp; chunk * kChunk < job.length; chunk += kFinishingWarps) {
-    finisher.step(chunk);
+DEVICE void run_epilogue(const Job<Config>& job, const Layer<Config>& layer, Shared<Config>& shared,
+                         int warp) {
+  Epilogue<Config> epilogue(job, layer, shared);
+  for (int chunk = warp; chunk * kChunk < job.length; chunk += kEpilogueWarps) {
+    epilogue.step(chunk);
   }
 }
 

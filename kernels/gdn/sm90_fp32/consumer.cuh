@@ -1,14 +1,15 @@
-// The warpgroup of scan.cuh that carries the state from chunk to chunk.
+// The consumer warpgroup of scan.cuh, which carries the state from chunk to chunk.
 //
-// It holds everything transposed, value columns as rows, so that each result is the next product's
-// register operand:
+// Everything is held transposed, with value columns as rows, so that each result is the register
+// operand of the next product:
 //
 //     S^T [K; Q]^T                             wgmma
 //     Delta^T = (V^T - S^T K^T e^c) M^T        mma.sync, on the triangle's three blocks
 //     Delta^T e^(c_last - c) K                 wgmma
 //     O^T = S^T Q^T e^c + Delta^T P^T          mma.sync
 //
-// The order of the columns is free, and is chosen so that a lane's two are neighbours.
+// Value columns never mix, so they may be assigned to rows in any order. The order used here makes
+// a lane's two columns adjacent in memory.
 #pragma once
 
 #include "gdn/sm90_fp32/shared.cuh"
@@ -16,27 +17,27 @@
 namespace gdn::sm90_fp32::scan {
 
 template <class Config>
-class Carrier {
+class Consumer {
   static constexpr int kLimbs = Config::kLimbs;
   using Split = Block<kLimbs>;
   using Pair = common::Vector<float, 2>;
 
   const Job<Config>& job;
   Shared<Config>& shared;
-  const int first_column;  // of the lane's two, within the slab
+  const int first_column;  // the first of the lane's two columns, within the slab
   Accumulator state[8];
 
  public:
-  DEVICE Carrier(const Job<Config>& job, Shared<Config>& shared, int warp)
+  DEVICE Consumer(const Job<Config>& job, Shared<Config>& shared, int warp)
       : job(job), shared(shared), first_column(16 * warp + lane() / 4 * 2) {
     job.template load_state<kSize>([&](auto visit) { each_element(visit); });
   }
 
   DEVICE void step(int chunk) {
     Stage<kLimbs>& stage = shared.stage(chunk);
-    PreparedChunk<kLimbs>& record = stage.record;
-    shared.loaded.wait(chunk);
-    Accumulator read[4];  // by K, then by Q
+    PreparedChunk<kLimbs>& prepared = stage.prepared;
+    shared.stage_full.wait(chunk);
+    Accumulator read[4];  // S^T K^T, then S^T Q^T
     start_product<false>(read, state, stage.keys);
 
     Accumulator values[2];
@@ -44,31 +45,33 @@ class Carrier {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       values[j] = load(stage.values, j);
-      from_start[j] = record.from_start.for_block(j);
+      from_start[j] = prepared.from_start.for_block(j);
     }
     Split m[3], p[3];
-    record.m.load(m);
-    shared.output_free.wait_for_predecessor(chunk);
+    prepared.m.load(m);
+    shared.output_empty.wait_for_predecessor(chunk);
     ptx::wgmma_wait<0>();
     ptx::pin(read);
 
     Accumulator delta[2] = {};
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      // Subtracted before rounding: v and what the state recalls may nearly cancel.
-      const Split surprise = Split::of(make_block(
+      // The subtraction comes before the rounding, since v and what the state recalls may nearly
+      // cancel.
+      const Split residual = Split::of(make_block(
           [&](int e) { return values[j].value[e] - from_start[j](e) * read[j].value[e]; }));
 #pragma unroll
-      for (int i = j; i < 2; ++i) delta[i] = product(surprise, m[i + j], delta[i]);
+      for (int i = j; i < 2; ++i) delta[i] = product(residual, m[i + j], delta[i]);
     }
 
-    // Not summed into S itself: tensor cores truncate, which would wear down a long-lived state.
-    const Accumulator written[2] = {scale_columns(delta[0], record.to_end.for_block(0)),
-                                    scale_columns(delta[1], record.to_end.for_block(1))};
+    // The update has its own accumulator: tensor cores truncate their sums, which would wear down a
+    // long-lived state if they added into S itself.
+    const Accumulator written[2] = {scale_columns(delta[0], prepared.to_end.for_block(0)),
+                                    scale_columns(delta[1], prepared.to_end.for_block(1))};
     Accumulator update[8];
     start_product<true>(update, written, stage.keys);
 
-    record.p.load(p);
+    prepared.p.load(p);
     const Split split_delta[2] = {Split::of(delta[0]), Split::of(delta[1])};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -77,20 +80,21 @@ class Carrier {
       for (int j = 0; j <= i; ++j) output = product(split_delta[j], p[i + j], output);
       store(shared.output(chunk), i, output);
     }
-    ptx::arrive(shared.output_ready[chunk]);
+    ptx::arrive(shared.output_full[chunk]);
 
-    // Not loaded again: the arrivals below could overtake a load whose value is still unused.
-    const float whole_chunk = __shfl_sync(common::kAllLanes, from_start[1].slot[3], 3);
+    // e^c_last comes from a shuffle rather than another load, since the arrivals below could
+    // overtake a load whose value is still unused.
+    const float chunk_decay = __shfl_sync(common::kAllLanes, from_start[1].slot[3], 3);
     ptx::wgmma_wait<0>();
     ptx::pin(update);
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
       state[j] = make_block(
-          [&](int e) { return fmaf(state[j].value[e], whole_chunk, update[j].value[e]); });
+          [&](int e) { return fmaf(state[j].value[e], chunk_decay, update[j].value[e]); });
     }
     __syncwarp();
-    ptx::arrive(shared.stage_free[chunk]);
-    ptx::arrive_at(rank() ^ 1, shared.stage_free[chunk], lane() == 0);
+    ptx::arrive(shared.stage_empty[chunk]);
+    ptx::arrive_at(rank() ^ 1, shared.stage_empty[chunk], lane() == 0);
   }
 
   DEVICE void store_state() {
@@ -98,9 +102,9 @@ class Carrier {
   }
 
  private:
-  // sum = left * [K; Q]^T, or left * K with kPlain. The second limb of `left` is worked out while
-  // the first is being multiplied.
-  template <bool kPlain, int kSums, int kSteps>
+  // sum = left * [K; Q]^T, or left * K with kTransposed. The second limb of `left` is computed
+  // while the first is being multiplied.
+  template <bool kTransposed, int kSums, int kSteps>
   DEVICE static void start_product(Accumulator (&sum)[kSums], const Accumulator (&left)[kSteps],
                                    const Keys<kLimbs>& keys) {
     ptx::pin(sum);
@@ -114,18 +118,18 @@ class Carrier {
 #pragma unroll
       for (int n = 0; n < (kLimbs - p) * kSteps; ++n) {
         const int j = n % kSteps;
-        const u64 right = keys.terms(kLimbs - 1 - p - n / kSteps, j, kPlain);
+        const u64 right = keys.terms(kLimbs - 1 - p - n / kSteps, j, kTransposed);
         if (p + n == 0) {
-          ptx::wgmma<Limb<kLimbs>, false, kPlain>(sum, limb[j], right);
+          ptx::wgmma<Limb<kLimbs>, false, kTransposed>(sum, limb[j], right);
         } else {
-          ptx::wgmma<Limb<kLimbs>, true, kPlain>(sum, limb[j], right);
+          ptx::wgmma<Limb<kLimbs>, true, kTransposed>(sum, limb[j], right);
         }
       }
     }
     ptx::wgmma_commit();
   }
 
-  // Elements e and e + 2 of block j.
+  // Where elements e and e + 2 of block j lie: one token, in the lane's two columns.
   DEVICE Pair& pair(Slab& slab, int j, int e) const {
     return reinterpret_cast<Pair*>(slab.rows[16 * j + fragment_column(e)])[first_column / 2];
   }
@@ -154,10 +158,10 @@ class Carrier {
 };
 
 template <class Config>
-DEVICE void carry(const Job<Config>& job, Shared<Config>& shared, int warp) {
-  Carrier<Config> carrier(job, shared, warp);
-  for (int chunk = 0; chunk * kChunk < job.length; ++chunk) carrier.step(chunk);
-  carrier.store_state();
+DEVICE void consume(const Job<Config>& job, Shared<Config>& shared, int warp) {
+  Consumer<Config> consumer(job, shared, warp);
+  for (int chunk = 0; chunk * kChunk < job.length; ++chunk) consumer.step(chunk);
+  consumer.store_state();
 }
 
 }  // namespace gdn::sm90_fp32::scan
