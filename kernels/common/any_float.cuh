@@ -1,11 +1,12 @@
-// A small array whose float type is known only at run time, which saves a compilation for each.
+// A small array whose floating-point type is chosen at run time, so that a kernel need not be
+// compiled once for each type.
 #pragma once
 
 #include "common/element.cuh"
 
 namespace common {
 
-// A vector has a stride of zero for `j`.
+// One or two axes, with strides in bytes. With one axis, the second stride is zero.
 struct AnyFloats {
   enum Kind : i64 { kFloat, kHalf, kBFloat16 };
   char* data;
@@ -13,18 +14,18 @@ struct AnyFloats {
   Kind kind;
 
   DEVICE float load(int i, int j = 0) const {
-    const char* place = data + i * stride[0] + j * stride[1];
-    if (kind == kFloat) return *(const float*)place;
-    const u16 bits = *(const u16*)place;
+    const char* address = data + i * stride[0] + j * stride[1];
+    if (kind == kFloat) return *(const float*)address;
+    const u16 bits = *(const u16*)address;
     return kind == kHalf ? widen(Half{bits}) : widen(BFloat16{bits});
   }
 
   DEVICE void store(int i, int j, float x) const {
-    char* place = data + i * stride[0] + j * stride[1];
+    char* address = data + i * stride[0] + j * stride[1];
     if (kind == kFloat) {
-      *(float*)place = x;
+      *(float*)address = x;
     } else {
-      *(u16*)place = kind == kHalf ? narrow<Half>(x).bits : narrow<BFloat16>(x).bits;
+      *(u16*)address = kind == kHalf ? narrow<Half>(x).bits : narrow<BFloat16>(x).bits;
     }
   }
 };

@@ -1,9 +1,9 @@
 // Products of 16 x 16 blocks within a warp, on any card. Both operands and the sum have the layout
 // of fragment.cuh.
 //
-// From 8.0 on a Block is kLimbs bfloat16 numbers for each element (exact.cuh), or one Half, and
-// tensor cores multiply the pairs of limbs that matter. Before 8.0 it is a FloatBlock, whose
-// floats shuffles bring to multiply-adds.
+// From 8.0 on, a Block holds each element as kLimbs bfloat16 limbs (exact.cuh) or as one Half, and
+// the tensor cores multiply limb by limb. Before 8.0 it is a FloatBlock, and a product is float32
+// multiply-adds on operands gathered by shuffles.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -41,7 +41,8 @@ DEVICE Accumulator product(const FloatBlock& left, const FloatBlock& right, Accu
   for (int holder = 0; holder < 4; ++holder) {
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      // Element e of the lanes that hold this lane's rows, and of those that hold its columns.
+      // Gather element e from the lanes that hold this lane's rows of `left`, and from those that
+      // hold the rows of `right` that make its columns.
       if (row_slot(e) == 1) continue;
       float a[2], b[4];
 #pragma unroll
@@ -61,7 +62,8 @@ DEVICE Accumulator product(const FloatBlock& left, const FloatBlock& right, Accu
 }
 
 #if DRAGONRT_ARCH >= 80
-// Turns a block whose four 8 x 8 quarters are each transposed already.
+// Swaps the two off-diagonal 8 x 8 quarters. If each quarter is transposed already, this completes
+// the block's transpose.
 DEVICE Operand swap_corners(const Operand& x) {
   return {x.pair[0], x.pair[2], x.pair[1], x.pair[3]};
 }
@@ -95,6 +97,7 @@ struct alignas(16) Block {
   }
 };
 
+// sum + left * right^T. Pairs of limbs whose product is below the operands' precision are skipped.
 template <int kLeft, int kRight, class Element>
 DEVICE Accumulator product(const Block<kLeft, Element>& left, const Block<kRight, Element>& right,
                            Accumulator sum = {}) {
@@ -108,7 +111,8 @@ DEVICE Accumulator product(const Block<kLeft, Element>& left, const Block<kRight
   return sum;
 }
 
-// Two blocks in shared memory, one above the other. Each lane writes a row.
+// A 32 x 16 matrix in shared memory. Each lane writes one row, and the warp reads it back as two
+// blocks, one above the other.
 template <int kLimbs>
 struct SharedBlocks {
   Block<1> half_rows[kLimbs][2][32];
@@ -134,7 +138,7 @@ struct SharedBlocks {
     return block;
   }
 
-  // The same as load<true>, in the order of registers that a left operand needs.
+  // The same values as load<true>, loaded straight into the register order of a left operand.
   DEVICE Block<kLimbs> load_transposed_left(int i) const {
     Block<kLimbs> block;
 #pragma unroll
@@ -171,8 +175,8 @@ struct SharedBlocks {
 };
 #endif
 
-// The same as Block::of, with the tensor cores subtracting each limb: two instructions for
-// sixteen.
+// The same result as Block::of, but the tensor cores subtract each limb, by a product with -I. That
+// takes two instructions a limb instead of sixteen.
 template <int kLimbs>
 DEVICE Block<kLimbs> split_by_products(Accumulator x) {
 #if DRAGONRT_ARCH >= 80
@@ -190,7 +194,7 @@ DEVICE Block<kLimbs> split_by_products(Accumulator x) {
 #endif
 }
 
-// The same numbers with fewer bits, for a product that needs no more.
+// Drops the smaller limbs, for a product that needs less precision.
 #if DRAGONRT_ARCH >= 80
 template <int kFewer, int kLimbs>
 DEVICE Block<kFewer> leading_limbs(const Block<kLimbs>& block) {
@@ -211,7 +215,8 @@ DEVICE const SharedBlocks<kFewer>& leading_limbs(const SharedBlocks<kLimbs>& blo
   return reinterpret_cast<const SharedBlocks<kFewer>&>(blocks);
 }
 
-// The block of which a lane has loaded its elements from two rows: four of each, from `first` on.
+// Builds a block from elements `first` to `first + 3` of each of the lane's two rows. A bfloat16 is
+// exact in one limb and a Half in two; a float gets kLimbs.
 template <int kLimbs, class Element>
 DEVICE auto block_of(const Packed<Element, 8> (&rows)[2], int first) {
 #if DRAGONRT_ARCH >= 80

@@ -1,4 +1,4 @@
-// The element types float, Half and BFloat16, to and from float.
+// Conversions between float and the element types: float, Half and BFloat16.
 #pragma once
 
 #include "ptx/convert.cuh"
@@ -45,7 +45,7 @@ DEVICE u32 narrow_pair(float low, float high) {
 #endif
 }
 
-// kCount neighbours that move in one instruction.
+// kCount consecutive elements, aligned so that they move in one vector access.
 template <class Element, int kCount>
 struct alignas(sizeof(Element) * kCount) Vector {
   Element at[kCount];

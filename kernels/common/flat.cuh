@@ -1,12 +1,11 @@
-// An array of any rank and strides, addressed by the row-major number of its elements.
+// An array of any rank and strides, addressed by an element's row-major index.
 #pragma once
 
 #include "common/element.cuh"
 
 namespace common {
 
-// Packed by dragonrt/ops/flat.py, which merges the axes that it can. kDense promises one dense
-// axis, aligned to 16 bytes.
+// The host merges axes where it can. kDense promises a single dense axis, aligned to 16 bytes.
 template <class Element, bool kDense>
 struct Flat {
   static constexpr int kMaxRank = 8;
@@ -40,7 +39,7 @@ struct Flat {
   }
 };
 
-// Into a dense, aligned array of `count` elements.
+// Stores a quad into a dense, aligned array of `count` elements, dropping what lies past the end.
 template <class Element>
 DEVICE void store_flat(Element* data, i64 first, i64 count, const Vector<Element, 4>& quad) {
   if (first + 4 <= count) {
@@ -53,17 +52,18 @@ DEVICE void store_flat(Element* data, i64 first, i64 count, const Vector<Element
   }
 }
 
-// An element-wise kernel works in spans of 4,096 elements, four quads to each of 256 threads.
+// A block of an element-wise kernel covers 4,096 elements: four quads for each of 256 threads.
 constexpr int kBlockThreads = 256;
 constexpr int kThreadQuads = 4;
 constexpr int kBlockElements = 4 * kThreadQuads * kBlockThreads;
 
-// Calls visit(first, quad) for the thread's quads, those past the end too, after loading them all.
+// Calls visit(first, quad) for each of the thread's quads in `block`, including those past the
+// array's end. All are loaded before the first call, so that their latencies overlap.
 template <class Element, bool kDense, class Visit>
-DEVICE void visit_block(const Flat<Element, kDense>& flat, i64 span, Visit visit) {
-  const i64 first = span * kBlockElements + 4 * threadIdx.x;
+DEVICE void visit_block(const Flat<Element, kDense>& flat, i64 block, Visit visit) {
+  const i64 first = block * kBlockElements + 4 * threadIdx.x;
   Vector<Element, 4> quads[kThreadQuads];
-  if (kDense && (span + 1) * kBlockElements <= flat.count) {
+  if (kDense && (block + 1) * kBlockElements <= flat.count) {
 #pragma unroll
     for (int i = 0; i < kThreadQuads; ++i) {
       quads[i] = ((const Vector<Element, 4>*)(flat.data + first))[i * kBlockThreads];

@@ -1,11 +1,12 @@
-// Which lane holds which element of a 16 x 16 block. With r = lane / 4 and c = 2 (lane % 4):
+// The fragment layout of mma.sync and wgmma: which lane holds which element of a 16 x 16 block.
+// With r = lane / 4 and c = 2 (lane % 4), a lane's eight elements are numbered:
 //
 //                 column c   c + 1   c + 8   c + 9
 //     row r              0       1       4       5
 //     row r + 8          2       3       6       7
 //
-// Accumulator::value follows these numbers, and Operand::pair[i] holds 2i and 2i + 1. So a result,
-// once rounded, is the next product's left operand without moving between lanes.
+// Accumulator::value follows these numbers, and Operand::pair[i] holds elements 2i and 2i + 1.
+// So a result, once rounded, is the next product's left operand without moving between lanes.
 #pragma once
 
 #include "common/element.cuh"
@@ -16,9 +17,11 @@ namespace common {
 using ptx::Accumulator;
 using ptx::Operand;
 
+// Which of the lane's two rows, and which of its four columns, an element is in.
 DEVICE int row_slot(int element) { return element / 2 % 2; }
 DEVICE int column_slot(int element) { return element % 2 + element / 4 * 2; }
 
+// An element's row and column within the block.
 DEVICE int fragment_row(int element) { return lane() / 4 + 8 * row_slot(element); }
 DEVICE int fragment_column(int element) { return lane() % 4 * 2 + element % 2 + element / 4 * 8; }
 

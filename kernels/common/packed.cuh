@@ -1,4 +1,4 @@
-// A few neighbouring elements as they lie in memory, held in whole registers.
+// A few consecutive elements, packed into 32-bit registers as they lie in memory.
 #pragma once
 
 #include "common/view.cuh"
@@ -20,8 +20,8 @@ struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Pa
     }
   }
 
-  // Elements `first` onwards of a row, zero from `size` on. With kVectorized, the row is dense and
-  // aligned and `size` is a multiple of kCount, so that one load does it.
+  // Loads a row's elements from `first` on, with zeros from `size` on. kVectorized promises that
+  // the row is dense and aligned and that `size` is a multiple of kCount, so one load suffices.
   template <bool kVectorized>
   DEVICE static Packed load(View<const Element, 1> row, int first, int size) {
     Packed packed = {};
@@ -37,7 +37,7 @@ struct alignas(sizeof(Element) * kCount < 16 ? sizeof(Element) * kCount : 16) Pa
     return packed;
   }
 
-  // Element i is value(i), rounded.
+  // Rounds and packs value(0) to value(kCount - 1).
   template <class Function>
   DEVICE static Packed of(Function value) {
     Packed packed;

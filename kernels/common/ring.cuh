@@ -1,4 +1,5 @@
-// Barriers for a ring of buffers, addressed by the number of the item that passes through (9.0).
+// The mbarriers of a ring of buffers (9.0). Callers count the items that pass through the ring,
+// and an item's number gives both its slot and the parity of its phase.
 #pragma once
 
 #include "ptx/mbarrier.cuh"
@@ -13,7 +14,8 @@ struct BarrierRing {
 
   DEVICE void wait(u32 item) { ptx::wait((*this)[item], item / kSlots % 2); }
 
-  // Even a wait that passes takes as long as a load. Asking ahead hides that behind other work.
+  // Even a wait on a completed phase takes as long as a load. To hide that, issue try_wait early,
+  // do other work, and then call the token's wait(), which blocks only if the early test failed.
   struct WaitToken {
     BarrierRing& ring;
     const u32 item;
@@ -28,7 +30,8 @@ struct BarrierRing {
     return {*this, item, ptx::test_wait((*this)[item], item / kSlots % 2)};
   }
 
-  // Waits for the item that had this slot before; returns at once on the first lap.
+  // Waits for the item that last used this item's slot, as a producer does on an empty barrier. On
+  // the first lap it returns at once.
   DEVICE void wait_for_predecessor(u32 item) { wait(item + kSlots); }
 };
 

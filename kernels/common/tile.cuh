@@ -7,20 +7,20 @@
 
 namespace common {
 
-// The 128-byte swizzle of TMA and wgmma: piece p of row r lies at p ^ (r % 8), which spreads a
-// column over all banks. Wider matrices are arrays of tiles, 64 columns each.
+// A tile has the 128-byte swizzle of TMA and wgmma: 16-byte vector p of row r is stored at p ^ (r %
+// 8), which spreads a column over all banks. Wider matrices are arrays of tiles, 64 columns each.
 struct alignas(1024) Tile {
   using Piece = Vector<u32, 4>;
   Piece stored[64][8];
 
   DEVICE Piece& piece(int row, int p) { return stored[row][p ^ row % 8]; }
 
-  // The warp's block at rows 16i and columns 16j.
+  // Stores the warp's 16 x 16 block at row 16i and column 16j.
   DEVICE void store(int i, int j, const Operand& block) {
     ptx::store_matrices(&piece(lane() % 16, 2 * j + lane() / 16) + kBlockRow * i, block);
   }
 
-  // The same place, while the registers hold the block's transpose.
+  // These two address the same block, but the registers hold its transpose.
   DEVICE Operand load_transposed(int i, int j) {
     return ptx::load_matrices_transposed(transposed_row(i, j));
   }
@@ -29,8 +29,9 @@ struct alignas(1024) Tile {
     ptx::store_matrices_transposed(transposed_row(i, j), block);
   }
 
-  // Fields from the top: swizzle mode, bytes between groups of eight rows, bytes between groups
-  // of 64 columns, address. The last three count in 16 bytes.
+  // The wgmma matrix descriptor. Its fields, from the top, are the swizzle mode, the offset between
+  // groups of eight rows, the offset between groups of 64 columns, and the address. The last three
+  // are in units of 16 bytes.
   DEVICE u64 descriptor() const {
     constexpr u64 kLayout = 1ull << 62 | u64(1024 / 16) << 32 | u64(sizeof(stored) / 16) << 16;
     return kLayout | (ptx::shared_address(this) & 0x3ffff) / 16;
@@ -39,28 +40,29 @@ struct alignas(1024) Tile {
   // What to add to a descriptor to reach column 16j, or row 16i.
   static constexpr int column_step(int j) { return j / 4 * (64 * 8) + j % 4 * 2; }
   static constexpr int row_step(int i) { return kBlockRow * i; }
-  // To reach term 16j of an operand, whose terms are the columns unless it lies transposed.
+  // The same for index 16j of the reduction axis, which runs along the columns unless the operand
+  // is stored transposed.
   static constexpr int term_step(bool transposed, int j) {
     return transposed ? row_step(j) : column_step(j);
   }
 
  private:
-  static constexpr int kBlockRow = 16 * 8;  // pieces in 16 rows
+  static constexpr int kBlockRow = 16 * 8;  // 16-byte vectors in 16 rows
 
   DEVICE Piece* transposed_row(int i, int j) {
     return &piece(lane() / 16 * 8 + lane() % 8, 2 * j + lane() / 8 % 2) + kBlockRow * i;
   }
 };
 
-// A tile of one of two wide matrices whose tiles alternate. As an operand whose columns are the
-// terms, the first one then has the second's rows below its own.
+// A tile of one of two wide matrices whose tiles alternate in memory. A product that reduces over
+// the columns can then read both as one operand, with the second matrix's rows below the first's.
 struct InterleavedTile : Tile {
   DEVICE u64 descriptor() const { return Tile::descriptor() + (u64(sizeof(Tile) / 16) << 16); }
   static constexpr int column_step(int j) { return Tile::column_step(j + j / 4 * 4); }
 };
 
-// A warp's 16 rows, from row 16i on, of tiles that lie side by side. Its one offset is pinned, lest
-// the address of every block be worked out ahead of the kernel's loops.
+// A warp's access to rows 16i to 16i + 15 of tiles that lie side by side. All addresses derive from
+// one pinned offset; otherwise the compiler would hoist every block's address out of the loops.
 class BlockRow {
   char* const tiles;
   int offset;
@@ -78,13 +80,13 @@ class BlockRow {
   DEVICE void store(int j, const Operand& block) const { ptx::store_matrices(row(j), block); }
 };
 
-// A matrix of 16-bit elements as squares of 8 x 8, which wgmma reads without a swizzle. A square is
-// what a warp holds in one register, so it can go straight to device memory.
+// A matrix of 16-bit elements stored as 8 x 8 squares, the core matrices that wgmma reads without a
+// swizzle. A warp holds a square in one register, so it can store it straight to device memory.
 template <int kRows, int kColumns>
 struct alignas(128) Squares {
   u32 stored[kRows / 8][kColumns / 8][32];
 
-  // The warp's block at rows 16i and columns 16j, in device memory.
+  // Stores the warp's block at row 16i and column 16j of a matrix in device memory.
   DEVICE void store(int i, int j, const Operand& block) {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
@@ -92,7 +94,8 @@ struct alignas(128) Squares {
     }
   }
 
-  // As a right operand whose rows are the terms: bytes to the next columns, and to the next rows.
+  // The descriptor for a right operand that is reduced over its rows. Its fields, from the top, are
+  // the offset to the next eight columns, the offset to the next eight rows, and the address.
   DEVICE u64 descriptor() const {
     constexpr u64 kLayout = u64(sizeof(stored[0][0]) / 16) << 32 | u64(sizeof(stored[0]) / 16)
                                                                        << 16;
@@ -102,9 +105,9 @@ struct alignas(128) Squares {
   static constexpr int row_step(int i) { return 2 * i * sizeof(stored[0]) / 16; }
 };
 
-// Gives the descriptor of each step of a product. The steps change only its lower half, which is
-// pinned: else each step's 64 bits are worked out ahead of the kernel's loops, and fill the
-// registers.
+// Gives the descriptor for each step of a product along its reduction axis. Only the low 32 bits
+// change, and they are pinned; otherwise the compiler would hoist every step's 64-bit descriptor
+// out of the loops and fill the registers with them.
 class Steps {
   int low;
   const u64 high;
@@ -116,10 +119,11 @@ class Steps {
   DEVICE u64 operator+(int step) const { return high | u32(low + step); }
 };
 
-// Each of these starts one group of products; ptx::wgmma_wait and ptx::pin end it.
+// The functions below issue a product and commit it, but do not wait for the result. Before reading
+// the sum, call ptx::wgmma_wait and then ptx::pin.
 
-// sum = left * right^T, over 128 terms. It waits after every kBurst steps but the last, which lets
-// another warpgroup's products catch up.
+// sum = left * right^T, over 128 columns, with both operands in shared memory. It drains its wgmmas
+// between bursts of kBurst steps, which lets another warpgroup's products catch up.
 template <class Element, int kBurst = 8, int kColumns, class Matrix>
 DEVICE void start_shared_product_nt(Accumulator (&sum)[kColumns], const Matrix* left,
                                     const Matrix* right) {
@@ -134,7 +138,7 @@ DEVICE void start_shared_product_nt(Accumulator (&sum)[kColumns], const Matrix* 
   ptx::wgmma_commit();
 }
 
-// sum += left * right^T, over 16 kBlocks terms. The sum may still be under way.
+// sum (+)= left * right^T, over 16 kBlocks columns. Earlier products into `sum` may be in flight.
 template <class Element, bool kAdd = true, int kBlocks, class Matrix>
 DEVICE void continue_product_nt(Accumulator (&sum)[4], const Operand (&left)[kBlocks],
                                 const Matrix* right) {
@@ -148,7 +152,7 @@ DEVICE void continue_product_nt(Accumulator (&sum)[4], const Operand (&left)[kBl
   ptx::wgmma_commit();
 }
 
-// sum (+)= left * right^T, where the sum is complete.
+// The same, when no earlier product into `sum` is in flight.
 template <class Element, bool kAdd = false, int kBlocks, class Matrix>
 DEVICE void start_product_nt(Accumulator (&sum)[4], const Operand (&left)[kBlocks],
                              const Matrix* right) {
@@ -156,7 +160,8 @@ DEVICE void start_product_nt(Accumulator (&sum)[4], const Operand (&left)[kBlock
   continue_product_nt<Element, kAdd>(sum, left, right);
 }
 
-// sum += left * right, over the rows of `right` from 16 `first` on. The sum may still be under way.
+// sum (+)= left * right, over the rows of `right` from 16 * first on. Earlier products into `sum`
+// may be in flight.
 template <class Element, bool kAdd = true, int kColumns, int kBlocks, class Matrix>
 DEVICE void continue_product_nn(Accumulator (&sum)[kColumns], const Operand (&left)[kBlocks],
                                 const Matrix* right, int first = 0) {
@@ -170,7 +175,7 @@ DEVICE void continue_product_nn(Accumulator (&sum)[kColumns], const Operand (&le
   ptx::wgmma_commit();
 }
 
-// sum (+)= left * right, where the sum is complete.
+// The same from row 0, when no earlier product into `sum` is in flight.
 template <class Element, bool kAdd = true, int kColumns, int kBlocks, class Matrix>
 DEVICE void start_product_nn(Accumulator (&sum)[kColumns], const Operand (&left)[kBlocks],
                              const Matrix* right) {

@@ -44,14 +44,15 @@ struct View<Element, 1> {
     return *(Element*)((char*)data + index * stride[0]);
   }
 
-  // Zero from `size` on, which is at least 1. There it loads the last element in vain: behind a
-  // branch, each load would work out its address from the start.
+  // Returns an element as a float, or zero from `size` on; `size` is at least 1. The index is
+  // clamped instead of tested, because behind a branch each load would recompute its address.
   DEVICE float load_padded(int index, int size) const {
     const float x = widen((*this)[min(index, size - 1)]);
     return index < size ? x : 0.f;
   }
 
-  // The same for a size known to the compiler. Indices stay below kReach.
+  // The same for a size known at compile time. The caller's indices stay below kReach, so the clamp
+  // is needed only if kReach exceeds the size.
   template <int kSize, int kReach>
   DEVICE float load_padded(int index) const {
     return kReach <= kSize ? widen((*this)[index]) : load_padded(index, kSize);
@@ -61,11 +62,13 @@ struct View<Element, 1> {
     ptx::store_if(condition, (*this)[index], narrow<Element>(x));
   }
 
+  // Whether four elements from `first` on can move in one vector access.
   DEVICE bool allows_quads(int first = 0) const {
     return stride[0] == sizeof(Element) && u64(data + first) % (4 * sizeof(Element)) == 0;
   }
 };
 
+// A quad is four consecutive elements of a row.
 using Quad = Vector<float, 4>;
 
 template <class Element>
@@ -73,7 +76,7 @@ DEVICE Quad widen_quad(Vector<Element, 4> x) {
   return {widen(x.at[0]), widen(x.at[1]), widen(x.at[2]), widen(x.at[3])};
 }
 
-// Elements `first` to `first + 3` of a row, zero from `size` on.
+// Loads elements `first` to `first + 3` of a row as floats, with zeros from `size` on.
 template <class Element>
 DEVICE Quad load_quad(View<Element, 1> row, int first, int size) {
   Quad wide;
@@ -104,6 +107,7 @@ struct VectorizedRow {
   Element* data;
 };
 
+// Selects the unchecked overloads of load_quad and store_quad if kVectorized is set.
 template <bool kVectorized, class Element>
 DEVICE auto quads_of(View<Element, 1> row) {
   if constexpr (kVectorized) {
@@ -127,6 +131,7 @@ DEVICE void store_quad(VectorizedRow<Element> row, int first, int, const Vector<
   }
 }
 
+// For decltype only.
 template <class Element>
 Element element_of(Element*);
 

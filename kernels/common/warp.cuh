@@ -1,4 +1,4 @@
-// Sums across the lanes of a warp. Each has a fixed order, so its bits repeat.
+// Lane and warp indices, and sums across a warp. A fixed order makes every sum deterministic.
 #pragma once
 
 #include "ptx/types.cuh"
@@ -11,10 +11,10 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 DEVICE int lane() { return threadIdx.x % 32; }
 
-// Through a shuffle, so that the compiler knows that the whole warp agrees on it.
+// The shuffle tells the compiler that the value is warp-uniform.
 DEVICE int warp() { return __shfl_sync(kAllLanes, int(threadIdx.x / 32), 0); }
 
-// Every lane of each run of kLanes gets the run's sum, neighbours added first.
+// All-reduce within each group of kLanes consecutive lanes. Neighbours are added first.
 template <int kLanes = 32>
 DEVICE float sum_lanes(float x) {
 #pragma unroll
@@ -24,8 +24,9 @@ DEVICE float sum_lanes(float x) {
   return x;
 }
 
-// Lane l of each run of kLanes gets the run's sum of x[l % kCount]. Halving the values at each
-// step takes about kCount shuffles, where summing each on its own takes kCount log2(kLanes).
+// Reduce-scatter: lane l of each group of kLanes gets the group's sum of x[l % kCount]. Each step
+// halves the values that a lane holds, which takes about kCount shuffles in all. Summing each value
+// on its own would take kCount log2(kLanes).
 template <int kLanes, int kCount, int kDistance = 1>
 DEVICE float sum_lanes_scattered(const float (&x)[kCount]) {
   static_assert(kCount * kDistance <= kLanes);
@@ -41,14 +42,14 @@ DEVICE float sum_lanes_scattered(const float (&x)[kCount]) {
     float kept[kCount / 2];
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
-      const float given = odd ? x[2 * i] : x[2 * i + 1];
-      kept[i] = (odd ? x[2 * i + 1] : x[2 * i]) + __shfl_xor_sync(kAllLanes, given, kDistance);
+      const float sent = odd ? x[2 * i] : x[2 * i + 1];
+      kept[i] = (odd ? x[2 * i + 1] : x[2 * i]) + __shfl_xor_sync(kAllLanes, sent, kDistance);
     }
     return sum_lanes_scattered<kLanes, kCount / 2, 2 * kDistance>(kept);
   }
 }
 
-// The sum of this lane's value and all lower lanes' values.
+// Inclusive prefix sum across the warp.
 DEVICE float running_sum(float x) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {

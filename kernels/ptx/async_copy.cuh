@@ -1,20 +1,20 @@
-// Copies from device memory to shared memory that a thread starts and need not wait for (8.0).
+// cp.async: a thread's asynchronous copies from device memory to shared memory (8.0).
 #pragma once
 
 #include "ptx/shared.cuh"
 
 namespace ptx {
 
-// Sixteen bytes, or zeros if the source is not `real`; it is then not read.
-DEVICE void start_copy(void* target, const void* source, bool real = true) {
+// Copies 16 bytes. If `valid` is false it writes zeros and does not read the source.
+DEVICE void start_copy(void* target, const void* source, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
-               "l"(__cvta_generic_to_global(source)), "r"(real ? 16 : 0)
+               "l"(__cvta_generic_to_global(source)), "r"(valid ? 16 : 0)
                : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Returns once only the thread's newest kPending groups are still under way.
+// Waits until at most the thread's newest kPending groups are still in flight.
 template <int kPending>
 DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");

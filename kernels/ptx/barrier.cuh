@@ -1,4 +1,4 @@
-// Barriers among some of a block's warps.
+// Named barriers among some of a block's warps, and the election of one lane.
 #pragma once
 
 #include "ptx/types.cuh"
@@ -13,8 +13,8 @@ DEVICE void sync_threads() {
 }
 
 #if DRAGONRT_ARCH >= 90
-// True in one lane of the warp. Unlike a test of the lane, it tells ptxas that the lane is alone,
-// which spares every TMA instruction behind it a loop over the lanes.
+// True in one lane of the warp. Unlike a test of the lane index, this tells ptxas that only one
+// lane is active, so it does not wrap each TMA instruction that follows in a loop over the lanes.
 DEVICE bool is_elected() {
   int elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.s32 %0, 1, 0, p; }"

@@ -1,11 +1,11 @@
-// Writes into shared memory that report to a barrier there once they have landed (9.0).
+// Asynchronous writes to shared memory that signal an mbarrier when they have landed (9.0).
 #pragma once
 
 #include "ptx/cluster.cuh"
 
 namespace ptx {
 
-// Bytes of device memory. The addresses and the size are multiples of 16.
+// Copies contiguous bytes from device memory. The addresses and the size are multiples of 16.
 DEVICE void load_bytes(void* target, const void* source, int bytes, Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
@@ -14,7 +14,7 @@ DEVICE void load_bytes(void* target, const void* source, int bytes, Mbarrier& ba
       : "memory");
 }
 
-// The same, to the same place and the same barrier in each block of the mask.
+// The same, multicast: the data and the barrier have the same offsets in each block of the mask.
 DEVICE void multicast_bytes(void* target, const void* source, int bytes, Mbarrier& barrier,
                             u16 rank_mask) {
   asm volatile(
@@ -25,7 +25,8 @@ DEVICE void multicast_bytes(void* target, const void* source, int bytes, Mbarrie
       : "memory");
 }
 
-// Four bytes, to the same place and the same barrier in block `rank`. It needs no fence.
+// Stores a float to block `rank`'s copy of `target`, and counts its four bytes on that block's copy
+// of `barrier`. It needs no fence.
 DEVICE void send_to(int rank, float& target, float value, Mbarrier& barrier) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
                    cluster_address(&target, rank)),
@@ -33,7 +34,7 @@ DEVICE void send_to(int rank, float& target, float value, Mbarrier& barrier) {
                : "memory");
 }
 
-// One arrival, made once all that this thread has given to start_copy has landed.
+// Arrives on the barrier once all of this thread's earlier start_copy calls have landed.
 DEVICE void arrive_after_copies(Mbarrier& barrier) {
   asm volatile(
       "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))

@@ -5,7 +5,7 @@
 
 namespace ptx {
 
-// A predicated store. Written as `if`, it becomes a branch, and nothing is scheduled across it.
+// A predicated store. An `if` would become a branch, and the compiler schedules nothing across one.
 template <class Element>
 DEVICE void store_if(bool condition, Element& target, Element value) {
   if constexpr (kSame<Element, float>) {
@@ -27,7 +27,7 @@ DEVICE void store_16_bytes_if(bool condition, void* target, const u32* words) {
       "r"(words[3]));
 }
 
-// The same for a load: the element's bits, or zero if the condition is false.
+// A predicated load. Returns the element's bits, or zero if the condition is false.
 template <class Element>
 DEVICE u32 load_bits_if(bool condition, const Element& source) {
   u32 bits = 0;
@@ -38,22 +38,22 @@ DEVICE u32 load_bits_if(bool condition, const Element& source) {
   return bits;
 }
 
-// One addition. Left to itself, the compiler turns a walk into a product for each step, and either
-// repeats those or keeps them all in registers.
+// Advances a pointer with one addition that the compiler cannot rewrite. It would otherwise compute
+// base + i * stride for each step, and either repeat those products or keep them all in registers.
 template <class Element>
-DEVICE void walk(Element*& place, i64 bytes) {
-  asm volatile("add.s64 %0, %0, %1;" : "+l"(place) : "l"(bytes));
-  __builtin_assume(__isGlobal(place));
+DEVICE void walk(Element*& pointer, i64 bytes) {
+  asm volatile("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(bytes));
+  __builtin_assume(__isGlobal(pointer));
 }
 
-// Sixteen bytes that nobody will read again, so that L2 gives them up first.
+// Loads 16 bytes that will not be read again, and marks them to be evicted first from L2.
 DEVICE void load_once(float (&x)[4], const float* source) {
   asm volatile("ld.global.cs.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
                : "l"(__cvta_generic_to_global(source)));
 }
 
-// Sixteen bytes that this multiprocessor will not read again.
+// Stores 16 bytes without allocating them in L1, for data that this SM will not read again.
 DEVICE void store_past_l1(void* target, const u32* words) {
 #if DRAGONRT_ARCH >= 70
 #define PTX_STORE "st.global.L1::no_allocate"

@@ -1,18 +1,18 @@
-// Arithmetic that C++ has no name for, one instruction each.
+// Arithmetic instructions that plain C++ cannot ask for.
 #pragma once
 
 #include "ptx/types.cuh"
 
 namespace ptx {
 
-// Within two units in the last place.
+// Accurate to two units in the last place. Subnormal results are flushed to zero.
 DEVICE float exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
 }
 
-// These two keep subnormal numbers, which CuPy's -ftz would flush, and are never fused.
+// multiply and divide keep subnormal numbers, which CuPy's -ftz would flush, and are never fused.
 DEVICE float multiply(float a, float b) {
   float product;
   asm("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
@@ -25,7 +25,7 @@ DEVICE float divide(float a, float b) {
   return quotient;
 }
 
-// sum plus the products of the four signed bytes of a and b.
+// Adds to `sum` the dot product of a and b, each taken as four signed bytes.
 DEVICE int dp4a(int a, int b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;

@@ -1,5 +1,6 @@
-// A warp moves four 8 x 8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8;
-// pair i of an Operand belongs to matrix i. "Transposed" turns each matrix on its own.
+// ldmatrix, stmatrix and movmatrix: a warp moves four 8 x 8 matrices of 16-bit elements. Lane l
+// gives the address of row l % 8 of matrix l / 8, and pair i of an Operand belongs to matrix i. The
+// transposing forms transpose each 8 x 8 matrix on its own.
 #pragma once
 
 #include "ptx/shared.cuh"

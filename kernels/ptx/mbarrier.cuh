@@ -1,4 +1,5 @@
-// Barriers in shared memory (9.0). A phase ends when every arrival and every expected byte is in.
+// mbarriers: barriers in shared memory (9.0). A phase completes when all its arrivals and all its
+// expected bytes are in. The _at forms act on the barrier in the cluster's block `rank`.
 #pragma once
 
 #include "ptx/cluster.cuh"
@@ -12,12 +13,12 @@ DEVICE void mbarrier_init(Mbarrier& barrier, int arrivals) {
                : "memory");
 }
 
-// Between the last mbarrier_init and the cluster_sync that publishes it.
+// Call this after the last mbarrier_init and before the cluster_sync that lets others use them.
 DEVICE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// The condition is a predicate, not a branch: ptxas may drain wgmma at a branch.
+// The condition becomes a predicate instead of a branch, because ptxas may drain wgmma at a branch.
 DEVICE void arrive(Mbarrier& barrier, bool condition = true) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %1, 0;\n"
@@ -34,6 +35,7 @@ DEVICE void arrive_at(int rank, Mbarrier& barrier, bool condition = true) {
       : "memory");
 }
 
+// Arrives, and adds `bytes` to the transaction count that the phase waits for.
 DEVICE void arrive_expecting(Mbarrier& barrier, int bytes) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
@@ -48,19 +50,19 @@ DEVICE void arrive_expecting_at(int rank, Mbarrier& barrier, int bytes) {
                : "memory");
 }
 
-// Whether the phase of this parity has ended. The answer takes as long as a load.
+// Tests, without blocking, whether the phase of this parity is complete. It has a load's latency.
 DEVICE bool test_wait(Mbarrier& barrier, int parity) {
-  int ended;
+  int complete;
   asm volatile(
       "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
       "  selp.b32 %0, 1, 0, p; }"
-      : "=r"(ended)
+      : "=r"(complete)
       : "r"(shared_address(&barrier)), "r"(parity)
       : "memory");
-  return ended;
+  return complete;
 }
 
-// Returns once the phase of this parity has ended. On a new barrier, parity 1 counts as ended.
+// Blocks until the phase of this parity is complete. On a new barrier, parity 1 counts as complete.
 DEVICE void wait(Mbarrier& barrier, int parity) {
   asm volatile(
       "{ .reg .pred p;\n"

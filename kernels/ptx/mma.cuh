@@ -1,4 +1,4 @@
-// A warp's tensor-core product (8.0).
+// mma.sync: a warp's tensor-core product (8.0).
 #pragma once
 
 #include "ptx/types.cuh"
@@ -13,9 +13,10 @@ namespace ptx {
                  "r"(right.pair[2 * half]), "r"(right.pair[2 * half + 1]))
 // clang-format on
 
-// sum + left * right, 16 x 16, over 32 bytes of terms. Pairs 0 and 1 of `right` hold the first and
-// the last 16 bytes of column lane / 4, and pairs 2 and 3 those of the column eight further on.
-// transpose_matrices and load_matrices_transposed turn a 16-bit block into that.
+// sum + left * right for a 16 x 16 result, with k = 16 for 16-bit elements and 32 for int8. Pairs 0
+// and 1 of `right` hold the first and the last 16 bytes of column lane / 4, and pairs 2 and 3 those
+// of column lane / 4 + 8. transpose_matrices and load_matrices_transposed put a 16-bit block into
+// that layout.
 template <class Element>
 DEVICE Sums<SumOf<Element>> mma(const Operand& left, const Operand& right,
                                 Sums<SumOf<Element>> sum = {}) {
@@ -35,7 +36,7 @@ DEVICE Sums<SumOf<Element>> mma(const Operand& left, const Operand& right,
 
 #undef PTX_MMA
 
-// sum + left * right, where `right` has one 8 x 8 matrix of bfloat16 twice on its diagonal.
+// sum + left * diag(right, right), where `right` is an 8 x 8 matrix of bfloat16.
 DEVICE Accumulator mma_diagonal(const Operand& left, u32 right, Accumulator sum) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

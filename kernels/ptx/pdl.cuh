@@ -1,22 +1,22 @@
-// Programmatic dependent launch (9.0): a kernel may start while the one before it still runs.
-// On older architectures kernels never overlap, and these do nothing.
+// Programmatic dependent launch, or PDL (9.0): a kernel may start while the previous one in its
+// stream still runs. On older architectures kernels never overlap, and these functions do nothing.
 #pragma once
 
 #include "ptx/types.cuh"
 
 namespace ptx {
 
-// Returns once the previous kernel has ended and its writes are visible. Before this, a kernel
-// launched to overlap must not load or store device memory; it may only prefetch.
+// Returns once the previous kernel has ended and its writes are visible. Until then, a kernel
+// launched with PDL must not load or store device memory; it may only prefetch.
 DEVICE void wait_for_previous_kernel() {
 #if DRAGONRT_ARCH >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Stands for that wait in a kernel that needs nothing from the previous one. That one must have
-// made its own wait before it allowed this one to start. The fence drops what L1 may still hold
-// from before then.
+// Replaces that wait in a kernel that needs nothing from the previous one and runs concurrently
+// with it. The previous kernel must have made its own wait before allowing this one to start, so
+// that all earlier kernels have ended. The fence drops what L1 may still hold from before then.
 DEVICE void follow_previous_kernel() {
 #if DRAGONRT_ARCH >= 90
   asm volatile("fence.acq_rel.gpu;" ::: "memory");
@@ -30,8 +30,8 @@ DEVICE void allow_next_kernel() {
 #endif
 }
 
-// Safe before the wait: L2 is where the previous kernel's writes go, so it holds nothing stale.
-// The address and the size are multiples of 16.
+// This is safe before the wait, because the previous kernel's writes go through L2, which therefore
+// holds nothing stale. The address and the size are multiples of 16.
 DEVICE void prefetch_to_l2(const void* source, int bytes) {
 #if DRAGONRT_ARCH >= 90
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(source)),

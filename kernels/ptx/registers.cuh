@@ -1,4 +1,4 @@
-// Moving registers between warpgroups (9.0a). Every thread of the warpgroup makes the call.
+// setmaxnreg: moves registers between warpgroups (9.0a). All of a warpgroup's threads call it.
 #pragma once
 
 #include "ptx/types.cuh"

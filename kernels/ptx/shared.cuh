@@ -5,7 +5,8 @@
 
 namespace ptx {
 
-// Aligned for swizzled tiles as long as the kernel declares no static shared memory.
+// The memory has the 1,024-byte alignment that swizzled tiles need, as long as the kernel declares
+// no static shared memory.
 template <class Layout>
 DEVICE Layout& shared_memory() {
   extern __shared__ __align__(1024) unsigned char dynamic_shared[];

@@ -1,4 +1,5 @@
-// The bulk copy engine (9.0). Loads report their bytes to a barrier in the receiving block.
+// TMA, the Tensor Memory Accelerator (9.0). A load counts its bytes on an mbarrier in the
+// receiving block.
 #pragma once
 
 #include "ptx/cluster.cuh"
@@ -6,15 +7,15 @@
 
 namespace ptx {
 
-// A box's first element in a five-dimensional tensor map, innermost axis first.
+// The coordinates of a box's first element in a five-dimensional tensor map, innermost axis first.
 struct Corner {
   int at[5];
 };
 
 #define PTX_CORNER(c) "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(c.at[4])
 
-// Between a write to shared memory and its being read by the copy engine or wgmma. The writer runs
-// it, or a thread that has met the writer at a barrier.
+// Needed between an ordinary write to shared memory and its being read by TMA or wgmma. Either the
+// writer runs it, or a thread that has since met the writer at a barrier.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Elements outside the tensor arrive as zeros.
@@ -26,7 +27,7 @@ DEVICE void load_box(void* target, const TensorMap& map, Corner corner, Mbarrier
       : "memory");
 }
 
-// One load that lands at the same place, and on the same barrier, in each block of the mask.
+// One load whose data and barrier have the same offsets in each block of the mask.
 DEVICE void multicast_box(void* target, const TensorMap& map, Corner corner, Mbarrier& barrier,
                           u16 rank_mask) {
   asm volatile(
@@ -56,10 +57,10 @@ DEVICE void store_box(const TensorMap& map, Corner corner, const void* source) {
       : "memory");
 }
 
-// Returns once this thread's stores no longer need their shared memory.
+// Waits until this thread's TMA stores have read their source, so that it may be overwritten.
 DEVICE void wait_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Copies shared memory to the same place in block `rank`.
+// Copies shared memory to the same offset in block `rank`, and counts the bytes on its `barrier`.
 DEVICE void mirror_to(int rank, const void* source, int bytes, Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"

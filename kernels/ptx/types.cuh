@@ -1,4 +1,5 @@
-// The operand types of the instructions in this folder. NVRTC has no standard headers.
+// The operand types of the instructions in this folder, and a few type traits, since NVRTC has no
+// standard headers.
 #pragma once
 
 #include "signature.cuh"
@@ -24,6 +25,7 @@ inline constexpr int dragonrt_signature::kType<Half> = dragonrt_signature::kType
 template <>
 inline constexpr int dragonrt_signature::kType<BFloat16> = dragonrt_signature::kType<__nv_bfloat16>;
 
+// std::is_same_v
 template <class A, class B>
 constexpr bool kSame = false;
 template <class A>
@@ -37,6 +39,7 @@ template <class First, class Second>
 struct Choice<false, First, Second> {
   using Type = Second;
 };
+// std::conditional_t
 template <bool kFirst, class First, class Second>
 using Choose = typename Choice<kFirst, First, Second>::Type;
 
@@ -62,7 +65,7 @@ struct alignas(8) Mbarrier {
   u64 word;
 };
 
-// Encoded by the driver and passed as a __grid_constant__ parameter.
+// A TMA descriptor. The driver encodes it, and a kernel takes it as a __grid_constant__ parameter.
 struct alignas(64) TensorMap {
   u64 words[16];
 };

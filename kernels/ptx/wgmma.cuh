@@ -1,25 +1,27 @@
-// A warpgroup's asynchronous tensor-core products (9.0a): 64 rows, 32 bytes of terms each.
-// Warp w holds rows 16w to 16w + 15; accumulator j holds columns 16j to 16j + 15.
-// Operands in shared memory are named by descriptors; see common/tile.cuh.
+// wgmma: a warpgroup's asynchronous tensor-core products (9.0a).
+//
+// An instruction has m = 64, and k = 16 for 16-bit elements or 32 for int8. Warp w holds rows 16w
+// to 16w + 15, and accumulator j holds columns 16j to 16j + 15. Operands in shared memory are given
+// by descriptors; see common/tile.cuh.
 #pragma once
 
 #include "ptx/types.cuh"
 
 namespace ptx {
 
-// After writing registers that the next products use.
+// Needed between writing registers and the products that use them.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Returns once only the newest kPending groups are still running.
+// Waits until at most the newest kPending groups are still in flight.
 template <int kPending>
 DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The compiler does not know that a product runs on after its instruction. Pinning registers
-// before a fence and after a wait keeps it from moving their arithmetic into the product.
+// The compiler does not know that a wgmma keeps using its registers after it has issued. Pinning
+// them before the fence and after the wait keeps other arithmetic on them out of that interval.
 template <int kBlocks>
 DEVICE void pin(Accumulator (&blocks)[kBlocks]) {
 #pragma unroll
@@ -41,11 +43,11 @@ DEVICE void pin(Operand (&blocks)[kBlocks]) {
     asm volatile("" : "+r"(blocks[i / 4].pair[i % 4])::"memory");
 }
 
-// A pinned number is also computed where it stands: no sooner, and no later.
+// Pinning a scalar also fixes where it is computed: the compiler can neither hoist nor sink it.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
 
-// An instruction names each of its registers, and its text must be a string literal; hence macros.
+// The instruction lists every register, and its text must be a string literal, so macros build it.
 // clang-format off
 #define PTX_BLOCK(c, d) c(d.value[0]), c(d.value[1]), c(d.value[2]), c(d.value[3]), \
                         c(d.value[4]), c(d.value[5]), c(d.value[6]), c(d.value[7])
@@ -82,7 +84,7 @@ DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
     PTX_ISSUE(columns, "k32.s32.s8.s8", "+r", operands, __VA_ARGS__);           \
   }
 
-// sum (+)= left * right^T, both operands in shared memory. A 16-bit one may lie there transposed.
+// sum (+)= left * right^T, both in shared memory. A 16-bit operand may be stored transposed.
 template <class Element, bool kAdd, bool kLeftTransposed = false, bool kRightTransposed = false, int kBlocks>
 DEVICE void wgmma_nt(Sums<SumOf<Element>> (&sum)[kBlocks], u64 left, u64 right) {
   static_assert(kBlocks == 4 || kBlocks == 8 || kBlocks == 16);
@@ -91,7 +93,7 @@ DEVICE void wgmma_nt(Sums<SumOf<Element>> (&sum)[kBlocks], u64 left, u64 right) 
   PTX_WGMMA(256, "%128, %129, %130", ", 1, 1, %131, %132", PTX_SHARED)
 }
 
-// sum (+)= left * right^T, or left * right with kPlain; left in registers.
+// sum (+)= left * right^T, or left * right with kPlain. The left operand is in registers.
 template <class Element, bool kAdd, bool kPlain, int kBlocks>
 DEVICE void wgmma(Accumulator (&sum)[kBlocks], const Operand& left, u64 right) {
   static_assert(kBlocks == 1 || kBlocks == 4 || kBlocks == 8 || kBlocks == 16);

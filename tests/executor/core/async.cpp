@@ -1,4 +1,4 @@
-// Mbarriers and the bulk copy engine. A copy is complete when its instruction returns.
+// Mbarriers, bulk copies and TMA. Here a copy is already complete when its instruction returns.
 #include <cstring>
 
 #include "core/state.h"
@@ -6,7 +6,7 @@
 namespace executor {
 namespace {
 
-// As device.py encodes it.
+// The executor's own tensor map, as device.py encodes it.
 struct TensorMap {
   uint64_t address, item_bytes, rank;
   uint64_t sizes[5], strides[5];

@@ -62,6 +62,6 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
-// Macros, because the C library may declare these names.
+// These are macros because the C library may declare the same names.
 #define __expf expf
 #define rsqrtf(x) (1.f / sqrtf(x))

@@ -8,7 +8,7 @@
 
 namespace executor {
 
-// The arguments lie outside every array, so reading them must go unchecked.
+// The packed arguments lie outside every array, so this copies them without the access check.
 extern "C" void executor_read_argument(void* target, const char* source, size_t bytes);
 
 template <class... Parameters>

@@ -1,5 +1,5 @@
-// What the host versions of CUDA's built-ins and of kernels/ptx ask of the executor.
-// The kernels are compiled with a check on every access, and the code behind this header without.
+// The executor's interface to the host versions of CUDA's built-ins and of kernels/ptx. Kernels are
+// compiled with a check on every memory access; the code behind this header is not.
 #pragma once
 
 #include <cstddef>
@@ -36,7 +36,7 @@ void load_matrices(uint32_t* pairs, const void* row, bool transposed);
 void store_matrices(void* row, const uint32_t* pairs, bool transposed);
 void transpose_matrices(uint32_t* turned, const uint32_t* pairs);
 
-// Sums are int for kInt8, else float.
+// The accumulators are int for kInt8, and float otherwise.
 enum Type { kHalf, kBFloat16, kInt8 };
 void mma(void* sum, const uint32_t* left, const uint32_t* right, Type type);
 

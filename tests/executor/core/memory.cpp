@@ -45,7 +45,7 @@ inline void check(const void* pointer, size_t bytes, const char* access) {
 
 }  // namespace
 
-// Constants that the compiler has put into the kernel's own library.
+// Whether the address is in the kernel's own shared library, where the compiler puts its constants.
 bool in_kernel_image(uintptr_t address) {
   Dl_info data, code;
   return dladdr(reinterpret_cast<void*>(address), &data) &&
@@ -117,7 +117,7 @@ void executor_read_argument(void* target, const char* source, size_t bytes) {
   std::memcpy(target, source, bytes);
 }
 
-// From -fsanitize=alignment.
+// -fsanitize=alignment calls this for a misaligned access.
 void __ubsan_handle_type_mismatch_v1(void*, void* pointer) {
   fail("misaligned access at %p", pointer);
 }

@@ -61,7 +61,8 @@ void fiber_main() {
   _longjmp(scheduler, 1);
 }
 
-// ucontext only starts a fiber: its switches make a system call, and _longjmp's do not.
+// ucontext is used only to start a fiber, because its switches make a system call. Later switches
+// use _longjmp, which makes none.
 __attribute__((noinline)) void resume(Thread& thread) {
   current = &thread;
   if (_setjmp(scheduler)) return;
@@ -199,7 +200,7 @@ void sync_cluster() {
   suspend("cluster barrier");
 }
 
-// Returns what went wrong, or null.
+// Runs a launch. Returns a description of the first fault, or null.
 extern "C" const char* executor_run(const Launch* request) {
   launch = request;
   fault.clear();

@@ -24,7 +24,7 @@ struct Thread {
   jmp_buf context;
 };
 
-// An instruction of a whole warp, given each lane's arguments; null for lanes that have returned.
+// Executes a warp-wide instruction on each lane's arguments, which are null once it has returned.
 using WarpInstruction = void (*)(void* const* arguments);
 
 struct Warp {

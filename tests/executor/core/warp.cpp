@@ -1,4 +1,4 @@
-// Instructions of a whole warp: shuffles and the matrix instructions, after the PTX manual.
+// Warp-wide instructions: shuffles and the matrix instructions, modelled on the PTX manual.
 #include <cmath>
 #include <cstring>
 
@@ -19,7 +19,7 @@ float from_bits(uint32_t bits) {
   return x;
 }
 
-// The terms in 16 bits of an operand: one number, or two int8.
+// The values in 16 bits of an operand: one Half or bfloat16, or two int8.
 struct Terms {
   float first, second;
 };
@@ -48,7 +48,7 @@ struct Matrices {
     }
   }
 
-  // As a 16 x 16 operand: matrices 1 and 3 are the lower rows, 2 and 3 the right columns.
+  // Decodes a 16 x 16 operand: matrices 1 and 3 are its lower rows, and 2 and 3 its right columns.
   void decode_into(Terms (&block)[16][16], Type type) const {
     for (int r = 0; r < 16; ++r) {
       for (int c = 0; c < 16; ++c) block[r][c] = decode(at[r / 8 + c / 8 * 2][r % 8][c % 8], type);
@@ -67,7 +67,7 @@ char* row_of(const Move& move) {
   return shared_pointer(*current->block, shared_address(move.row), 16, 16);
 }
 
-// Adds left * right to a lane's accumulators: four for each eight columns.
+// Adds left * right to a lane's accumulators, of which it has four for every eight columns.
 void accumulate(void* sum, int lane, int columns, const Terms (&left)[16][16],
                 const Terms (*right_column)[16], bool add, Type type) {
   for (int i = 0; i < columns / 2; ++i) {
@@ -86,7 +86,8 @@ void accumulate(void* sum, int lane, int columns, const Terms (&left)[16][16],
   }
 }
 
-// Term k of row (or column) n of an operand in shared memory, with the 128-byte swizzle or none.
+// Reads element k of row (or column) n of an operand in shared memory through its descriptor. Only
+// the 128-byte swizzle, and transposed operands without a swizzle, are modelled.
 Terms described_element(uint64_t descriptor, int n, int k, bool transposed, Type type) {
   const bool swizzled = descriptor >> 62 == 1;
   if (!swizzled && (descriptor >> 62 || !transposed))

@@ -1,4 +1,4 @@
-// The host version of kernels/ptx/async_copy.cuh.
+// The host version of kernels/ptx/async_copy.cuh. A copy completes at once, so waits do nothing.
 #pragma once
 
 #include "ptx/shared.cuh"

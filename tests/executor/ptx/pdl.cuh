@@ -1,4 +1,5 @@
-// The host version of kernels/ptx/pdl.cuh.
+// The host version of kernels/ptx/pdl.cuh. Kernels never overlap here; the executor only checks
+// that a thread of a PDL launch has waited before it touches device memory.
 #pragma once
 
 #include "ptx/types.cuh"

@@ -1,4 +1,4 @@
-// The host version of kernels/ptx/wgmma.cuh.
+// The host version of kernels/ptx/wgmma.cuh. A product completes at once, so waits do nothing.
 #pragma once
 
 #include "ptx/mma.cuh"
