@@ -1,9 +1,11 @@
-// What every gated-delta-rule kernel is given, and the part of it that one block works on.
+// The arguments of the gated delta rule's forward kernels, and the part that one block owns.
 //
-// Per value head, with state S [key, value]:
+// For each value head, with state S [key, value], the token loop is:
+//
 //     S = exp(g) S        delta = beta (v - k^T S)        S += k (x) delta        o = scale q^T S
 //
-// A Config names the types Element, Gate, Beta and Output, and kKeySize, kValueSize, kNormalize.
+// A Config gives the types Element, Gate, Beta and Output, and the constants kKeySize, kValueSize
+// and kNormalize (problem.j2).
 #pragma once
 
 #include "common/view.cuh"
@@ -16,16 +18,17 @@ using common::narrow;
 using common::View;
 using common::widen;
 
-// Where packed sequences begin. `data` is null when each batch row is one sequence.
+// The first token of each packed sequence (cu_seqlens), as int32 or int64. `data` is null when each
+// batch row is one sequence.
 struct Offsets {
   const char* data;
   i64 stride;
   i64 bytes_each;
 
-  // Clamped, since nobody has checked offsets that live on the device.
+  // The result is clamped, because the host cannot validate offsets that live on the device.
   DEVICE int load(i64 index, int lowest, int highest) const {
-    const char* place = data + index * stride;
-    const i64 offset = bytes_each == 8 ? *(const i64*)place : *(const int*)place;
+    const char* address = data + index * stride;
+    const i64 offset = bytes_each == 8 ? *(const i64*)address : *(const int*)address;
     return offset < lowest ? lowest : offset > highest ? highest : int(offset);
   }
 };
@@ -46,17 +49,18 @@ struct Call {
 
 DEVICE float inverse_norm(float sum_of_squares) { return rsqrtf(sum_of_squares + 1e-6f); }
 
+// Value heads share key heads either cyclically or in consecutive groups.
 template <class AnyCall>
 DEVICE int key_head_of(const AnyCall& call, int head) {
   return call.cyclic_heads ? head % call.key_heads : head / (call.value_heads / call.key_heads);
 }
 
-// One head of one sequence, and the block's slab of kColumns value columns. Columns of the state
-// never mix, so slabs are independent. Blocks count slabs fastest, then heads, then sequences.
+// A block's work: one slab of kColumns value columns of one head of one sequence. Columns of the
+// state never mix, so slabs are independent. Blocks count slabs fastest, then heads and sequences.
 template <class Config, int kColumns>
 struct Job {
   static constexpr int kSlabs = common::ceil_div(Config::kValueSize, kColumns);
-  static constexpr int kValueReach = kSlabs * kColumns;
+  static constexpr int kValueReach = kSlabs * kColumns;  // kValueSize with the last slab's padding
 
   const Call<Config>& call;
   int sequence, batch, head, key_head;
@@ -81,7 +85,7 @@ struct Job {
     }
   }
 
-  // Indexed by the token within the sequence, then by channel.
+  // These views are indexed by the token within the sequence, then by channel.
   DEVICE auto q() const { return select(call.q, key_head); }
   DEVICE auto k() const { return select(call.k, key_head); }
   DEVICE auto v() const { return select(call.v, head); }
@@ -89,8 +93,8 @@ struct Job {
   DEVICE auto beta() const { return select(call.beta, head); }
   DEVICE auto out() const { return select(call.out, head); }
 
-  // `each` calls its argument with (row, column, float& x) for the thread's elements of the
-  // state. Rows stay below kRows; those past the head's size are zeros and are not stored.
+  // each(visit) must call visit(row, column, float& x) for the thread's elements of the state, with
+  // row < kRows. Elements outside the head load as zeros and are not stored.
   template <int kRows, class Each>
   DEVICE void load_state(Each each) const {
     if (!call.state_in.data) return each([](int, int, float& x) { x = 0.f; });

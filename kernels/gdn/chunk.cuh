@@ -1,4 +1,4 @@
-// What the two tensor-core designs share: a chunk's gates and norms, and the inverse of a block.
+// Shared by the tensor-core kernels: a chunk's gates and norms, and the inverse of a 16 x 16 block.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -16,24 +16,27 @@ using common::make_block;
 using common::Operand;
 using common::round_block;
 
-// A reset counts as a decay of 2^-128, which exp2 flushes to zero. Unclamped, it would swallow the
-// small gates after it in the running sum. A NaN passes.
+// Converts a gate to base 2. A reset (a hugely negative gate) is clamped to a decay of 2^-128,
+// which exp2 flushes to zero; unclamped, it would swallow the small gates after it in the running
+// sum. A NaN passes through.
 DEVICE float clamped_log2(float gate) {
   constexpr float kLog2E = 1.44269504f, kLowest = -128.f;
   return gate * kLog2E < kLowest ? kLowest : gate * kLog2E;
 }
 
-// A row of zeros needs no scale, and its scale of 1000 could overflow a Half operand.
+// The factor that normalises a row. A row of zeros gets 0, because the 1000 that the epsilon would
+// give it could overflow a Half operand.
 DEVICE float row_scale(float squares) { return squares == 0.f ? 0.f : inverse_norm(squares); }
 
-// Whether an element couples the two halves of a diagonal square of size 2 << level.
+// Whether an element lies in an off-diagonal quarter of a diagonal square of size 2 << level, and
+// so couples that square's two halves.
 DEVICE bool couples(int element, int level) {
   return (fragment_row(element) ^ fragment_column(element)) >> level == 1;
 }
 
-// (I - n)^-1 by doubling: with X the inverse of the squares of one size and C what
-// couples them in pairs, X + X C X is the inverse of the next size. `n` is zero above the
-// diagonal; the diagonal itself is ignored.
+// Computes (I - n)^-1 by doubling. If X inverts the diagonal squares of one size and C couples them
+// in pairs, then X + X C X inverts those of twice the size. `n` must be zero above the diagonal;
+// the diagonal itself is ignored. The products' operands are rounded to Half.
 DEVICE Accumulator invert_diagonal_block(const Accumulator& n) {
   Accumulator inverse = make_block([&](int e) {
     return fragment_row(e) == fragment_column(e) ? 1.f : couples(e, 0) ? n.value[e] : 0.f;

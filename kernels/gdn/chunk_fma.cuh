@@ -5,12 +5,18 @@
 //     o_t     = scale (d(t, -1) q_t^T S + sum_{s <= t} d(t, s) (q_t . k_s) delta_s)
 //     S       = d(last, -1) S + sum_s d(last, s) k_s (x) delta_s
 //
-// A block owns a slab of value columns of one head (state_patch.cuh). The loader warps of
-// staging.cuh also compute the weights of delta_s above, behind a barrier of their own. A chunk is
-// one run of 8 or 16 tokens: longer ones would add products and save only decays.
+// A block owns a slab of value columns of one head. A chunk is one run of staging.cuh, 8 or 16
+// tokens: a longer one would add dot products and save only decays of the state.
 //
-// Each d sums just the gates that it segments. They share a sign, so nothing cancels and a reset
-// costs the later tokens no accuracy. The deltas come from substitution, not from an inverse.
+//     warps 0-3   consumers   hold S (state_patch.cuh) and evaluate the formulas
+//     warps 4-7   producers   stage the next chunk, then compute the weights of delta_s above
+//
+// All warps meet at barrier 1 once a chunk to swap buffers. The producers alone meet at barrier 2,
+// between staging a chunk and reading it for the weights.
+//
+// Each d sums only the gates between its two tokens. They share a sign, so nothing cancels, and a
+// reset costs the later tokens no accuracy. The deltas come from forward substitution, not from an
+// inverse. Only the output is rounded below float32.
 #pragma once
 
 #include "gdn/staging.cuh"
@@ -20,23 +26,24 @@ namespace gdn::chunk_fma {
 
 constexpr int kThreads = kStagedThreads;
 
-// After the sums over eight lanes, a lane follows one column for one of these two.
+// After the sums over eight lanes, each lane computes either delta or the output for one column.
 enum Side { kDelta, kOutput };
 
 template <class Config>
 struct Chunk {
   static constexpr int kTokens = Config::kRunTokens;
   StagedRun<Config> run;
-  alignas(16) float weight[2][kTokens][kTokens];  // [side][s][t]: of delta_s in line t
-  float from_start[kTokens], to_end[kTokens];
+  alignas(16) float weight[2][kTokens][kTokens];  // [side][s][t]: delta_s's share in token t
+  float from_start[kTokens], to_end[kTokens];     // d(t, -1) and d(last, t)
 };
 
 template <class Config>
 struct Shared {
   Chunk<Config> chunks[2];
-  // [token][thread]: k^T S and q^T S, later the decayed deltas. Keeping them here and not in
-  // registers lets the loops over tokens stay rolled, inside the instruction cache.
-  alignas(16) float exchange[Config::kRunTokens][32 * kStateWarps];
+  // Indexed [token][thread]. It holds k^T S and q^T S, and later the decayed deltas. Registers
+  // would need unrolled loops over the tokens; this way they stay rolled and fit the instruction
+  // cache.
+  alignas(16) float exchange[Config::kRunTokens][32 * kConsumerWarps];
 };
 
 template <int kTokens>
@@ -47,7 +54,7 @@ DEVICE float decay_between(const float (&g)[kTokens], int after, int through) {
   return expf(sum);
 }
 
-// A loader thread takes token t against two neighbouring tokens s.
+// Each producer thread computes the weights of one token t for two consecutive tokens s.
 template <class Config>
 DEVICE void compute_weights(Chunk<Config>& chunk, int thread) {
   constexpr int kTokens = Config::kRunTokens;
@@ -103,18 +110,20 @@ DEVICE void consume(const typename StatePatch<Config>::Job& job, const Chunk<Con
     exchange[t][threadIdx.x] = common::sum_lanes_scattered<kRowLanes>(parts);
   }
 
-  float line[kTokens];
+  // Forward substitution: at step s the delta lane's result[s] is final, and both sides add its
+  // share to their tokens from s on.
+  float result[kTokens];
 #pragma unroll
   for (int t = 0; t < kTokens; ++t) {
     const float recalled = chunk.from_start[t] * exchange[t][threadIdx.x];
-    line[t] = side == kDelta ? run.beta[t] * (run.v[t][column] - recalled) : recalled;
+    result[t] = side == kDelta ? run.beta[t] * (run.v[t][column] - recalled) : recalled;
   }
   patch.scale(chunk.from_start[kTokens - 1]);
 #pragma unroll
   for (int s = 0; s < kTokens; ++s) {
-    const float delta = __shfl_sync(common::kAllLanes, line[s], lane() & ~kColumns);
+    const float delta = __shfl_sync(common::kAllLanes, result[s], lane() & ~kColumns);
 #pragma unroll
-    for (int t = s; t < kTokens; ++t) line[t] = fmaf(chunk.weight[side][s][t], delta, line[t]);
+    for (int t = s; t < kTokens; ++t) result[t] = fmaf(chunk.weight[side][s][t], delta, result[t]);
     exchange[s][threadIdx.x] = delta * chunk.to_end[s];
   }
 
@@ -123,13 +132,13 @@ DEVICE void consume(const typename StatePatch<Config>::Job& job, const Chunk<Con
   const int real_tokens = writes ? job.length - first_token : 0;
   const auto out = job.out().from(first_token).head(job.first_column + column);
 #pragma unroll
-  for (int t = 0; t < kTokens; ++t) out.store_if(t < real_tokens, t, line[t] * job.call.scale);
+  for (int t = 0; t < kTokens; ++t) out.store_if(t < real_tokens, t, result[t] * job.call.scale);
 
   __syncwarp();
-  const int first_of_eight = threadIdx.x / kRowLanes * kRowLanes;
+  const int first_of_group = threadIdx.x / kRowLanes * kRowLanes;
 #pragma unroll 4
   for (int s = 0; s < kTokens; ++s) {
-    patch.add(Rows(run.k[s]), *reinterpret_cast<const Columns*>(&exchange[s][first_of_eight]));
+    patch.add(Rows(run.k[s]), *reinterpret_cast<const Columns*>(&exchange[s][first_of_group]));
   }
 }
 
@@ -138,10 +147,10 @@ DEVICE void run(const Call<Config>& call) {
   const typename StatePatch<Config>::Job job(call);
   run_staged<Config>(
       job, ptx::shared_memory<Shared<Config>>().chunks,
-      [&](auto& chunk, int first_token, int loader) {
-        chunk.run.load(job, first_token, loader);
-        ptx::sync_threads<2, 32 * kLoaderWarps>();
-        compute_weights(chunk, 32 * loader + lane());
+      [&](auto& chunk, int first_token, int producer) {
+        chunk.run.load(job, first_token, producer);
+        ptx::sync_threads<2, 32 * kProducerWarps>();
+        compute_weights(chunk, 32 * producer + lane());
       },
       [&](auto& chunk, int first_token, auto& patch) { consume(job, chunk, first_token, patch); });
 }

@@ -1,7 +1,8 @@
-// Numbers every run of kTokens tokens of every sequence, for arrays with an entry for each.
+// Indexes the chunks of kTokens tokens of all sequences, for arrays with an entry for each chunk.
 //
-// A packed sequence has at most one more run than the multiples of kTokens that it passes, so its
-// places follow from its offset alone. Some places then stay empty.
+// A packed sequence has at most one more chunk than the multiples of kTokens that it crosses. So
+// its first index can be offset / kTokens + sequence, which needs no prefix sum over the lengths
+// but leaves some indices unused.
 #pragma once
 
 #include "common/warp.cuh"
@@ -10,21 +11,23 @@ namespace gdn {
 
 template <int kTokens>
 struct ChunkIndex {
-  int sequences, count;
+  int sequences, count;  // `count` includes the unused indices
 
+  // The index of a sequence's first chunk.
   template <class AnyCall>
   DEVICE static int first_of(const AnyCall& call, int sequence) {
     return call.offsets.data ? call.offsets.load(sequence, 0, call.tokens) / kTokens + sequence
                              : sequence * common::ceil_div(call.tokens, kTokens);
   }
 
+  // The sequence that an index belongs to. For an unused index, it is the sequence before the gap.
   template <class AnyCall>
-  DEVICE int sequence_at(const AnyCall& call, int place) const {
-    if (!call.offsets.data) return place / common::ceil_div(call.tokens, kTokens);
+  DEVICE int sequence_at(const AnyCall& call, int index) const {
+    if (!call.offsets.data) return index / common::ceil_div(call.tokens, kTokens);
     int low = 0;
     for (int high = sequences; high - low > 1;) {
       const int middle = low + (high - low) / 2;
-      (first_of(call, middle) <= place ? low : high) = middle;
+      (first_of(call, middle) <= index ? low : high) = middle;
     }
     return low;
   }

@@ -1,9 +1,16 @@
-// The start of the layer: a causal convolution of each channel, SiLU, and the L2 norm of each row
-// of q and k. All arithmetic is float32, and the same for a prompt as for single tokens.
+// The start of the layer: a causal depthwise convolution, SiLU, and the L2 norm of each head of q
+// and k.
 //
-// The channels are cut into rows of kHeadSize. kRowLanes lanes own a row for a run of tokens, a
-// quad or two each, and slide a window of the last inputs along it. The first run is the only one
-// that reads the history, so it also writes the new one, and the two cannot race.
+//     y[t, c] = silu(sum_j weight[c, j] x[t - (kTaps - 1) + j, c])
+//
+// The channels are cut into rows of kHeadSize, and the tokens into runs. A group of kRowLanes lanes
+// owns one row for one run, a quad or two of channels each, and slides a window of the last kTaps
+// inputs along the run. There is no shared memory and no barrier.
+//
+// The history holds the kTaps - 1 inputs before the first token. Only the first run reads it, so
+// that run also writes the new history, and the read and the write cannot race.
+//
+// All arithmetic is float32, and is the same for a prompt as for single tokens.
 #pragma once
 
 #include "common/packed.cuh"
@@ -27,30 +34,32 @@ struct Call {
   View<typename Config::History, 3> history;      // [slot, channel, token]
   Slots slots;
   int tokens, channels, normalized_rows;
-  int run, runs, blocks_across;  // a run is at least as long as the history
+  // `run` is the tokens in a run. It is at least as long as the history, so that later runs find
+  // all their inputs in x. `blocks_across` blocks cover the channels.
+  int run, runs, blocks_across;
   float eps;
 };
 
-// A thread's quad of channels from `first` on, of which those before `end` exist.
+// The sliding window of a thread's four channels from `first` on. Only those before `end` exist.
 template <class Config>
 struct Window {
   static constexpr int kTaps = Config::kTaps;
   using Packed = common::Packed<typename Config::Element, 4>;
 
-  // In a dense history, the lines of four channels are whole quads, end to end.
-  static constexpr int kTogether = Config::kDenseHistory ? 4 : 1;
+  // In a dense history, four channels' entries are contiguous and fill kTaps - 1 quads exactly.
+  static constexpr int kHistoryWidth = Config::kDenseHistory ? 4 : 1;
   using History = typename Config::History;
-  using Remembered = common::Vector<History, kTogether>;
+  using HistoryVector = common::Vector<History, kHistoryWidth>;
 
   int first, end;
   float weights[kTaps][4], inputs[kTaps][4] = {};  // oldest first
 
-  // A channel that does not exist reads the last one that does, and its result goes nowhere.
+  // A channel past the end reads the last valid channel instead, and its result is dropped.
   DEVICE int channel(int c) const { return min(first + c, end - 1); }
 
-  DEVICE Packed fetch(View<const typename Config::Element, 1> row, bool real = true) const {
-    if (!Config::kVectorized && !real) return {};
-    return Packed::template load<Config::kVectorized>(row, first, real ? end : 0);
+  DEVICE Packed fetch(View<const typename Config::Element, 1> row, bool valid = true) const {
+    if (!Config::kVectorized && !valid) return {};
+    return Packed::template load<Config::kVectorized>(row, first, valid ? end : 0);
   }
 
   DEVICE void load_weights(View<const typename Config::Weight, 2> weight) {
@@ -63,14 +72,15 @@ struct Window {
     }
   }
 
-  // The inputs before token `next`, which is 0 or at least as large as the history.
+  // Fills the window with the inputs before token `next`. They come from the history if `next` is
+  // 0, and otherwise from x, in which case `next` must be at least the history's length.
   template <class Rows>
   DEVICE void start(View<History, 2> history, Rows x, int next) {
     if (next == 0) {
-      each_remembered(history, [](Remembered& stored, auto input) {
-        const Remembered loaded = stored;
+      each_history_vector(history, [](HistoryVector& stored, auto input) {
+        const HistoryVector loaded = stored;
 #pragma unroll
-        for (int i = 0; i < kTogether; ++i) input(i) = common::widen(loaded.at[i]);
+        for (int i = 0; i < kHistoryWidth; ++i) input(i) = common::widen(loaded.at[i]);
       });
     } else {
 #pragma unroll
@@ -98,23 +108,24 @@ struct Window {
   }
 
   DEVICE void store(View<History, 2> history) {
-    each_remembered(history, [](Remembered& stored, auto input) {
-      Remembered rounded;
+    each_history_vector(history, [](HistoryVector& stored, auto input) {
+      HistoryVector rounded;
 #pragma unroll
-      for (int i = 0; i < kTogether; ++i) rounded.at[i] = common::narrow<History>(input(i));
+      for (int i = 0; i < kHistoryWidth; ++i) rounded.at[i] = common::narrow<History>(input(i));
       stored = rounded;
     });
   }
 
  private:
-  // Calls visit(elements of the history, i -> float&) for the channels that exist.
+  // Calls visit(stored, input) for each vector of the history whose channels exist. input(i) is the
+  // window's float& that corresponds to stored.at[i].
   template <class Visit>
-  DEVICE void each_remembered(View<History, 2> history, Visit visit) {
+  DEVICE void each_history_vector(View<History, 2> history, Visit visit) {
     constexpr int kLength = kTaps > 1 ? kTaps - 1 : 1;
 #pragma unroll
-    for (int n = 0; n < 4 * (kTaps - 1); n += kTogether) {
+    for (int n = 0; n < 4 * (kTaps - 1); n += kHistoryWidth) {
       if (first + n / kLength >= end) continue;
-      visit(reinterpret_cast<Remembered&>(history[first + n / kLength][n % kLength]),
+      visit(reinterpret_cast<HistoryVector&>(history[first + n / kLength][n % kLength]),
             [&](int i) -> float& { return inputs[1 + (n + i) % kLength][(n + i) / kLength]; });
     }
   }
@@ -123,11 +134,12 @@ struct Window {
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   constexpr int kLanes = Config::kRowLanes, kQuads = ceil_div(Config::kHeadSize, 4 * kLanes);
-  constexpr int kDepth = 8 / kQuads;  // tokens whose loads are under way together
-  const u32 across = blockIdx.x % call.blocks_across, down = blockIdx.x / call.blocks_across;
-  const int batch = down / call.runs, first_token = down % call.runs * call.run;
-  const int row = (across * kThreads + threadIdx.x) / kLanes;
-  const int warp_row = (across * kThreads + 32 * common::warp()) / kLanes;
+  constexpr int kInFlight = 8 / kQuads;  // tokens whose loads are issued together
+  const u32 channel_block = blockIdx.x % call.blocks_across,
+            run_index = blockIdx.x / call.blocks_across;
+  const int batch = run_index / call.runs, first_token = run_index % call.runs * call.run;
+  const int row = (channel_block * kThreads + threadIdx.x) / kLanes;
+  const int warp_row = (channel_block * kThreads + 32 * common::warp()) / kLanes;
   const int last_token = min(first_token + call.run, call.tokens);
   const auto x = call.x[batch];
   auto next_in = x[first_token];
@@ -151,6 +163,7 @@ DEVICE void run(const Call<Config>& call) {
   ptx::allow_next_kernel();
 
   const i64 slot = call.slots.load(batch, 0, batch);
+  // A row without a slot is padding: its output is zero and no history changes.
   if (slot < 0) {
     for (int t = first_token; t < last_token; ++t) store({});
     return;
@@ -160,18 +173,18 @@ DEVICE void run(const Call<Config>& call) {
     window.load_weights(call.weight);
     window.start(call.history[slot], x, first_token);
   }
-  for (int top = first_token; top < last_token; top += kDepth) {
-    typename Window<Config>::Packed fetched[kDepth][kQuads];
+  for (int base = first_token; base < last_token; base += kInFlight) {
+    typename Window<Config>::Packed fetched[kInFlight][kQuads];
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
+    for (int i = 0; i < kInFlight; ++i) {
 #pragma unroll
       for (int j = 0; j < kQuads; ++j)
-        fetched[i][j] = windows[j].fetch(next_in, top + i < last_token);
+        fetched[i][j] = windows[j].fetch(next_in, base + i < last_token);
       ptx::walk(next_in.data, call.x.stride[1]);
     }
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      if (top + i >= last_token) break;
+    for (int i = 0; i < kInFlight; ++i) {
+      if (base + i >= last_token) break;
       Quad y[kQuads];
 #pragma unroll
       for (int j = 0; j < kQuads; ++j) {
@@ -182,9 +195,9 @@ DEVICE void run(const Call<Config>& call) {
         float squares = 0.f;
 #pragma unroll
         for (int c = 0; c < 4 * kQuads; ++c) {
-          const bool real = Config::kHeadSize == 4 * kLanes * kQuads ||
-                            windows[c / 4].first + c % 4 < windows[c / 4].end;
-          if (real) squares = fmaf(y[c / 4].at[c % 4], y[c / 4].at[c % 4], squares);
+          const bool valid = Config::kHeadSize == 4 * kLanes * kQuads ||
+                             windows[c / 4].first + c % 4 < windows[c / 4].end;
+          if (valid) squares = fmaf(y[c / 4].at[c % 4], y[c / 4].at[c % 4], squares);
         }
         const float inverse = rsqrtf(common::sum_lanes<kLanes>(squares) + call.eps);
 #pragma unroll
@@ -195,6 +208,8 @@ DEVICE void run(const Call<Config>& call) {
       store(y);
     }
   }
+  // The first run writes the new history. Unless it is also the last run, it reloads its window
+  // from the end of the sequence.
   if (first_token > 0) return;
 #pragma unroll
   for (auto& window : windows) {

@@ -1,5 +1,8 @@
-// From logits to gates: g = -exp(a_log) softplus(a + dt_bias), beta = sigmoid(b). A thread has one
-// element. The decoding step uses the same functions, and so gets the same bits.
+// Computes the gates from their logits, one element a thread, in float32:
+//
+//     g = -exp(a_log) softplus(a + dt_bias)          beta = sigmoid(b)
+//
+// The decoding step calls the same functions, and so gets the same bits.
 #pragma once
 
 #include "common/any_float.cuh"
@@ -15,7 +18,7 @@ struct Weights {
   common::AnyFloats a_log, dt_bias;  // [head]
 };
 
-// Of one head.
+// Maps the logit a to the gate g, with one head's weights.
 struct Decay {
   float rate, bias;
 

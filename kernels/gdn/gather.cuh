@@ -1,9 +1,9 @@
-// Copies q, k or v into the dense 16-bit rows that chunk_mma loads, rounding float32 on the way,
-// and pads them with zeros to eight elements.
+// Copies q, k or v into the dense 16-bit rows that chunk_mma loads, and pads each row with zeros to
+// a multiple of eight elements. float32 input is rounded on the way.
 //
-// A block owns 32 tokens of 128 channels of one head. Where tokens lie closer together than
-// channels, as in a transposed projection, it reads along the tokens and turns the tile in shared
-// memory.
+// A block owns 32 tokens of 128 channels of one head. If the tokens have a smaller stride than the
+// channels, as in a transposed projection, it reads along the tokens so that the loads coalesce,
+// and transposes the tile through shared memory with one barrier.
 #pragma once
 
 #include "common/view.cuh"
@@ -33,12 +33,12 @@ struct Call {
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   constexpr int kEach = kTokens / kWarps;
-  const u32 runs = common::ceil_div(call.tokens, kTokens);
+  const u32 token_tiles = common::ceil_div(call.tokens, kTokens);
   const u32 slabs = common::ceil_div(call.size, kChannels), index = blockIdx.x / slabs;
-  const int head = index % call.heads, batch = index / call.heads / runs;
-  const int first_token = index / call.heads % runs * kTokens,
-            left = blockIdx.x % slabs * kChannels;
-  const int first = left + 4 * lane(), padded_size = 8 * common::ceil_div(call.size, 8);
+  const int head = index % call.heads, batch = index / call.heads / token_tiles;
+  const int first_token = index / call.heads % token_tiles * kTokens,
+            first_channel = blockIdx.x % slabs * kChannels;
+  const int first = first_channel + 4 * lane(), padded_size = 8 * common::ceil_div(call.size, 8);
   const int tokens = min(kTokens, call.tokens - first_token), warp = common::warp();
   const auto source = call.source[batch].from(first_token).head(head);
   const auto target = call.target[batch].from(first_token).head(head);
@@ -49,8 +49,9 @@ DEVICE void run(const Call<Config>& call) {
 #pragma unroll
     for (int i = 0; i < kChannels / kWarps; ++i) {
       const int channel = kWarps * i + warp;
-      const float x = source.head(min(left + channel, call.size - 1)).load_padded(lane(), tokens);
-      tile[lane()][channel] = left + channel < call.size ? x : 0.f;
+      const float x =
+          source.head(min(first_channel + channel, call.size - 1)).load_padded(lane(), tokens);
+      tile[lane()][channel] = first_channel + channel < call.size ? x : 0.f;
     }
     __syncthreads();
 #pragma unroll

@@ -1,7 +1,10 @@
-// The end of the packed layer: y = o rsqrt(mean(o^2) + eps) gamma gate(z), with o = scale * raw.
+// The gated RMS norm that ends the packed layer. With o = scale * raw, and a sigmoid or SiLU gate:
 //
-// A warp owns one head of one token, four neighbouring channels a lane. It reads the row before
-// it writes, so `raw` may be y or y16 itself. All arithmetic is float32.
+//     y = o rsqrt(mean(o^2) + eps) gamma gate(z)
+//
+// A warp owns one head of one token, and a lane four consecutive channels at a time. The warp reads
+// its row before it writes, so `raw` may alias y or y16. All arithmetic is float32, and y16 is y
+// rounded to Half.
 #pragma once
 
 #include "common/view.cuh"
@@ -30,7 +33,8 @@ DEVICE float gate(float z) {
   return __fdividef(kSilu ? z : 1.f, 1.f + __expf(-z));
 }
 
-// One row, by a whole warp. gamma(first) gives a quad, and store(first, y) takes one.
+// A warp normalises and gates one row. gamma(first) returns the quad of weights from channel
+// `first` on, and store(first, y) takes the quad of results.
 template <int kSize, bool kSilu, class Raw, class Z, class Gamma, class Store>
 DEVICE void finish_row(Raw raw, Z z_row, float scale, float eps, Gamma gamma, Store store) {
   constexpr int kQuads = common::ceil_div(kSize, 4 * 32);

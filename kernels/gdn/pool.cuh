@@ -1,22 +1,22 @@
-// Which slot of a pool a row of the batch uses.
+// Maps a row of the batch to its slot in a pool of states or convolution histories.
 #pragma once
 
 #include "ptx/types.cuh"
 
 namespace gdn {
 
-// A vector has a stride of zero for the token.
+// Slot numbers [row, token], as int32 or int64. With one slot a row, the token's stride is zero.
 struct Slots {
   const char* data;
   i64 stride[2];
   i64 bytes_each;
   i64 pool_size;
 
-  // -1 for an entry outside the pool, and `otherwise` if there are no entries.
+  // Returns -1 for a slot outside the pool, and `otherwise` if the call gave no slots.
   DEVICE i64 load(int row, int token, i64 otherwise) const {
     if (!data) return otherwise;
-    const char* place = data + row * stride[0] + token * stride[1];
-    const i64 slot = bytes_each == 8 ? *(const i64*)place : *(const int*)place;
+    const char* address = data + row * stride[0] + token * stride[1];
+    const i64 slot = bytes_each == 8 ? *(const i64*)address : *(const int*)address;
     return u64(slot) < u64(pool_size) ? slot : -1;
   }
 };

@@ -1,5 +1,4 @@
-// What sm80/ and sm90_fp32/ share: chunks of 32 tokens, a lane each, that are prepared into
-// records.
+// Shared by sm80/ and sm90_fp32/, which prepare chunks of 32 tokens with one lane for each token.
 #pragma once
 
 #include "gdn/chunk.cuh"
@@ -11,7 +10,7 @@ using common::ceil_div;
 
 constexpr int kChunk = 32;
 
-// A scalar of every token, gathered for the rows or for the columns of a block.
+// Given token t's scalar in lane t, gathers the scalars of the lane's two rows of a 16-token block.
 struct ByRow {
   float slot[2];
 
@@ -25,6 +24,7 @@ struct ByRow {
   DEVICE float operator()(int element) const { return slot[common::row_slot(element)]; }
 };
 
+// The same for the lane's four columns.
 DEVICE common::ColumnValues by_column(float x, int block) {
   common::ColumnValues values;
 #pragma unroll

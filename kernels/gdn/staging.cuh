@@ -1,7 +1,9 @@
-// Four loader warps that stay one run of Config::kRunTokens tokens ahead of the four state warps.
+// The double-buffered pipeline of token_fast and chunk_fma. Four producer warps stay one run of
+// Config::kRunTokens tokens ahead of the four consumer warps, which hold the state.
 //
-// They absorb strides, element types, normalisation and the ragged end, so the state warps see
-// only dense float32. One block barrier a run hands a buffer over and takes the other one back.
+// The producers deal with strides, element types, normalisation and the sequence's ragged end, so
+// the consumers see only dense float32. All warps meet at barrier 1 once a run, which hands the
+// full buffer to the consumers and the empty one back to the producers.
 #pragma once
 
 #include "gdn/state_patch.cuh"
@@ -9,37 +11,38 @@
 
 namespace gdn {
 
-constexpr int kLoaderWarps = 4;
-constexpr int kStagedThreads = 32 * (kStateWarps + kLoaderWarps);
+constexpr int kProducerWarps = 4;
+constexpr int kStagedThreads = 32 * (kConsumerWarps + kProducerWarps);
 
-// Tokens past the end repeat the last one with g = 0 and beta = 0, which leave the state as it is.
+// One run of tokens in shared memory. Tokens past the sequence's end repeat the last one with g = 0
+// and beta = 0, which leaves the state unchanged.
 template <class Config>
 struct StagedRun {
   using Patch = StatePatch<Config>;
   static constexpr int kTokens = Config::kRunTokens;
   static constexpr int kRowQuads = Patch::kPaddedKeySize / 4;
 
-  // The spare quad puts different tokens' channels in different banks.
+  // A quad of padding puts the same channel of neighbouring tokens in different banks.
   common::Quad k[kTokens][kRowQuads + 1], q[kTokens][kRowQuads + 1];
   float v[kTokens][Patch::kBlockColumns];
   float g[kTokens], decay[kTokens], beta[kTokens];
 
-  // Called by the loader warps, each for its share of the tokens.
-  DEVICE void load(const typename Patch::Job& job, int first_token, int loader) {
-    constexpr int kEach = kTokens / kLoaderWarps;
+  // Each producer warp loads its share of the run's tokens.
+  DEVICE void load(const typename Patch::Job& job, int first_token, int producer) {
+    constexpr int kEach = kTokens / kProducerWarps;
     constexpr int kKeyLoads = Patch::kPaddedKeySize / 32, kValueLoads = Patch::kBlockColumns / 32;
-    // All loads are issued before the first is used: a run costs one memory latency.
+    // All loads are issued before the first is used, so a run costs only one memory latency.
     float keys[kEach][kKeyLoads], queries[kEach][kKeyLoads], values[kEach][kValueLoads];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const int token = min(first_token + loader * kEach + i, job.length - 1);
+      const int token = min(first_token + producer * kEach + i, job.length - 1);
       fetch<Config::kKeySize, Patch::kPaddedKeySize>(keys[i], job.k()[token], 0);
       fetch<Config::kKeySize, Patch::kPaddedKeySize>(queries[i], job.q()[token], 0);
       fetch<Config::kValueSize, Patch::Job::kValueReach>(values[i], job.v()[token],
                                                          job.first_column);
     }
     if (lane() < kEach) {
-      const int t = loader * kEach + lane();
+      const int t = producer * kEach + lane();
       const float gate = job.g().load_padded(first_token + t, job.length);
       beta[t] = job.beta().load_padded(first_token + t, job.length);
       g[t] = gate;
@@ -47,7 +50,7 @@ struct StagedRun {
     }
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const int t = loader * kEach + i;
+      const int t = producer * kEach + i;
       put(reinterpret_cast<float*>(k[t]), keys[i], row_scale(keys[i]));
       put(reinterpret_cast<float*>(q[t]), queries[i], row_scale(queries[i]));
       put(v[t], values[i], 1.f);
@@ -81,16 +84,16 @@ struct StagedRun {
   }
 };
 
-// Calls produce(buffer, first_token, loader) in the loader warps and, a run later,
-// consume(buffer, first_token, patch) in the state warps.
+// Calls produce(buffer, first_token, producer) in the producer warps and, one run later,
+// consume(buffer, first_token, patch) in the consumer warps.
 template <class Config, class Buffer, class Produce, class Consume>
 DEVICE void run_staged(const typename StatePatch<Config>::Job& job, Buffer (&buffers)[2],
                        Produce produce, Consume consume) {
   const int runs = common::ceil_div(job.length, Config::kRunTokens);
   const int warp = common::warp();
-  if (warp >= kStateWarps) {
+  if (warp >= kConsumerWarps) {
     for (int run = 0; run < runs; ++run) {
-      produce(buffers[run % 2], run * Config::kRunTokens, warp - kStateWarps);
+      produce(buffers[run % 2], run * Config::kRunTokens, warp - kConsumerWarps);
       ptx::sync_threads<1, kStagedThreads>();
     }
   } else {

@@ -1,26 +1,28 @@
-// The state in the registers of four warps, as token_fast and chunk_fma hold it.
+// A thread's patch of the state in token_fast and chunk_fma, whose four consumer warps keep the
+// state in registers.
 //
-// Eight neighbouring lanes share Config::kLaneColumns columns and take their rows four at a time:
+// Eight consecutive lanes share Config::kLaneColumns columns and take their rows four at a time:
 //
 //     rows       0-3   4-7   ...  28-31  32-35  ...
 //     lane % 8    0     1           7      0
 //
-// So the eight read 128 consecutive bytes of a staged row at once, and each number read serves
-// several columns. With one column a thread, shared memory would be the limit, not arithmetic.
+// The eight lanes thus read 128 consecutive bytes of a staged q or k at once, and each number read
+// serves several columns. With one column a thread, shared memory would be the limit instead of
+// arithmetic.
 #pragma once
 
 #include "gdn/call.cuh"
 
 namespace gdn {
 
-constexpr int kStateWarps = 4;
+constexpr int kConsumerWarps = 4;
 constexpr int kRowLanes = 8;
 
 template <class Config>
 struct StatePatch {
   static constexpr int kColumns = Config::kLaneColumns;
   static constexpr int kWarpColumns = 32 / kRowLanes * kColumns;
-  static constexpr int kBlockColumns = kStateWarps * kWarpColumns;
+  static constexpr int kBlockColumns = kConsumerWarps * kWarpColumns;
   static constexpr int kQuads = common::ceil_div(Config::kKeySize, 4 * kRowLanes);
   static constexpr int kRows = 4 * kQuads;
   static constexpr int kPaddedKeySize = kRows * kRowLanes;
@@ -41,7 +43,7 @@ struct StatePatch {
 
   float state[kRows][kColumns];
 
-  // Counted within the block's slab.
+  // The thread's first column, relative to the block's slab.
   DEVICE static int first_column() { return threadIdx.x / kRowLanes * kColumns; }
 
   DEVICE explicit StatePatch(const Job& job) {

@@ -1,15 +1,20 @@
-// Decoding: a few tokens of call.cuh's recurrence for each row of a batch, on a pool of states.
-//
-// A block holds a slab of one head's columns in registers, as 4 x 4 tiles, so that the state is
-// read and written in quads whichever of its axes is dense. With S as it was before the token,
+// Decoding: a few tokens of call.cuh's token loop for each row of a batch, on a pool of states.
+// With S the state before the token,
 //
 //     delta = beta (v - e^g k S)          o = scale (e^g q S + (q.k) delta)
 //
-// needs just one round of sums over the rows. They meet in shared memory, where a thread for each
-// column finishes them; the norms of q and k are applied there too. All arithmetic is float32, and
-// its order depends on the head sizes alone.
+// so k S and q S are summed over the rows together, in a single reduction.
 //
-// The output's norm needs all of a head's columns, so with it a block takes every slab in turn.
+// A block holds a slab of one head's columns in registers, as 4 x 4 tiles, so that the state is
+// read and written in quads whichever of its axes is dense. The output's norm (kGated) needs all of
+// a head's columns, so with it one block takes every slab in turn.
+//
+// All threads meet at two barriers a token. Before the first, each leaves its partial sums in
+// shared memory. Between the two, one thread for each column adds them up, applies the norms of q
+// and k, and computes delta and o. After the second, each thread updates its patch of the state.
+//
+// All arithmetic is float32, and its order depends only on the head sizes. The state is rounded to
+// the pool's type only when it is stored.
 #pragma once
 
 #include "common/packed.cuh"
@@ -34,12 +39,12 @@ struct Call {
   View<const typename Config::Beta, 3> beta;
   View<typename Config::Element, 4> out;
   View<typename Config::State, 4> pool;  // [slot, head, key, value]
-  View<float, 4> raw;                    // o until its norm; null if shared memory can hold it
+  View<float, 4> raw;                    // o before its norm; null if it fits shared memory
   Slots slots, write_slots;
   gates::Weights logits;  // null if g and beta are gates already
   common::AnyFloats gamma;
   int tokens, key_heads, value_heads, cyclic_heads, writes_every_token;
-  int prefetches;  // if the slots are known before the previous kernel ends
+  int prefetches;  // set only if slot = row, which is known before the previous kernel ends
   float scale, eps;
 };
 
@@ -52,7 +57,7 @@ struct Shape {
   static constexpr int kSlab = 4 * kColumnQuads * kColumnThreads;
   static constexpr int kSlabs = ceil_div(Config::kValueSize, kSlab);
 
-  // Neighbouring threads lie along the pool's dense axis.
+  // Consecutive threads lie along the pool's dense axis, so that their accesses coalesce.
   DEVICE static int row_thread() {
     return Config::kKeysDense ? threadIdx.x % kRowThreads : threadIdx.x / kColumnThreads;
   }
@@ -68,14 +73,14 @@ struct Shared {
   static constexpr int kQuads = Shape<Config>::kSlab / 4;
   struct Sums {
     Quad by_key[kQuads], by_query[kQuads];
-    Quad dots;  // q.k, k.k, q.q; also makes the pitch odd
+    Quad dots;  // q.k, k.k, q.q; it also makes the pitch an odd number of quads
   } sums[kRowThreads];
   Quad delta[kQuads];
   float decay;
   alignas(16) float raw[Config::kGated ? kRawFloats : 4];
 };
 
-// A token's inputs as they were loaded, since widening them would wait for the loads.
+// A token's inputs in their stored types. Widening them here would stall until the loads return.
 template <class Config>
 struct Token {
   using Rows = common::Packed<typename Config::Element, 4>;
@@ -97,6 +102,7 @@ struct Token {
   }
 };
 
+// A thread's tiles of the state.
 template <class Config>
 class Patch : Shape<Config> {
   using S = Shape<Config>;
@@ -121,6 +127,7 @@ class Patch : Shape<Config> {
     });
   }
 
+  // Leaves the thread's partial sums of k S, q S and the dot products in shared memory.
   DEVICE void read(const Token<Config>& token, Shared<Config>& shared) const {
     Quad by_key[S::kColumnQuads] = {}, by_query[S::kColumnQuads] = {}, dots = {};
 #pragma unroll
@@ -142,6 +149,7 @@ class Patch : Shape<Config> {
     if (S::column_thread() == 0) sums.dots = dots;
   }
 
+  // S = e^g S + k (x) delta
   DEVICE void write(const Token<Config>& token, const Shared<Config>& shared) {
 #pragma unroll
     for (int j = 0; j < S::kColumnQuads; ++j) {
@@ -156,8 +164,8 @@ class Patch : Shape<Config> {
   }
 
  private:
-  // Calls visit(line, first, its size, i -> float&) for the quads that lie inside the state. A line
-  // is a row or a column, whichever is dense.
+  // Calls visit(line, first, line's size, element) for each quad inside the state. A line is a row
+  // or a column, whichever is dense, and element(i) is the patch's float& for line[first + i].
   template <class Visit>
   DEVICE void each_quad(View<typename Config::State, 2> matrix, Visit visit) {
     constexpr bool kByKeys = Config::kKeysDense;
@@ -182,7 +190,8 @@ class Patch : Shape<Config> {
   }
 };
 
-// For the thread's column of the slab: leaves delta in shared memory, and returns o unscaled.
+// Adds up the partial sums of the thread's column, leaves its delta in shared memory, and returns
+// its output before `scale`.
 template <class Config>
 DEVICE float finish_column(Shared<Config>& shared, float v, float decay, float beta) {
   const int c = threadIdx.x;
@@ -191,9 +200,9 @@ DEVICE float finish_column(Shared<Config>& shared, float v, float decay, float b
   for (const auto& sums : shared.sums) {
     by_key += sums.by_key[c / 4].at[c % 4];
     by_query += sums.by_query[c / 4].at[c % 4];
-    const Quad own = sums.dots;
+    const Quad partial_dots = sums.dots;
 #pragma unroll
-    for (int i = 0; i < 3; ++i) dots[i] += own.at[i];
+    for (int i = 0; i < 3; ++i) dots[i] += partial_dots.at[i];
   }
   const float key_scale = Config::kNormalize ? inverse_norm(dots[1]) : 1.f;
   const float delta = beta * key_scale * fmaf(-decay * key_scale, by_key, v);
@@ -226,13 +235,14 @@ struct Job {
     const auto fetch = [&](int t) { return Token<Config>(call, batch, t, head, key_head, column); };
     Token<Config> token = fetch(0);
     Patch<Config> patch(call.pool[slot][head], first);
-    const auto of_logit = Config::kLogits ? gates::Decay::of(call.logits, head) : gates::Decay{};
+    const auto gate_of_logit =
+        Config::kLogits ? gates::Decay::of(call.logits, head) : gates::Decay{};
     for (int t = 0; t <= last; ++t) {
       const i64 target = call.write_slots.load(batch, t, slot);
       patch.read(token, shared);
       __syncthreads();
       if (threadIdx.x < S::kSlab) {
-        const float g = Config::kLogits ? of_logit(widen(token.g)) : widen(token.g);
+        const float g = Config::kLogits ? gate_of_logit(widen(token.g)) : widen(token.g);
         const float beta = Config::kLogits ? gates::beta(widen(token.beta)) : widen(token.beta);
         const float o = finish_column(shared, widen(token.v), expf(g), beta) * call.scale;
         if (column < Config::kValueSize) {
@@ -248,6 +258,7 @@ struct Job {
     }
   }
 
+  // Prefetches the block's part of the state into L2.
   DEVICE void prefetch() const {
     constexpr int kBytes = sizeof(typename Config::State);
     const int columns = min(end_column, +Config::kValueSize) - first_column;
@@ -262,7 +273,7 @@ struct Job {
     }
   }
 
-  // A warp for each token.
+  // Each warp takes one token at a time.
   DEVICE void norm_and_gate() const {
     for (int t = common::warp(); t < call.tokens; t += S::kThreads / 32) {
       norm_gate::finish_row<Config::kValueSize, Config::kSilu>(
@@ -281,7 +292,8 @@ struct Job {
     }
   }
 
-  DEVICE void pad() const {
+  // For a padding row, which has no slot.
+  DEVICE void zero_output() const {
     for (int t = 0; t < call.tokens; ++t) {
       for (int c = first_column + threadIdx.x; c < end_column; c += S::kThreads) {
         call.out[batch][t][head].store_if(c < Config::kValueSize, c, 0.f);
@@ -293,12 +305,13 @@ struct Job {
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   const Job<Config> job{call};
-  // Even blocks that start after the previous kernel's end are faster for it.
+  // The prefetch overlaps the previous kernel (PDL). It speeds up even those blocks that start
+  // after that kernel has ended.
   if (call.prefetches) job.prefetch();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const i64 slot = call.slots.load(job.batch, 0, job.batch);
-  if (slot < 0) return job.pad();
+  if (slot < 0) return job.zero_output();
 #pragma unroll 1
   for (int first = job.first_column; first < job.end_column; first += Shape<Config>::kSlab) {
     if (call.tokens > 0) {

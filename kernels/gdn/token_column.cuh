@@ -1,8 +1,9 @@
-// The arithmetic that token_pipe and token_warp share, which is why their bits agree.
+// The arithmetic that token_pipe and token_warp share, so that their results agree bit for bit.
 //
 // Four threads hold a column of the state, a quarter of its rows each. A sum over the column runs
 // through each quarter in order, and the quarters are added as (0 + 1) + (2 + 3). Products are
-// spelled out as fmaf or __fmul_rn, so that the compiler cannot fuse them differently in the two.
+// spelled out as fmaf or __fmul_rn, so that the compiler cannot fuse them differently in the two
+// kernels.
 #pragma once
 
 #include "gdn/call.cuh"
@@ -11,7 +12,7 @@ namespace gdn {
 
 constexpr int kQuarters = 4;
 
-// Sums over a column, or a quarter of one, before the token's update.
+// k^T S, k . k and q . q over a column or a quarter of one, before the token's update.
 struct KeySums {
   float key_state, key_key, query_query;
 };
@@ -40,6 +41,7 @@ struct ColumnQuarter {
             widen(job.beta()[token])};
   }
 
+  // Decays the state and returns this quarter's sums.
   DEVICE KeySums decay_and_read(float gate, const float (&k)[kRows], const float (&q)[kRows]) {
     const float decay = expf(gate);
     KeySums sums = {};
@@ -55,7 +57,7 @@ struct ColumnQuarter {
     return sums;
   }
 
-  // Takes the whole column's sums and returns this quarter's part of q^T S.
+  // Takes the sums over all quarters, updates the state, and returns this quarter's part of q^T S.
   DEVICE float update_and_read(const TokenScalars& token, const KeySums& sums,
                                const float (&k)[kRows], const float (&q)[kRows]) {
     const float key_scale = Config::kNormalize ? inverse_norm(sums.key_key) : 1.f;

@@ -1,9 +1,11 @@
 // The token loop of call.cuh, arranged so that a warp issues a multiply-add nearly every cycle.
 //
-// A block owns a slab of value columns of one head: state_patch.cuh says who holds what, and
-// staging.cuh how tokens arrive. The only serial chain is k^T S, its sum over eight lanes, and the
-// update. The decay and the previous token's output do not depend on that sum, so they run while
-// its shuffles are under way. All arithmetic is float32.
+// A block owns a slab of value columns of one head. Warps 0-3 are consumers and hold the state
+// (state_patch.cuh). Warps 4-7 are producers and stage the tokens; staging.cuh has their barrier.
+//
+// The only serial chain is k^T S, its sum over eight lanes, and the update. The decay and the
+// previous token's output do not depend on that sum, so they run while its shuffles are in flight.
+// All arithmetic is float32.
 #pragma once
 
 #include "gdn/staging.cuh"
@@ -42,7 +44,7 @@ DEVICE void consume(const typename StatePatch<Config>::Job& job, const StagedRun
     patch.scale(run.decay[t]);
     patch.add(k, delta);
 
-    // After the last token this reads a key in vain, which is cheaper than a branch.
+    // After the run's last token this read is wasted, which is cheaper than a branch.
     k = typename Patch::Rows(run.k[(t + 1) % Config::kRunTokens]);
     recalled = patch.read(k);
     const Columns parts = patch.read(typename Patch::Rows(run.q[t]));
@@ -56,7 +58,7 @@ DEVICE void run(const Call<Config>& call) {
   const typename StatePatch<Config>::Job job(call);
   run_staged<Config>(
       job, ptx::shared_memory<Shared<Config>>().runs,
-      [&](auto& run, int first_token, int loader) { run.load(job, first_token, loader); },
+      [&](auto& run, int first_token, int producer) { run.load(job, first_token, producer); },
       [&](auto& run, int first_token, auto& patch) { consume(job, run, first_token, patch); });
 }
 

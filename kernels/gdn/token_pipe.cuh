@@ -1,9 +1,9 @@
 // The token loop of call.cuh with the state in registers and everything else in shared memory.
 //
-// A block owns 32 value columns of one head. Warp w holds quarter w of the rows, lane l column l.
-// Two block barriers a token: the first publishes the quarters' sums k^T S, the second their sums
-// q^T S and the next token's q and k, which were fetched while this token was computed.
-// All arithmetic is float32.
+// A block owns 32 value columns of one head. Warp w holds quarter w of the rows, and lane l column
+// l. All warps meet at two barriers a token. The first makes the quarters' sums k^T S visible. The
+// second does so for their sums q^T S and for the next token's q and k, which were prefetched while
+// this token was computed. All arithmetic is float32.
 #pragma once
 
 #include "gdn/token_column.cuh"
@@ -25,7 +25,7 @@ DEVICE float add_quarters(const float (&part)[kQuarters][32]) {
   return (part[0][lane()] + part[1][lane()]) + (part[2][lane()] + part[3][lane()]);
 }
 
-// A token on its way from device memory. Each warp fetches its own quarter of q and k.
+// The next token, prefetched into registers. Each warp loads its own quarter of q and k.
 template <class Config>
 struct Prefetch {
   static constexpr int kRows = ColumnQuarter<Config>::kRows;
@@ -43,7 +43,7 @@ struct Prefetch {
     scalars = part.load_scalars(token);
   }
 
-  DEVICE void publish(Shared<Config>& shared, int quarter) const {
+  DEVICE void store(Shared<Config>& shared, int quarter) const {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int row = 32 * i + lane();
@@ -66,7 +66,7 @@ DEVICE void run(const Call<Config>& call) {
   Prefetch<Config> next;
   if (job.length > 0) {
     next.load(part, 0);
-    next.publish(shared, quarter);
+    next.store(shared, quarter);
   }
   __syncthreads();
   for (int token = 0; token < job.length; ++token) {
@@ -93,7 +93,7 @@ DEVICE void run(const Call<Config>& call) {
     }
 
     shared.query_state[quarter][lane()] = part.update_and_read(scalars, sums, k, q);
-    next.publish(shared, quarter);
+    next.store(shared, quarter);
     __syncthreads();
     if (quarter == 0) part.store_output(token, add_quarters(shared.query_state));
   }

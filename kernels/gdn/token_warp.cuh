@@ -1,8 +1,9 @@
 // The token loop of call.cuh with no shared memory and no block barrier.
 //
-// A block owns 32 value columns of one head and each warp eight of them, on its own: lane l holds
-// quarter l % 4 of column l / 4. The eight lanes of a quarter fetch its rows of q and k between
-// them, a token ahead, and pass them round by shuffles. All arithmetic is float32.
+// A block owns 32 value columns of one head, and each warp works independently on eight of them:
+// lane l holds quarter l % 4 of column l / 4. The eight lanes that hold the same quarter share the
+// loads of its rows of q and k, one token ahead, and exchange them by shuffles. All arithmetic is
+// float32.
 #pragma once
 
 #include "gdn/token_column.cuh"
@@ -12,7 +13,7 @@ namespace gdn::token_warp {
 constexpr int kThreads = 128;
 constexpr int kWarpColumns = 32 / kQuarters;
 
-// One token's q or k, spread over the warp: a quarter's row r is with its lane number r % 8.
+// One token's q or k, spread over the warp. Of a quarter's eight lanes, number r % 8 holds row r.
 template <class Config>
 struct SpreadRow {
   static constexpr int kRows = ColumnQuarter<Config>::kRows;

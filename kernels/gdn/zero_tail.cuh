@@ -1,5 +1,5 @@
-// Zeroes the outputs after the last packed sequence. Only the device knows where that ends, so a
-// fixed number of blocks stride over the tokens, and usually find none.
+// Zeroes the outputs after the last packed sequence. Only the device knows where that sequence
+// ends, so a fixed number of blocks stride over the remaining tokens. Usually there are none.
 #pragma once
 
 #include "gdn/call.cuh"

@@ -1,9 +1,9 @@
-// dQ and dK: what A and B give them, and what passes between a segment's tokens and its
-// checkpoints.
+// Computes dQ and dK of call.cuh: the terms in A and B, and the terms that link a segment's tokens
+// to its checkpoints. It also sums the paths through those checkpoints.
 //
 // A block owns up to 64 key channels of a segment of a key head, and a warp 16 of them. For each
-// value head it sums dO S^T, Z S^T and E dS^T over the slabs, which arrive through shared memory,
-// and only then applies the gates.
+// value head the warp sums dO S^T, Z S^T and E dS^T over the slabs, and only then applies the
+// gates. The slabs arrive through pipeline.cuh, which has the only barriers.
 #pragma once
 
 #include "gdn/backward/call.cuh"
@@ -20,21 +20,21 @@ struct Stage {
   typename Slab<Config>::Checkpoints checkpoints[Config::kWarps];
 };
 
-// Of one value head.
+// One value head's sums over the slabs.
 template <class Config>
 struct Sums {
-  Accumulator by_query[kChunks], by_key[kChunks], written[kChunks];
-  Accumulator through;  // S^T dS, whose trace is the paths that pass the whole segment
+  Accumulator by_query[kChunks], by_key[kChunks], written[kChunks];  // dO S^T, Z S^T, E dS^T
+  Accumulator through;  // S dS^T, whose trace sums the paths that cross the entire segment
 
   DEVICE void add(const Stage<Config>& stage, int warp) {
     const auto state = stage.checkpoints[warp].state.fetch_transposed();
-    const auto gradient = stage.checkpoints[warp].gradient.fetch_transposed();
-    through = product(state, gradient, through);
+    const auto grad_state = stage.checkpoints[warp].grad_state.fetch_transposed();
+    through = product(state, grad_state, through);
 #pragma unroll
     for (int j = 0; j < kChunks; ++j) {
       by_query[j] = product(stage.tokens.grad[j].fetch(), state, by_query[j]);
       by_key[j] = product(stage.tokens.z[j].fetch(), state, by_key[j]);
-      written[j] = product(stage.tokens.e[j].fetch(), gradient, written[j]);
+      written[j] = product(stage.tokens.e[j].fetch(), grad_state, written[j]);
     }
   }
 
@@ -44,6 +44,7 @@ struct Sums {
   }
 };
 
+// A warp's 16 key channels of dQ and dK.
 template <class Config>
 class Channels {
   using Block = typename Config::Block;
@@ -54,6 +55,7 @@ class Channels {
   Accumulator dq[kChunks] = {}, dk[kChunks] = {};
 
  public:
+  // Starts with dQ = A K and dK = A^T Q + (B + B^T) K.
   DEVICE Channels(const Segment<Config>& segment, int block) : segment(segment), block(block) {
     Block k[kChunks];
 #pragma unroll
@@ -70,6 +72,7 @@ class Channels {
     }
   }
 
+  // Adds one value head's checkpoint terms, and stores its paths.
   DEVICE void add(const Sums<Config>& sums, ValueSegment<Config>& values) {
     const float through = values.from_start[kSegment - 1] * sums.trace();
     RowValues ends[kChunks], starts[kChunks];
@@ -94,6 +97,7 @@ class Channels {
       ends[j] = row_sums(reads);
       starts[j] = row_sums(writes);
     }
+    // Paths that cross the segment count for every token, so they end at the last one.
     if (fragment_row(2) == kChunk - 1) ends[kChunks - 1].slot[1] += through;
 #pragma unroll
     for (int j = 0; j < kChunks; ++j) {
@@ -126,21 +130,22 @@ DEVICE void run(const Call<Config>& call) {
   constexpr int kParts = ceil_div(kKeyBlocks<Config>, Config::kWarps);
   const Segment<Config> segment(call, blockIdx.x / kParts);
   if (segment.tokens.length == 0) return;
-  // Where the parts are uneven the last overlaps the one before, and writes the same bits.
+  // If the channels do not divide evenly, the last block overlaps the one before it. Both write the
+  // same bits, so the race is harmless.
   const int first =
       min(int(blockIdx.x % kParts) * Config::kWarps, kKeyBlocks<Config> - Config::kWarps);
   const int warp = common::warp();
-  auto slabs =
-      slabs_of<Stage<Config>>(segment, [=](Stage<Config>& stage, const Slab<Config>& slab) {
+  auto slabs = make_slab_pipeline<Stage<Config>>(
+      segment, [=](Stage<Config>& stage, const Slab<Config>& slab) {
         copy<kThreads<Config>>(stage.tokens, &slab.tokens);
         copy<kThreads<Config>>(stage.checkpoints, slab.checkpoints + first);
       });
   Channels<Config> channels(segment, first + warp);
-  for (int reader = 0; reader < segment.readers(); ++reader) {
+  for (int member = 0; member < segment.group_size(); ++member) {
     Sums<Config> sums = {};
 #pragma unroll 1
     for (int slab = 0; slab < kValueBlocks<Config>; ++slab) sums.add(slabs.next(), warp);
-    channels.add(sums, segment.values(reader));
+    channels.add(sums, segment.values(member));
   }
   channels.store();
 }

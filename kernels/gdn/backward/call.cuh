@@ -1,34 +1,38 @@
-// The backward pass on any card, for any head size: its formulas, and what its kernels share.
+// The backward pass for any card and any head size: its formulas, and the data its kernels share.
 //
-// With c the running sum of g and D[t,s] = e^(c_t - c_s) for s <= t, two scans walk a sequence in
-// chunks of 16 tokens. Neither needs the other. Forwards with the state S, backwards with dS:
+// Let c be the running sum of g, D[t,s] = e^(c_t - c_s) for s <= t, and * the element-wise product.
+// Two independent scans walk a sequence in chunks of 16 tokens, one forwards with the state S and
+// one backwards with its gradient dS:
 //
 //     N = D * K K^T below the diagonal     P = scale D * Q K^T     G = (I + N beta)^-1 N
 //     E = (I - G beta) (V - e^c K S)       S  = e^c_last S + K^T e^(c_last - c) beta E
 //     Z = (I - G^T beta) (P^T dO + e^(c_last - c) K dS)
 //                                          dS = e^c_last dS + (scale Q^T e^c dO - K^T e^c beta Z)
 //
-// E and Z are what the token loop calls v - k^T S and k^T dS, so they know nothing of chunks. Given
-// them, S before a segment of 64 tokens and dS after it, every segment is on its own. With c from
-// the segment's start, dV = beta Z, Delta = beta E, and sums over the value heads of a key head:
+// The rows of E and Z are the token loop's v - k^T S and k^T dS, so they do not depend on the
+// chunking. Given them, and checkpoints of S before and dS after each segment of 64 tokens, the
+// segments are independent. With c counted from the segment's start, dV = beta Z, Delta = beta E,
+// and sums over the value heads of a key head:
 //
 //     A = scale D * dO Delta^T             B = -D * dV Delta^T below the diagonal
 //     dQ = A K + scale e^c dO S^T          dbeta_t = Z_t . E_t
 //     dK = A^T Q + (B + B^T) K - e^c dV S^T + e^(c_last - c) Delta dS^T
 //
-// g_t weighs every path from a write before t to a read from t on, S being written before the
-// segment and dS read after it. dg_t sums just those, so that nothing cancels under strong decay.
+// A path is the term of dg that links one write of the state to one later read. S counts as written
+// before the segment, and dS as read after it. g_t decays the paths from a write before t to a read
+// from t on, and dg_t sums just those, so that nothing cancels under strong decay.
 //
 //     prepare.cuh   Q and K as tiles, the gates, G and P
 //     scan.cuh      E, Z and the checkpoints of S and dS
 //     within.cuh    A, B, dV, dbeta, and the paths between two tokens of a segment
 //     across.cuh    dQ, dK, and the paths through the checkpoints
-//     finish.cuh    dg, and the way back through normalize_qk
+//     finish.cuh    dg, and the gradient of normalize_qk
 //
-// Sums, the states and E and Z within a scan are float32. Every operand of a product is a
-// Config::Block: one 16-bit number, two bfloat16 numbers, or a float (common/block.cuh).
+// Sums, the states, and E and Z within a scan are float32. Every operand of a product is rounded to
+// a Config::Block: one 16-bit number, two bfloat16 limbs, or a float (common/block.cuh).
 //
-// The rows of q, k, v and dO are dense, 16-byte aligned, and padded with zeros to eight elements.
+// The rows of q, k, v and dO are dense, 16-byte aligned, and padded with zeros to a multiple of
+// eight elements.
 #pragma once
 
 #include "gdn/backward/tiles.cuh"
@@ -39,16 +43,18 @@
 namespace gdn::backward {
 
 constexpr int kChunk = 16, kChunks = 4, kSegment = kChunks * kChunk;
-constexpr int kPairs = kChunks * (kChunks + 1) / 2;  // of a chunk and one that is not later
 
-DEVICE int pair_of(int reader, int writer) { return reader * (reader + 1) / 2 + writer; }
+// A segment's lower triangle has a block for each pair of chunks with earlier <= later.
+constexpr int kPairs = kChunks * (kChunks + 1) / 2;
+
+DEVICE int pair_of(int later, int earlier) { return later * (later + 1) / 2 + earlier; }
 
 template <class Config>
 constexpr int kKeyBlocks = ceil_div(Config::kKeySize, 16);
 template <class Config>
 constexpr int kValueBlocks = ceil_div(Config::kValueSize, 16);
 
-// Running sums of g are doubles, or the differences after a reset would lose their digits.
+// Running sums of g are doubles: in float32, the differences after a reset would lose their digits.
 DEVICE float decay_between(double earlier, double later) {
   return ptx::exp2(float(later - earlier) * 1.44269504f);
 }
@@ -57,43 +63,44 @@ DEVICE float decay_between(double earlier, double later) {
 template <class Config>
 struct PreparedChunk {
   Tile<Config> g, p;
-  common::ColumnVector<kChunk> from_start, to_end, beta;
+  common::ColumnVector<kChunk> from_start, to_end, beta;  // e^c, e^(c_last - c), beta
 };
 
-// For one segment of one key head. Tokens past the sequence's end are zeros, here and below.
+// Scratch for one segment of one key head. Here and below, tokens past the end are zeros.
 template <class Config>
 struct KeySegment {
   Tile<Config> q[kChunks][kKeyBlocks<Config>], k[kChunks][kKeyBlocks<Config>];  // normalised
   Tile<Config> a[kPairs], b[kPairs];
-  float query_scale[kSegment], key_scale[kSegment];  // what normalised them
+  float query_scale[kSegment], key_scale[kSegment];  // the normalising factors
 };
 
-// For sixteen value columns of a segment.
+// What the scans write for 16 value columns of a segment.
 template <class Config>
 struct Slab {
   struct Tokens {
-    Tile<Config> e[kChunks], z[kChunks], grad[kChunks];  // [token, value]
+    Tile<Config> e[kChunks], z[kChunks], grad[kChunks];  // E, Z and dO as [token, value]
   } tokens;
   struct Checkpoints {
-    Tile<Config> state, gradient;  // [value, key]
+    Tile<Config> state, grad_state;  // S and dS as [value, key]
   } checkpoints[kKeyBlocks<Config>];
 };
 
-// For one segment of one value head.
+// Scratch for one segment of one value head.
 template <class Config>
 struct ValueSegment {
-  PreparedChunk<Config> records[kChunks];
+  PreparedChunk<Config> prepared[kChunks];
   Slab<Config> slabs[kValueBlocks<Config>];
   double c[kSegment];
   float from_start[kSegment], to_end[kSegment], beta[kSegment];
-  // Partial sums of paths, each from one warp. dg_t takes `ends` from t on and `starts` before t.
+  // Partial sums of paths by token, each from one warp. dg_t is the sum of `ends` from token t on
+  // and of `starts` before t.
   float ends[kKeyBlocks<Config> + kChunks + 1][kSegment], starts[kKeyBlocks<Config>][kSegment];
 };
 
 template <class Config>
 struct Call {
   using Element = typename Config::Element;
-  View<const Element, 4> q, k, v, grad;    // [batch, token, head, channel]
+  View<const Element, 4> q, k, v, grad;    // [batch, token, head, channel]; `grad` is dO
   View<const typename Config::Gate, 3> g;  // [batch, token, head]
   View<const typename Config::Beta, 3> beta;
   View<Element, 4> dq, dk, dv;  // dense
@@ -101,8 +108,8 @@ struct Call {
   View<typename Config::Beta, 3> dbeta;
   View<const float, 4> state, grad_state;  // [sequence, head, key, value]; null for zeros
   View<float, 4> dstate;                   // null when unwanted
-  KeySegment<Config>* key_segments;        // [place, key head]
-  ValueSegment<Config>* value_segments;    // [place, value head]
+  KeySegment<Config>* key_segments;        // [segment index, key head]
+  ValueSegment<Config>* value_segments;    // [segment index, value head]
   Offsets offsets;
   ChunkIndex<kSegment> segment_index;
   int tokens, key_heads, value_heads;
@@ -110,12 +117,12 @@ struct Call {
   float scale;
 };
 
-// Some tokens of one sequence, to its end.
-struct Stretch {
+// The tokens of one sequence, from `first_token` to its end.
+struct TokenRange {
   int batch, first_token, length;
 
   template <class Config>
-  DEVICE Stretch(const Call<Config>& call, int sequence)
+  DEVICE TokenRange(const Call<Config>& call, int sequence)
       : batch(sequence), first_token(0), length(call.tokens) {
     if (!call.offsets.data) return;
     batch = 0;
@@ -133,32 +140,33 @@ struct Stretch {
 template <class Config>
 struct Segment {
   const Call<Config>& call;
-  int place, key_head, sequence;
-  Stretch tokens;  // none at a place that no sequence uses
+  int index, key_head, sequence;
+  TokenRange tokens;  // empty at an index that no sequence uses
 
-  DEVICE Segment(const Call<Config>& call, u32 index)
+  DEVICE Segment(const Call<Config>& call, u32 task)
       : call(call),
-        place(index / call.key_heads),
-        key_head(index % call.key_heads),
-        sequence(call.segment_index.sequence_at(call, place)),
+        index(task / call.key_heads),
+        key_head(task % call.key_heads),
+        sequence(call.segment_index.sequence_at(call, index)),
         tokens(call, sequence) {
-    const int segment = place - call.segment_index.first_of(call, sequence);
+    const int segment = index - call.segment_index.first_of(call, sequence);
     const bool used = u32(segment) < u32(ceil_div(tokens.length, kSegment));
     tokens.first_token += used ? segment * kSegment : 0;
     tokens.length = used ? tokens.length - segment * kSegment : 0;
   }
 
-  // The value heads that read its keys.
-  DEVICE int readers() const { return call.value_heads / call.key_heads; }
-  DEVICE int head(int reader) const {
-    return call.cyclic_heads ? reader * call.key_heads + key_head : key_head * readers() + reader;
+  // The group of value heads that share this key head.
+  DEVICE int group_size() const { return call.value_heads / call.key_heads; }
+  DEVICE int head(int member) const {
+    return call.cyclic_heads ? member * call.key_heads + key_head
+                             : key_head * group_size() + member;
   }
 
   DEVICE KeySegment<Config>& keys() const {
-    return call.key_segments[i64(place) * call.key_heads + key_head];
+    return call.key_segments[i64(index) * call.key_heads + key_head];
   }
-  DEVICE ValueSegment<Config>& values(int reader) const {
-    return call.value_segments[i64(place) * call.value_heads + head(reader)];
+  DEVICE ValueSegment<Config>& values(int member) const {
+    return call.value_segments[i64(index) * call.value_heads + head(member)];
   }
 
   // A chunk's rows of one head.

@@ -1,5 +1,5 @@
-// Stages in shared memory that all of a block's threads fill, some steps ahead of their use.
-// Before 8.0 a copy is a plain load and store.
+// A multistage cp.async pipeline: all of a block's threads fill stages in shared memory, kStages -
+// 1 steps ahead of their use. Before 8.0 a copy is a plain load and store.
 #pragma once
 
 #include "gdn/backward/call.cuh"
@@ -11,25 +11,25 @@
 
 namespace gdn::backward {
 
-using Piece = common::Vector<u32, 4>;
+using Vector = common::Vector<u32, 4>;
 
-// Zeros if the source is not `real`.
-DEVICE void copy_piece(void* target, const void* source, bool real = true) {
+// Copies 16 bytes, or writes zeros if `valid` is false.
+DEVICE void copy_vector(void* target, const void* source, bool valid = true) {
 #if DRAGONRT_ARCH >= 80
-  ptx::start_copy(target, source, real);
+  ptx::start_copy(target, source, valid);
 #else
-  *(Piece*)target = real ? *(const Piece*)source : Piece{};
+  *(Vector*)target = valid ? *(const Vector*)source : Vector{};
 #endif
 }
 
 template <int kThreads, class Part>
 DEVICE void copy(Part& target, const void* source) {
-  constexpr int kPieces = sizeof(Part) / sizeof(Piece);
+  constexpr int kVectors = sizeof(Part) / sizeof(Vector);
 #pragma unroll
-  for (int first = 0; first < kPieces; first += kThreads) {
+  for (int first = 0; first < kVectors; first += kThreads) {
     const int p = first + threadIdx.x;
-    if (first + kThreads <= kPieces || p < kPieces)
-      copy_piece((Piece*)&target + p, (const Piece*)source + p);
+    if (first + kThreads <= kVectors || p < kVectors)
+      copy_vector((Vector*)&target + p, (const Vector*)source + p);
   }
 }
 
@@ -39,7 +39,7 @@ class Pipeline {
   using Stages = Stage[kStages];
   Stages& stages = ptx::shared_memory<Stages>();
   Fill fill;
-  int unfilled, free = 0;
+  int unfilled, next_stage = 0;
 
  public:
   DEVICE Pipeline(int steps, Fill fill) : fill(fill), unfilled(steps) {
@@ -47,7 +47,8 @@ class Pipeline {
     for (int stage = 1; stage < kStages; ++stage) fill_next();
   }
 
-  // One barrier says both that a stage has arrived and that the stage before it is free.
+  // Returns the next step's stage. One barrier says both that this stage is full and that the
+  // previous one is empty. With a single stage, these take a barrier each.
   DEVICE const Stage& next() {
     if constexpr (kStages == 1) {
       __syncthreads();
@@ -58,33 +59,35 @@ class Pipeline {
 #endif
     __syncthreads();
     if constexpr (kStages > 1) fill_next();
-    return stages[free];
+    return stages[next_stage];
   }
 
  private:
   DEVICE void fill_next() {
-    if (unfilled-- > 0) fill(stages[free]);
+    if (unfilled-- > 0) fill(stages[next_stage]);
 #if DRAGONRT_ARCH >= 80
     ptx::commit_copies();
 #endif
-    free = free == kStages - 1 ? 0 : free + 1;
+    next_stage = next_stage == kStages - 1 ? 0 : next_stage + 1;
   }
 };
 
 template <class Stage, int kStages, class Fill>
-DEVICE Pipeline<Stage, kStages, Fill> pipeline_of(int steps, Fill fill) {
+DEVICE Pipeline<Stage, kStages, Fill> make_pipeline(int steps, Fill fill) {
   return {steps, fill};
 }
 
-// A step for each slab of each of a segment's value heads. `fill(stage, slab)` starts its copies.
+// A pipeline with one step for each slab of each value head in a segment's group. `fill(stage,
+// slab)` starts a step's copies.
 template <class Stage, class Config, class Fill>
-DEVICE auto slabs_of(const Segment<Config>& segment, Fill fill) {
+DEVICE auto make_slab_pipeline(const Segment<Config>& segment, Fill fill) {
   constexpr int kSlabs = kValueBlocks<Config>;
-  const int heads_apart = segment.head(1) - segment.head(0);
-  return pipeline_of<Stage, Config::kStages>(
-      segment.readers() * kSlabs, [=, values = &segment.values(0), slab = 0](Stage& stage) mutable {
+  const int head_step = segment.head(1) - segment.head(0);
+  return make_pipeline<Stage, Config::kStages>(
+      segment.group_size() * kSlabs,
+      [=, values = &segment.values(0), slab = 0](Stage& stage) mutable {
         fill(stage, values->slabs[slab]);
-        if (++slab == kSlabs) values += heads_apart, slab = 0;
+        if (++slab == kSlabs) values += head_step, slab = 0;
       });
 }
 

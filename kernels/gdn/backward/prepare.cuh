@@ -1,5 +1,9 @@
-// All that depends on neither state. A block owns a segment of a key head and a warp one chunk: it
-// forms K K^T and Q K^T once, then G and P for each value head. There is no barrier.
+// Computes what depends on neither S nor dS; call.cuh has the formulas. A block owns a segment of a
+// key head, and a warp one chunk: it forms K K^T and Q K^T once, then G and P for each value head.
+// There is no barrier.
+//
+// G is solved with Config::FinerBlock, which on tensor cores has one more limb than the other
+// operands, because its errors grow where keys repeat.
 #pragma once
 
 #include "gdn/backward/call.cuh"
@@ -30,6 +34,7 @@ struct Products {
   Accumulator key_key, query_key;
 };
 
+// Stores a chunk's q and k as tiles, normalised if the call asks, and returns K K^T and Q K^T.
 template <class Config>
 DEVICE Products write_keys(const Segment<Config>& segment, int chunk) {
   using Block = typename Config::Block;
@@ -69,16 +74,16 @@ DEVICE Products write_keys(const Segment<Config>& segment, int chunk) {
   return products;
 }
 
-// A reset counts as a decay that exp2 flushes to zero. A NaN passes.
+// Clamps a reset (a hugely negative gate) to a decay that exp2 still flushes to zero. NaN passes.
 DEVICE float clamped(float gate) { return gate < -100.f ? -100.f : gate; }
 
-// The running sum of a segment's g at token lane % 16 of `chunk`, before that chunk, and at the
-// end.
-struct Sums {
+// The running sum c of a segment's gates: `own` at token lane % 16 of `chunk`, `before` just before
+// that chunk, and `last` at the segment's end.
+struct GateSums {
   double own, before, last;
 
   // Lane l has the gates of tokens 2 l and 2 l + 1.
-  DEVICE Sums(float even, float odd, int chunk) {
+  DEVICE GateSums(float even, float odd, int chunk) {
     double sum = double(clamped(even)) + clamped(odd);
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -97,8 +102,8 @@ struct Sums {
   DEVICE double at(int token) const { return __shfl_sync(kAllLanes, own, token); }
 };
 
-// (I + N beta)^-1 N by doubling: with X the result for the diagonal squares of one size and C what
-// couples them in pairs, X + (I - X beta) C (I - beta X) is the result for the next size.
+// Computes (I + N beta)^-1 N by doubling. If X is the result for the diagonal squares of one size
+// and C couples them in pairs, then X + (I - X beta) C (I - beta X) is that for twice the size.
 template <class Block>
 DEVICE Accumulator solve(const Accumulator& n, const ColumnValues& minus_beta) {
   const auto coupling = [&](int level) {
@@ -120,16 +125,16 @@ DEVICE Accumulator solve(const Accumulator& n, const ColumnValues& minus_beta) {
 }
 
 template <class Config>
-DEVICE void write_record(ValueSegment<Config>& values, int chunk, const Products& products,
-                         const Sums& c, float beta, float scale) {
+DEVICE void write_chunk(ValueSegment<Config>& values, int chunk, const Products& products,
+                        const GateSums& c, float beta, float scale) {
   using Block = typename Config::Block;
-  PreparedChunk<Config>& record = values.records[chunk];
+  PreparedChunk<Config>& prepared = values.prepared[chunk];
   const double chunk_end = c.at(kChunk - 1);
   if (lane() < kChunk) {
     const int t = chunk * kChunk + lane();
-    record.from_start[lane()] = decay_between(c.before, c.own);
-    record.to_end[lane()] = decay_between(c.own, chunk_end);
-    record.beta[lane()] = values.beta[t] = beta;
+    prepared.from_start[lane()] = decay_between(c.before, c.own);
+    prepared.to_end[lane()] = decay_between(c.own, chunk_end);
+    prepared.beta[lane()] = values.beta[t] = beta;
     values.c[t] = c.own;
     values.from_start[t] = decay_between(0., c.own);
     values.to_end[t] = decay_between(c.own, c.last);
@@ -151,8 +156,8 @@ DEVICE void write_record(ValueSegment<Config>& values, int chunk, const Products
       p.value[e] = s <= t ? scale * decay * products.query_key.value[e] : 0.f;
     }
   }
-  record.p.store(Block::of(p));
-  record.g.store(Block::of(solve<typename Config::FinerBlock>(n, minus_beta)));
+  prepared.p.store(Block::of(p));
+  prepared.g.store(Block::of(solve<typename Config::FinerBlock>(n, minus_beta)));
 }
 
 template <class Config>
@@ -161,12 +166,13 @@ DEVICE void run(const Call<Config>& call) {
   const int chunk = common::warp(), length = segment.tokens.length;
   if (length == 0) return;
   const Products products = write_keys(segment, chunk);
-  for (int reader = 0; reader < segment.readers(); ++reader) {
-    const auto g = segment.tokens.of(call.g, segment.head(reader));
-    const auto betas = segment.tokens.of(call.beta, segment.head(reader));
+  for (int member = 0; member < segment.group_size(); ++member) {
+    const auto g = segment.tokens.of(call.g, segment.head(member));
+    const auto betas = segment.tokens.of(call.beta, segment.head(member));
     const float beta = betas.load_padded(chunk * kChunk + lane() % kChunk, length);
-    const Sums c(g.load_padded(2 * lane(), length), g.load_padded(2 * lane() + 1, length), chunk);
-    write_record(segment.values(reader), chunk, products, c, beta, call.scale);
+    const GateSums c(g.load_padded(2 * lane(), length), g.load_padded(2 * lane() + 1, length),
+                     chunk);
+    write_chunk(segment.values(member), chunk, products, c, beta, call.scale);
   }
 }
 

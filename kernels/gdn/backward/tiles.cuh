@@ -1,4 +1,5 @@
-// How 16 x 16 blocks lie in memory: as tiles that only these kernels read, and as rows of tokens.
+// How the backward pass keeps 16 x 16 blocks in memory: as tiles in fragment order, which only its
+// own kernels read, and as the rows of the caller's arrays.
 #pragma once
 
 #include "common/block.cuh"
@@ -14,7 +15,8 @@ using common::make_block;
 using common::product;
 using common::View;
 
-// `load` serves any memory; `fetch` and `fetch_transposed` are for shared memory.
+// A block in memory. `load` works on any memory; `fetch` and `fetch_transposed` may use ldmatrix,
+// and so need shared memory.
 template <class Block>
 struct Stored;
 
@@ -43,7 +45,7 @@ struct alignas(16) Stored<common::FloatBlock> {
 };
 
 #if DRAGONRT_ARCH >= 80
-// Each 8 x 8 matrix is 128 bytes in a row, so neither ldmatrix nor a plain access needs padding.
+// Each 8 x 8 matrix is 128 contiguous bytes, so neither ldmatrix nor a plain access needs padding.
 template <int kLimbs, class Element>
 struct alignas(16) Stored<common::Block<kLimbs, Element>> {
   using Block = common::Block<kLimbs, Element>;
@@ -87,7 +89,8 @@ struct alignas(16) Stored<common::Block<kLimbs, Element>> {
 template <class Config>
 using Tile = Stored<typename Config::Block>;
 
-// The order of a block's channels is free, and gives a lane four neighbours.
+// The channel at a block's column `index`. Channels are permuted within a block so that each lane
+// holds four consecutive ones and can move them as a quad.
 DEVICE int channel_at(int index) { return index % 8 / 2 * 4 + index % 2 + index / 8 * 2; }
 
 // Sixteen dense, aligned rows of kSize channels, of which the first `count` exist.
@@ -97,7 +100,7 @@ struct Rows {
   View<Element, 2> rows;
   int count;
 
-  // Channels 16 `block` onwards, and zeros where there are none.
+  // Loads the 16 channels from 16 * block on, with zeros for missing rows and channels.
   DEVICE Accumulator load(int block) const {
     using Quad = common::Packed<decltype(value_of(rows.data)), 4>;
     Quad quads[2] = {};
@@ -154,7 +157,7 @@ DEVICE RowValues row_sums(const Accumulator& block) {
           common::sum_lanes<4>(x[2] + x[3] + x[6] + x[7])};
 }
 
-// Eight lanes hold the diagonal of their rows.
+// True in the eight lanes that hold diagonal elements. diagonal() is valid only in those.
 DEVICE bool holds_diagonal() { return lane() % 4 == lane() / 8; }
 
 DEVICE RowValues diagonal(const Accumulator& block) {

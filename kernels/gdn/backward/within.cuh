@@ -1,7 +1,8 @@
-// What passes between the tokens of a segment: A and B of call.cuh, and their paths.
+// Computes what links two tokens of the same segment: A and B of call.cuh, and their paths.
 //
-// A block owns a segment of a key head, and a warp one pair of chunks, a reader's and a writer's.
-// The slabs arrive through shared memory. The warps on the diagonal also write dV and dbeta.
+// A block owns a segment of a key head, and a warp one pair of chunks: a later one that reads the
+// state and an earlier one, or the same, that writes it. The warps on the diagonal also write dV
+// and dbeta. The slabs arrive through pipeline.cuh, which has the only barriers.
 #pragma once
 
 #include "gdn/backward/call.cuh"
@@ -14,7 +15,7 @@ constexpr int kThreads = 32 * kPairs;
 template <class Config>
 using Stage = typename Slab<Config>::Tokens;
 
-// Lane l gets the sum of the column that is fragment_column(column_element()).
+// column_sum gives each lane the sum of column fragment_column(column_element()).
 DEVICE int column_element() { return lane() / 4 % 2 + lane() / 8 % 2 * 4; }
 
 DEVICE float column_sum(const Accumulator& block) {
@@ -29,7 +30,7 @@ class Pair {
   using Block = typename Config::Block;
 
   const Segment<Config>& segment;
-  const int later, earlier;  // the chunks
+  const int later, earlier;  // chunks of the segment
   // Until A and B are complete, their tiles hold Q K^T and K K^T, which frees registers.
   Tile<Config>& a_tile = segment.keys().a[pair_of(later, earlier)];
   Tile<Config>& b_tile = segment.keys().b[pair_of(later, earlier)];
@@ -50,10 +51,11 @@ class Pair {
     b_tile.store(Block::of(by_key));
   }
 
+  // Adds one value head's share of A and B, and stores its paths.
   template <class Slabs>
-  DEVICE void add(int reader, Slabs& slabs) {
-    ValueSegment<Config>& values = segment.values(reader);
-    const int head = segment.head(reader);
+  DEVICE void add(int member, Slabs& slabs) {
+    ValueSegment<Config>& values = segment.values(member);
+    const int head = segment.head(member);
     const RowValues beta = RowValues::load(values.beta + later * kChunk);
     const auto dv = segment.template rows<Config::kValueSize>(segment.call.dv, head, later);
     Accumulator by_query = {}, by_key = {};
@@ -77,7 +79,7 @@ class Pair {
 
     const double* read_at = values.c + later * kChunk;
     const double* written_at = values.c + earlier * kChunk;
-    const common::ColumnValues written_beta = values.records[earlier].beta.for_block(0);
+    const common::ColumnValues written_beta = values.prepared[earlier].beta.for_block(0);
     const Accumulator qk = a_tile.load().widened(), kk = b_tile.load().widened();
     Accumulator paths;
 #pragma unroll
@@ -92,7 +94,8 @@ class Pair {
       b.value[e] += own_b;
     }
 
-    // A path counts for the tokens up to its reader, less those up to its writer.
+    // A path counts for the tokens after its write, up to its read. Since dg_t sums `ends` from t
+    // on, it is added at the reading token and subtracted at the writing one.
     const auto ends = values.ends + kKeyBlocks<Config>;
     row_sums(paths).store(ends[earlier] + later * kChunk);
     const float written = column_sum(paths);
@@ -110,14 +113,14 @@ template <class Config>
 DEVICE void run(const Call<Config>& call) {
   const Segment<Config> segment(call, blockIdx.x);
   if (segment.tokens.length == 0) return;
-  auto slabs = slabs_of<Stage<Config>>(segment, [](Stage<Config>& stage, const Slab<Config>& slab) {
-    copy<kThreads>(stage, &slab.tokens);
-  });
+  auto slabs = make_slab_pipeline<Stage<Config>>(
+      segment,
+      [](Stage<Config>& stage, const Slab<Config>& slab) { copy<kThreads>(stage, &slab.tokens); });
   const int warp = common::warp();
   int later = 0;
   while (pair_of(later + 1, 0) <= warp) ++later;
   Pair<Config> pair(segment, later, warp - pair_of(later, 0));
-  for (int reader = 0; reader < segment.readers(); ++reader) pair.add(reader, slabs);
+  for (int member = 0; member < segment.group_size(); ++member) pair.add(member, slabs);
   pair.store();
 }
 

@@ -1,8 +1,9 @@
-// Writes the records of prepared.cuh. A warp owns one chunk of one key head: it forms K K^T and
-// Q K^T once, then M and P for each value head that reads it. Lane t has token t's scalars.
+// Writes the PreparedChunks of prepared.cuh. A warp owns one chunk of one key head: it forms K K^T
+// and Q K^T once, then M and P for each value head that shares those keys. Lane t holds token t's
+// scalars.
 //
-// The order of a dot product's terms is free, so the operands come straight from device memory,
-// 16 bytes a lane. There is no shared memory and no barrier.
+// A dot product may take its channels in any order, so the operands are loaded straight from device
+// memory, 16 bytes a lane. There is no shared memory and no barrier.
 #pragma once
 
 #include "gdn/sm80/prepared.cuh"
@@ -11,33 +12,34 @@ namespace gdn::sm80::prepare {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps;
 
-// 32 channels of a chunk's q or k. A lane has eight of them for the tokens lane / 4 + 8 i.
+// 32 channels of a chunk's q or k. A lane holds eight of them for each token lane / 4 + 8 i.
 template <class Config>
 struct Rows {
   using Element = typename Config::Element;
-  common::Packed<Element, 8> pieces[4];
+  common::Packed<Element, 8> vectors[4];
 
   DEVICE Rows(View<const Element, 2> rows, int tokens, int first) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int t = lane() / 4 + 8 * i;
-      pieces[i] = common::Packed<Element, 8>::template load<true>(
+      vectors[i] = common::Packed<Element, 8>::template load<true>(
           rows[t], first + lane() % 4 * 8, t < tokens ? Config::kKeySize : 0);
     }
   }
 
   DEVICE Operand block(int i, int half) const {
-    const u32 *upper = pieces[2 * i].word + 2 * half, *lower = pieces[2 * i + 1].word + 2 * half;
+    const u32 *upper = vectors[2 * i].word + 2 * half, *lower = vectors[2 * i + 1].word + 2 * half;
     return {upper[0], lower[0], upper[1], lower[1]};
   }
 
   DEVICE void add_squares(float (&squares)[4]) const {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) squares[i % 4] += pieces[i % 4][i / 4] * pieces[i % 4][i / 4];
+    for (int i = 0; i < 32; ++i) squares[i % 4] += vectors[i % 4][i / 4] * vectors[i % 4][i / 4];
   }
 };
 
-// What the value heads of a key head share. Block (i, j) of a lower triangle is number i + j.
+// K K^T, Q K^T and the norms, which all value heads of a key head share. Block (i, j) of a lower
+// triangle has index i + j.
 template <class Config>
 struct Products {
   Accumulator key_key[3] = {}, query_key[3] = {};
@@ -61,27 +63,29 @@ struct Products {
       queries.add_squares(query_squares);
     }
     if constexpr (Config::kNormalize) {
-      key_scale = own_scale(key_squares);
-      query_scale = own_scale(query_squares);
+      key_scale = lane_scale(key_squares);
+      query_scale = lane_scale(query_squares);
     }
   }
 
  private:
-  DEVICE static float own_scale(const float (&squares)[4]) {
+  // Sums each row's squares over its four lanes, and gives token t's scale to lane t.
+  DEVICE static float lane_scale(const float (&squares)[4]) {
     const float sum = common::sum_lanes_scattered<4>(squares);
     return row_scale(__shfl_sync(common::kAllLanes, sum, lane() % 8 * 4 + lane() / 8));
   }
 };
 
 template <class Config>
-DEVICE void write_record(PreparedChunk& record, const Products<Config>& x, float gate, float beta) {
+DEVICE void write_chunk(PreparedChunk& prepared, const Products<Config>& x, float gate,
+                        float beta) {
   using Element = typename Config::Element;
   const float c = common::running_sum(clamped_log2(gate));
   const float last = __shfl_sync(common::kAllLanes, c, kChunk - 1);
-  record.key_from_start[lane()] = ptx::exp2(c) * x.key_scale;
-  record.key_to_end[lane()] = ptx::exp2(last - c) * x.key_scale;
-  record.query_from_start[lane()] = ptx::exp2(c) * x.query_scale;
-  if (lane() == 0) record.whole_chunk = ptx::exp2(last);
+  prepared.key_from_start[lane()] = ptx::exp2(c) * x.key_scale;
+  prepared.key_to_end[lane()] = ptx::exp2(last - c) * x.key_scale;
+  prepared.query_from_start[lane()] = ptx::exp2(c) * x.query_scale;
+  if (lane() == 0) prepared.chunk_decay = ptx::exp2(last);
 
   Accumulator minus_a[3];
 #pragma unroll
@@ -100,11 +104,12 @@ DEVICE void write_record(PreparedChunk& record, const Products<Config>& x, float
       p = make_block([&](int e) { return p.value[e] * query_weight(e); });
     }
     p = make_block([&](int e) { return p.value[e] * decay.value[e]; });
-    record.p.store(i, j, round_block<Element>(p));
+    prepared.p.store(i, j, round_block<Element>(p));
     minus_a[n] =
         make_block([&](int e) { return x.key_key[n].value[e] * decay.value[e] * key_weight(e); });
   }
 
+  // Invert the two diagonal blocks, then form the inverse's lower left block from them.
   const auto times = [](const Accumulator& left, const Accumulator& right) {
     return ptx::mma<Half>(round_block<Half>(left),
                           ptx::transpose_matrices(round_block<Half>(right)));
@@ -113,35 +118,35 @@ DEVICE void write_record(PreparedChunk& record, const Products<Config>& x, float
   const Accumulator lower = invert_diagonal_block(minus_a[2]);
   const Accumulator corner = times(times(lower, minus_a[1]), upper);
   const common::ColumnValues early_beta = by_column(beta, 0);
-  record.m.store(0, 0, round_block<Element>(scale_columns(upper, early_beta)));
-  record.m.store(1, 0, round_block<Element>(scale_columns(corner, early_beta)));
-  record.m.store(1, 1, round_block<Element>(scale_columns(lower, by_column(beta, 1))));
+  prepared.m.store(0, 0, round_block<Element>(scale_columns(upper, early_beta)));
+  prepared.m.store(1, 0, round_block<Element>(scale_columns(corner, early_beta)));
+  prepared.m.store(1, 1, round_block<Element>(scale_columns(lower, by_column(beta, 1))));
 }
 
 template <class Config>
-DEVICE void run(const Call<Config>& call, const PreparedChunks& records) {
-  const u32 index = blockIdx.x * kWarps + common::warp();
-  const int key_head = index % call.key_heads, place = index / call.key_heads;
-  if (place >= records.chunk_index.count) return;
+DEVICE void run(const Call<Config>& call, const PreparedChunks& chunks) {
+  const u32 task = blockIdx.x * kWarps + common::warp();
+  const int key_head = task % call.key_heads, index = task / call.key_heads;
+  if (index >= chunks.chunk_index.count) return;
   const int group = call.value_heads / call.key_heads;
   const int head_step = call.cyclic_heads ? call.key_heads : 1;
   const int first_head = call.cyclic_heads ? key_head : key_head * group;
-  Job<Config, Config::kValueSize> job(call, records.chunk_index.sequence_at(call, place),
-                                      first_head, 0);
-  const int chunk = place - records.chunk_index.first_of(call, job.sequence);
+  Job<Config, Config::kValueSize> job(call, chunks.chunk_index.sequence_at(call, index), first_head,
+                                      0);
+  const int chunk = index - chunks.chunk_index.first_of(call, job.sequence);
   if (u32(chunk) >= u32(ceil_div(job.length, kChunk))) return;
 
-  // Each head's gates are loaded while the work before them goes on. Past the end they are zero.
+  // Each head's gates are loaded one step ahead, to hide the latency. Past the end they are zero.
   const int first = chunk * kChunk, token = first + lane();
   float gate = job.g().load_padded(token, job.length);
   float beta = job.beta().load_padded(token, job.length);
   const Products<Config> products(job.q().from(first), job.k().from(first), job.length - first);
-  for (int left = group; left > 0; --left) {
-    PreparedChunk& record = records.data[i64(place) * call.value_heads + job.head];
-    job.head += left > 1 ? head_step : 0;
+  for (int heads_left = group; heads_left > 0; --heads_left) {
+    PreparedChunk& prepared = chunks.data[i64(index) * call.value_heads + job.head];
+    job.head += heads_left > 1 ? head_step : 0;
     const float next_gate = job.g().load_padded(token, job.length);
     const float next_beta = job.beta().load_padded(token, job.length);
-    write_record(record, products, gate, beta);
+    write_chunk(prepared, products, gate, beta);
     gate = next_gate;
     beta = next_beta;
   }

@@ -1,13 +1,23 @@
-// The chunk form on mma.sync, for every card from 8.0 and every head size, in two kernels. The
-// formulas and the roundings are those of chunk_mma.cuh.
+// The chunk form on mma.sync, for every card from 8.0 on and every head size. With c the running
+// sum of g within a chunk and S the state before it:
 //
-//     prepare.cuh   all that does not depend on the state, for every chunk at once, into records
-//     scan.cuh      walks a sequence's chunks with the state in registers
+//     N[t,s] = e^(c_t - c_s) k_t.k_s  (s < t)       P[t,s] = e^(c_t - c_s) q_t.k_s  (s <= t)
+//     M = (I + diag(beta) N)^-1 diag(beta)          Delta = M (V - e^c K S)
+//     O = scale (e^c Q S + P Delta)                 S = e^c_last S + K^T e^(c_last - c) Delta
+//
+// These are the formulas of chunk_mma.cuh with beta folded into M. They take two kernels:
+//
+//     prepare.cuh   computes what does not depend on S, for all chunks in parallel
+//     scan.cuh      walks a sequence's chunks with S in registers
 //
 // A chunk is 32 tokens. One warp can then prepare it alone, and two stages of the largest heads fit
 // the 99 KB of shared memory that every such card has.
 //
-// The rows of q, k and v are dense, 16-byte aligned, and padded with zeros to eight elements.
+// Sums and the carried S are float32. S, V - e^c K S, Delta, M and P are rounded to Element as
+// operands, and the inverse is built from Half operands.
+//
+// The rows of q, k and v are dense, 16-byte aligned, and padded with zeros to a multiple of eight
+// elements.
 #pragma once
 
 #include "common/block.cuh"
@@ -18,14 +28,14 @@ namespace gdn::sm80 {
 using common::swap_corners;
 using namespace short_chunk;
 
-using Piece = common::Vector<u32, 4>;  // eight elements
+using Vector = common::Vector<u32, 4>;  // eight elements
 
-// The three blocks of a lower triangle, as each lane holds them.
+// The three 16 x 16 blocks of a chunk's lower triangle. Each lane's fragment is one vector.
 struct Triangle {
-  Piece stored[3][32];
+  Vector stored[3][32];
 
   DEVICE Operand load(int i, int j) const {
-    const Piece x = stored[i + j][lane()];
+    const Vector x = stored[i + j][lane()];
     return {x.at[0], x.at[1], x.at[2], x.at[3]};
   }
   DEVICE void store(int i, int j, const Operand& x) {
@@ -33,17 +43,18 @@ struct Triangle {
   }
 };
 
-// Of one chunk of one value head. K and Q stay as they are, so the factors carry their norms too.
+// What the scan needs for one chunk of one value head. It reads K and Q unnormalised, so with
+// kNormalize the factors also carry their norms.
 struct PreparedChunk {
   Triangle m, p;
   common::ColumnVector<kChunk> key_from_start;  // e^c / |k|
   common::ColumnVector<kChunk> key_to_end;      // e^(c_last - c) / |k|
   float query_from_start[kChunk];               // e^c / |q|
-  float whole_chunk;                            // e^c_last
+  float chunk_decay;                            // e^c_last
 };
 
 struct PreparedChunks {
-  PreparedChunk* data;  // [place, head]
+  PreparedChunk* data;  // [chunk index, value head]
   ChunkIndex<kChunk> chunk_index;
 };
 

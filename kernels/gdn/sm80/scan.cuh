@@ -1,15 +1,17 @@
-// Carries the state from chunk to chunk, given the records of prepared.cuh.
+// Carries the state from chunk to chunk and writes the output. prepared.cuh has the formulas.
 //
-// A block owns a slab of one head's value columns, and a warp 16 of them. It holds S transposed, so
-// that each result of the serial chain is the next product's left operand:
+// A block owns a slab of one head's value columns, and a warp 16 of them. The warp holds S
+// transposed, so that each result of the serial chain is the next product's left operand:
 //
 //     S^T K^T  ->  Delta^T = (V^T - S^T K^T e^c) M^T  ->  S^T += Delta^T e^(c_last - c) K
 //
-// The same registers serve as right operands in O = e^c Q S + P Delta, which so comes out in rows.
-// The order of the columns is free, and is chosen so that a lane has four neighbours of V and O.
+// The same registers serve as right operands in O = e^c Q S + P Delta, so O comes out with a row
+// for each token. A warp's columns are permuted so that each lane holds four consecutive channels
+// of V and O.
 //
-// All threads copy, kStages - 1 chunks ahead. One block barrier a chunk says both that its stage
-// has arrived and that the stage before it is free.
+// There are no warp roles: every thread also issues cp.async copies, kStages - 1 chunks ahead. All
+// meet at one barrier a chunk, which says both that this chunk's stage is full and that the
+// previous chunk's is empty.
 #pragma once
 
 #include "gdn/sm80/prepared.cuh"
@@ -25,13 +27,13 @@ constexpr int kKeyBlocks = ceil_div(Config::kKeySize, 16);
 template <class Config>
 using Job = gdn::Job<Config, 16 * Config::kWarps>;
 
-// Rows are padded, so that those which are read together lie in different banks.
+// Rows are padded so that those which are read together lie in different banks.
 template <class Config>
 struct Stage {
-  static constexpr int kKeyPieces = 2 * kKeyBlocks<Config>, kValuePieces = 2 * Config::kWarps;
-  Piece k[kChunk][kKeyPieces + 1], q[kChunk][kKeyPieces + 1];
-  Piece v[kChunk][kValuePieces | 2];
-  PreparedChunk record;
+  static constexpr int kKeyVectors = 2 * kKeyBlocks<Config>, kValueVectors = 2 * Config::kWarps;
+  Vector k[kChunk][kKeyVectors + 1], q[kChunk][kKeyVectors + 1];
+  Vector v[kChunk][kValueVectors | 2];
+  PreparedChunk prepared;
 };
 
 template <class Config>
@@ -39,59 +41,64 @@ struct Shared {
   Stage<Config> stages[Config::kStages];
 };
 
-// Starts the copies of chunk after chunk. Tokens and channels past the end become zeros.
+// Each start() issues the next chunk's copies. Tokens and channels past the end become zeros.
 template <class Config>
 class Copier {
   using Element = const typename Config::Element;
 
   const Job<Config>& job;
   Element *k, *q, *v;
-  const Piece* record;
-  int tokens = job.length;  // that are left
+  const Vector* prepared;
+  int tokens_left = job.length;
 
  public:
-  DEVICE Copier(const Job<Config>& job, const PreparedChunks& records)
-      : job(job), k(own(job.k())), q(own(job.q())), v(own(job.v()) + job.first_column) {
-    const i64 place = records.chunk_index.first_of(job.call, job.sequence);
-    record = (const Piece*)(records.data + place * job.call.value_heads + job.head) + threadIdx.x;
+  DEVICE Copier(const Job<Config>& job, const PreparedChunks& chunks)
+      : job(job),
+        k(thread_source(job.k())),
+        q(thread_source(job.q())),
+        v(thread_source(job.v()) + job.first_column) {
+    const i64 first_index = chunks.chunk_index.first_of(job.call, job.sequence);
+    prepared =
+        (const Vector*)(chunks.data + first_index * job.call.value_heads + job.head) + threadIdx.x;
   }
 
   DEVICE void start(Stage<Config>& stage) {
-    constexpr int kKeyPieces = Stage<Config>::kKeyPieces,
-                  kPieces = sizeof(PreparedChunk) / sizeof(Piece);
-    copy_rows<kKeyPieces>(stage.k, k, job.call.k.stride[1], Config::kKeySize);
-    copy_rows<kKeyPieces>(stage.q, q, job.call.q.stride[1], Config::kKeySize);
-    copy_rows<Stage<Config>::kValuePieces>(stage.v, v, job.call.v.stride[1],
-                                           Config::kValueSize - job.first_column);
+    constexpr int kKeyVectors = Stage<Config>::kKeyVectors,
+                  kVectors = sizeof(PreparedChunk) / sizeof(Vector);
+    copy_rows<kKeyVectors>(stage.k, k, job.call.k.stride[1], Config::kKeySize);
+    copy_rows<kKeyVectors>(stage.q, q, job.call.q.stride[1], Config::kKeySize);
+    copy_rows<Stage<Config>::kValueVectors>(stage.v, v, job.call.v.stride[1],
+                                            Config::kValueSize - job.first_column);
 #pragma unroll
-    for (int first = 0; first < kPieces; first += kThreads<Config>) {
+    for (int first = 0; first < kVectors; first += kThreads<Config>) {
       const int p = first + threadIdx.x;
-      if (p < kPieces) ptx::start_copy((Piece*)&stage.record + p, record + first, tokens > 0);
+      if (p < kVectors)
+        ptx::start_copy((Vector*)&stage.prepared + p, prepared + first, tokens_left > 0);
     }
     ptx::commit_copies();
-    ptx::walk(record, i64(sizeof(PreparedChunk)) * job.call.value_heads);
-    tokens -= kChunk;
+    ptx::walk(prepared, i64(sizeof(PreparedChunk)) * job.call.value_heads);
+    tokens_left -= kChunk;
   }
 
  private:
-  // Eight lanes copy 128 bytes of a row.
-  DEVICE static Element* own(View<Element, 2> rows) {
+  // The thread's first source address. Each group of eight lanes copies 128 bytes of a row.
+  DEVICE static Element* thread_source(View<Element, 2> rows) {
     return rows[threadIdx.x / 8].data + threadIdx.x % 8 * 8;
   }
 
-  template <int kPieces, class Rows>
-  DEVICE void copy_rows(Rows& target, Element*& place, i64 stride, int size) const {
+  template <int kVectors, class Rows>
+  DEVICE void copy_rows(Rows& target, Element*& source, i64 stride, int size) const {
     constexpr int kRowsAtOnce = kThreads<Config> / 8;
 #pragma unroll
     for (int top = 0; top < kChunk; top += kRowsAtOnce) {
 #pragma unroll
-      for (int left = 0; left < kPieces; left += 8) {
+      for (int left = 0; left < kVectors; left += 8) {
         const int t = top + threadIdx.x / 8, p = left + threadIdx.x % 8;
-        if (t < kChunk && p < kPieces) {
-          ptx::start_copy(&target[t][p], place + 8 * left, t < tokens && 8 * p < size);
+        if (t < kChunk && p < kVectors) {
+          ptx::start_copy(&target[t][p], source + 8 * left, t < tokens_left && 8 * p < size);
         }
       }
-      ptx::walk(place, min(+kRowsAtOnce, kChunk - top) * stride);
+      ptx::walk(source, min(+kRowsAtOnce, kChunk - top) * stride);
     }
   }
 };
@@ -112,7 +119,7 @@ class Scan {
   }
 
   DEVICE void step(int chunk, const Stage<Config>& stage) {
-    const PreparedChunk& record = stage.record;
+    const PreparedChunk& prepared = stage.prepared;
     Accumulator recalled[2] = {}, output[2] = {};
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
@@ -124,35 +131,35 @@ class Scan {
         recalled[j] = ptx::mma<Element>(rounded, swap_corners(keys), recalled[j]);
         output[j] = ptx::mma<Element>(queries, swap_corners(rounded), output[j]);
       }
-      state[i] = make_block([&](int e) { return state[i].value[e] * record.whole_chunk; });
+      state[i] = make_block([&](int e) { return state[i].value[e] * prepared.chunk_decay; });
     }
 
     Accumulator delta[2] = {};
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const Operand values = transposed_values(stage, j);
-      const common::ColumnValues factor = record.key_from_start.for_block(j);
-      // Subtracted before rounding: v and what the state recalls may nearly cancel.
-      const Operand surprise = round_block<Element>(make_block([&](int e) {
+      const common::ColumnValues factor = prepared.key_from_start.for_block(j);
+      // Subtract before rounding, because v and what the state recalls may nearly cancel.
+      const Operand residual = round_block<Element>(make_block([&](int e) {
         return common::widen_element<Element>(values, e) - factor(e) * recalled[j].value[e];
       }));
 #pragma unroll
       for (int i = j; i < 2; ++i) {
-        delta[i] = ptx::mma<Element>(surprise, swap_corners(record.m.load(i, j)), delta[i]);
+        delta[i] = ptx::mma<Element>(residual, swap_corners(prepared.m.load(i, j)), delta[i]);
       }
       output[j] = make_block([&](int e) {
-        return output[j].value[e] * record.query_from_start[16 * j + common::fragment_row(e)];
+        return output[j].value[e] * prepared.query_from_start[16 * j + common::fragment_row(e)];
       });
     }
 
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const Operand written =
-          round_block<Element>(scale_columns(delta[j], record.key_to_end.for_block(j)));
+          round_block<Element>(scale_columns(delta[j], prepared.key_to_end.for_block(j)));
       const Operand right = swap_corners(round_block<Element>(delta[j]));
 #pragma unroll
       for (int i = j; i < 2; ++i) {
-        output[i] = ptx::mma<Element>(record.p.load(i, j), right, output[i]);
+        output[i] = ptx::mma<Element>(prepared.p.load(i, j), right, output[i]);
       }
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
@@ -160,7 +167,7 @@ class Scan {
         state[i] = ptx::mma<Element>(written, keys, state[i]);
       }
     }
-    emit(chunk, output);
+    store_output(chunk, output);
   }
 
   DEVICE void store_state() {
@@ -168,9 +175,9 @@ class Scan {
   }
 
  private:
-  // What this lane names to ldmatrix for the block at token 16 j and channel 16 i.
+  // The row address that this lane gives ldmatrix for the block at token 16 j and channel 16 i.
   template <class Rows>
-  DEVICE static const Piece* row_of(const Rows& rows, int j, int i) {
+  DEVICE static const Vector* row_of(const Rows& rows, int j, int i) {
     return &rows[16 * j + lane() % 16][2 * i + lane() / 16];
   }
 
@@ -182,7 +189,7 @@ class Scan {
     return ptx::transpose_matrices({upper.at[0], upper.at[1], lower.at[0], lower.at[1]});
   }
 
-  DEVICE void emit(int chunk, const Accumulator (&output)[2]) {
+  DEVICE void store_output(int chunk, const Accumulator (&output)[2]) {
     const int first = job.first_column + 16 * warp + lane() % 4 * 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -197,7 +204,8 @@ class Scan {
     }
   }
 
-  // A block's row r stands for the column that `emit` and `transposed_values` give to column r.
+  // Calls visit(stored, held) for the thread's elements of the state. The rows of S^T follow the
+  // same permutation of the value columns as store_output and transposed_values.
   template <class States, class Visit>
   DEVICE void each_element(const States& states, Visit visit) {
     if (!states.data) return;
@@ -219,21 +227,21 @@ class Scan {
 };
 
 template <class Config>
-DEVICE void run(const Call<Config>& call, const PreparedChunks& records) {
+DEVICE void run(const Call<Config>& call, const PreparedChunks& chunks) {
   constexpr int kAhead = Config::kStages - 1;
   auto& stages = ptx::shared_memory<Shared<Config>>().stages;
   const Job<Config> job(call);
   Scan<Config> scan(job);
-  Copier<Config> copier(job, records);
+  Copier<Config> copier(job, chunks);
 #pragma unroll 1
   for (int chunk = 0; chunk < kAhead; ++chunk) copier.start(stages[chunk]);
-  for (int chunk = 0, now = 0, free = kAhead; chunk * kChunk < job.length; ++chunk) {
+  for (int chunk = 0, full = 0, empty = kAhead; chunk * kChunk < job.length; ++chunk) {
     ptx::wait_copies<kAhead - 1>();
     __syncthreads();
-    copier.start(stages[free]);
-    scan.step(chunk, stages[now]);
-    free = now;
-    now = now == kAhead ? 0 : now + 1;
+    copier.start(stages[empty]);
+    scan.step(chunk, stages[full]);
+    empty = full;
+    full = full == kAhead ? 0 : full + 1;
   }
   ptx::wait_copies<0>();
   scan.store_state();
