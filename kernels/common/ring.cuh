@@ -19,10 +19,10 @@ struct BarrierRing {
   struct WaitToken {
     BarrierRing& ring;
     const u32 item;
-    const bool has_ended;
+    const bool is_complete;
 
     DEVICE void wait() const {
-      if (!has_ended) ring.wait(item);
+      if (!is_complete) ring.wait(item);
     }
   };
 

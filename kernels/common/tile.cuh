@@ -10,14 +10,14 @@ namespace common {
 // A tile has the 128-byte swizzle of TMA and wgmma: 16-byte vector p of row r is stored at p ^ (r %
 // 8), which spreads a column over all banks. Wider matrices are arrays of tiles, 64 columns each.
 struct alignas(1024) Tile {
-  using Piece = Vector<u32, 4>;
-  Piece stored[64][8];
+  using Vector = common::Vector<u32, 4>;
+  Vector stored[64][8];
 
-  DEVICE Piece& piece(int row, int p) { return stored[row][p ^ row % 8]; }
+  DEVICE Vector& vector(int row, int p) { return stored[row][p ^ row % 8]; }
 
   // Stores the warp's 16 x 16 block at row 16i and column 16j.
   DEVICE void store(int i, int j, const Operand& block) {
-    ptx::store_matrices(&piece(lane() % 16, 2 * j + lane() / 16) + kBlockRow * i, block);
+    ptx::store_matrices(&vector(lane() % 16, 2 * j + lane() / 16) + kBlockRow * i, block);
   }
 
   // These two address the same block, but the registers hold its transpose.
@@ -49,8 +49,8 @@ struct alignas(1024) Tile {
  private:
   static constexpr int kBlockRow = 16 * 8;  // 16-byte vectors in 16 rows
 
-  DEVICE Piece* transposed_row(int i, int j) {
-    return &piece(lane() / 16 * 8 + lane() % 8, 2 * j + lane() / 8 % 2) + kBlockRow * i;
+  DEVICE Vector* transposed_row(int i, int j) {
+    return &vector(lane() / 16 * 8 + lane() % 8, 2 * j + lane() / 8 % 2) + kBlockRow * i;
   }
 };
 

@@ -61,9 +61,10 @@ DEVICE void run(const Call<Config>& call, const Schedule& schedule, const ptx::T
   // The roles are numbered from the last warpgroup, which is slightly faster than from the first.
   const int warpgroup = 3 - common::warp() / 4, warp = common::warp() % 4;
   if (threadIdx.x == 0) shared.init_barriers();
-  if (threadIdx.x == 32) ptx::prefetch_map(q), ptx::prefetch_map(k), ptx::prefetch_map(v);
+  if (threadIdx.x == 32)
+    ptx::prefetch_tensor_map(q), ptx::prefetch_tensor_map(k), ptx::prefetch_tensor_map(v);
   ptx::cluster_sync();
-  schedule.concurrent ? ptx::follow_previous_kernel() : ptx::wait_for_previous_kernel();
+  schedule.concurrent ? ptx::run_beside_previous_kernel() : ptx::wait_for_previous_kernel();
   // PDL: if the next launch is concurrent, it starts without a wait of its own and relies on the
   // wait above. So it may not be allowed to start any earlier.
   ptx::allow_next_kernel();

@@ -19,7 +19,7 @@ struct Call {
   Scale scale;
   // If the caller gave the scale, this is its returned copy, which becomes NaN if x holds a NaN or
   // an infinity. Otherwise it is null.
-  float* spoiled;
+  float* scale_copy;
   float limit;
 };
 
@@ -48,7 +48,7 @@ DEVICE void run(const Call<Config>& call) {
     }
     common::store_flat(call.codes, first, call.x.count, codes);
   });
-  if (call.spoiled && largest >= kInfinity) *call.spoiled = __uint_as_float(kNan);
+  if (call.scale_copy && largest >= kInfinity) *call.scale_copy = __uint_as_float(kNan);
 }
 
 }  // namespace lowbit::encode

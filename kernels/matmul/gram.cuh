@@ -50,7 +50,7 @@ DEVICE void produce(const Call<Config>& call, Shared<Config>& shared, const ptx:
     // Slot 0 is needed only if warpgroup 0 takes the opposite band.
     const int first_slot = bands.group_with_opposite();
     for (int step = 0; step < bands.steps; ++step, ++count) {
-      ptx::Corner corner = corner_of<false>(call.a, bands, 0, step);
+      ptx::Coordinates corner = corner_of<false>(call.a, bands, 0, step);
       shared.empty.wait_for_predecessor(count);
       ptx::arrive_expecting(shared.full[count], (kSlots - first_slot) * sizeof(common::Tile));
       for (int slot = first_slot; slot < kSlots; ++slot) {

@@ -69,13 +69,14 @@ DEVICE void produce(const Call<Config>& call, Shared<Config>& shared, int group,
   start_loading(a, b);
   each_tile(call, [&](const auto& tile, bool new_strip) {
     for (int step = group; new_strip && step < tile.steps; step += kGroups) {
-      const ptx::Corner corner = corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
+      const ptx::Coordinates corner =
+          corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
       fill([&](auto& stage, auto& full) {
         mixed_wgmma::load_codes<Config>(stage.codes, b, corner, full);
       });
     }
     for (int step = 0; step < tile.steps; ++step) {
-      const ptx::Corner corner =
+      const ptx::Coordinates corner =
           corner_of<Config::kLeftByRows>(call.a, tile, tile.row + 64 * group, step);
       fill([&](auto& stage, auto& full) {
         mixed_wgmma::load_floats(stage.floats, a, corner, full);

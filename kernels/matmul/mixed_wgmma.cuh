@@ -44,7 +44,7 @@ struct alignas(1024) FloatTile {
   DEVICE const float& at(int line, int i) const { return stored[line][i ^ line % 8 * 4]; }
 };
 
-using RawCodes = common::Tile::Piece[64 * 4];  // 64 lines of 64 codes
+using RawCodes = common::Tile::Vector[64 * 4];  // 64 lines of 64 codes
 
 template <class Config>
 struct Shared {
@@ -68,14 +68,14 @@ DEVICE void each_step(const Call<Config>& call, Step step) {
   }
 }
 
-DEVICE void load_floats(FloatTile (&floats)[2], const ptx::TensorMap& a, ptx::Corner corner,
+DEVICE void load_floats(FloatTile (&floats)[2], const ptx::TensorMap& a, ptx::Coordinates corner,
                         ptx::Mbarrier& full) {
 #pragma unroll
   for (int i = 0; i < 2; ++i, corner.at[0] += 32) ptx::load_box(&floats[i], a, corner, full);
 }
 
 template <class Config, int kTiles>
-DEVICE void load_codes(RawCodes (&codes)[kTiles], const ptx::TensorMap& b, ptx::Corner corner,
+DEVICE void load_codes(RawCodes (&codes)[kTiles], const ptx::TensorMap& b, ptx::Coordinates corner,
                        ptx::Mbarrier& full) {
 #pragma unroll
   for (int j = 0; j < kTiles; ++j, corner.at[Config::kRightByRows ? 0 : 1] += 64) {
@@ -88,8 +88,8 @@ DEVICE void produce(const Call<Config>& call, Shared<Config>& shared, const ptx:
                     const ptx::TensorMap& b) {
   each_step(call, [&](const auto& tile, int step, u32 count) {
     auto& raw = shared.raw[count % Config::kStages];
-    ptx::Corner left = corner_of<Config::kLeftByRows>(call.a, tile, tile.row, step);
-    const ptx::Corner right = corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
+    ptx::Coordinates left = corner_of<Config::kLeftByRows>(call.a, tile, tile.row, step);
+    const ptx::Coordinates right = corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
     if (count == 0) start_loading(a, b);
     shared.raw_empty.wait_for_predecessor(count);
     ptx::arrive_expecting(shared.raw_full[count], sizeof(raw));
@@ -111,20 +111,20 @@ DEVICE void convert_codes(const RawCodes (&raw)[kTiles], common::Tile (&tiles)[k
   constexpr int kThreadVectors = 2 * kTiles;
   const int thread = threadIdx.x % 128, n = thread / 4;
   const int line = Config::kRightByRows ? n : n / 16 * 16 + n / 2 % 2 * 8 + n % 16 / 4 * 2 + n % 2;
-  common::Tile::Piece codes[kThreadVectors];
+  common::Tile::Vector codes[kThreadVectors];
 #pragma unroll
   for (int i = 0; i < kThreadVectors; ++i) codes[i] = raw[i / 2][i % 2 * 128 + thread];
   wait_for_tiles();
 #pragma unroll
   for (int i = 0; i < 2 * kThreadVectors; ++i) {
     const int source = i / 2, half = i % 2;
-    common::Tile::Piece pairs;
+    common::Tile::Vector pairs;
 #pragma unroll
     for (int p = 0; p < 4; ++p) {
       const int pair = Config::kRightByRows ? 2 * p + half : 4 * half + p;
       pairs.at[p] = common::codes_to_pair(codes[source].at[pair / 2], pair % 2);
     }
-    tiles[source / 2].piece(source % 2 * 32 + line, thread % 4 * 2 + half) = pairs;
+    tiles[source / 2].vector(source % 2 * 32 + line, thread % 4 * 2 + half) = pairs;
   }
   ptx::fence_async_proxy();
 }

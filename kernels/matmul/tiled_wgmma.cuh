@@ -48,7 +48,7 @@ struct Shared {
 // A TMA box is at most 128 bytes wide, so an operand with dense rows needs a box for each 64 rows.
 template <bool kByRows, int kTiles>
 DEVICE void load_operand(common::Tile (&tiles)[kTiles], const ptx::TensorMap& map,
-                         ptx::Corner corner, ptx::Mbarrier& full) {
+                         ptx::Coordinates corner, ptx::Mbarrier& full) {
 #pragma unroll
   for (int i = 0; i < (kByRows ? kTiles : 1); ++i, corner.at[0] += 64) {
     ptx::load_box(&tiles[i], map, corner, full);
@@ -63,8 +63,9 @@ DEVICE void produce(const Call<Config>& call, Shared<Config>& shared, const ptx:
     const Tile tile(call, index);
     for (int step = 0; step < tile.steps; ++step, ++count) {
       auto& stage = shared.stages[count % Config::kStages];
-      const ptx::Corner left = corner_of<Config::kLeftByRows>(call.a, tile, tile.row, step);
-      const ptx::Corner right = corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
+      const ptx::Coordinates left = corner_of<Config::kLeftByRows>(call.a, tile, tile.row, step);
+      const ptx::Coordinates right =
+          corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
       if (count == 0) start_loading(a, b);
       shared.empty.wait_for_predecessor(count);
       ptx::arrive_expecting(shared.full[count], sizeof(stage));

@@ -8,7 +8,7 @@
 namespace ptx {
 
 // The coordinates of a box's first element in a five-dimensional tensor map, innermost axis first.
-struct Corner {
+struct Coordinates {
   int at[5];
 };
 
@@ -19,7 +19,7 @@ struct Corner {
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Elements outside the tensor arrive as zeros.
-DEVICE void load_box(void* target, const TensorMap& map, Corner corner, Mbarrier& barrier) {
+DEVICE void load_box(void* target, const TensorMap& map, Coordinates corner, Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(target)),
@@ -28,7 +28,7 @@ DEVICE void load_box(void* target, const TensorMap& map, Corner corner, Mbarrier
 }
 
 // One load whose data and barrier have the same offsets in each block of the mask.
-DEVICE void multicast_box(void* target, const TensorMap& map, Corner corner, Mbarrier& barrier,
+DEVICE void multicast_box(void* target, const TensorMap& map, Coordinates corner, Mbarrier& barrier,
                           u16 rank_mask) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -38,18 +38,18 @@ DEVICE void multicast_box(void* target, const TensorMap& map, Corner corner, Mba
       : "memory");
 }
 
-DEVICE void prefetch_map(const TensorMap& map) {
+DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-DEVICE void prefetch_box(const TensorMap& map, Corner corner) {
+DEVICE void prefetch_box(const TensorMap& map, Coordinates corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
                PTX_CORNER(corner)
                : "memory");
 }
 
 // Elements outside the tensor are dropped.
-DEVICE void store_box(const TensorMap& map, Corner corner, const void* source) {
+DEVICE void store_box(const TensorMap& map, Coordinates corner, const void* source) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
@@ -61,7 +61,7 @@ DEVICE void store_box(const TensorMap& map, Corner corner, const void* source) {
 DEVICE void wait_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Copies shared memory to the same offset in block `rank`, and counts the bytes on its `barrier`.
-DEVICE void mirror_to(int rank, const void* source, int bytes, Mbarrier& barrier) {
+DEVICE void copy_to_block(int rank, const void* source, int bytes, Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
       " [%0], [%1], %2, [%3];" ::"r"(cluster_address(source, rank)),

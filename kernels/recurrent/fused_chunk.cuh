@@ -221,7 +221,7 @@ DEVICE void stage_queries(const Job<Config>& job, Shared<Config>& shared, int st
 #pragma unroll
       for (auto& limb : shared.queries[step % kStages]) {
         const ptx::Operand x = common::peel_block(rest);
-        limb[half].piece(16 * i + thread / 8, p) = {x.pair[0], x.pair[1], x.pair[2], x.pair[3]};
+        limb[half].vector(16 * i + thread / 8, p) = {x.pair[0], x.pair[1], x.pair[2], x.pair[3]};
       }
     }
   }

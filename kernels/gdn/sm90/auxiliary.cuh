@@ -24,7 +24,7 @@ DEVICE void compute_query_norms(const Call<Config>& call, Shared<Config>& shared
     shared.keys_full.wait(item);
 #pragma unroll 2
     for (int p = 0; p < 8; ++p) {
-      const Tile::Piece vectors[2] = {stage.q.piece(t, p), stage.q_right.piece(t, p)};
+      const Tile::Vector vectors[2] = {stage.q.vector(t, p), stage.q_right.vector(t, p)};
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const u32 pair = vectors[i / 8].at[i / 2 % 4];

@@ -58,8 +58,8 @@ DEVICE void invert_diagonal(common::Tile& triangle, const DiagonalBlock (&blocks
   for (int n = 0; n < 4; ++n) {
     const Operand x =
         round_block<Half>(make_block([&](int e) { return columns[n / 2][n % 2 * 8 + e]; }));
-    triangle.piece(16 * block + n / 2 * 8 + lane() % 8, 2 * block + n % 2) = {x.pair[0], x.pair[1],
-                                                                              x.pair[2], x.pair[3]};
+    triangle.vector(16 * block + n / 2 * 8 + lane() % 8, 2 * block + n % 2) = {
+        x.pair[0], x.pair[1], x.pair[2], x.pair[3]};
   }
 }
 

@@ -29,14 +29,14 @@ DEVICE void broadcast(const Jobs<Config>& jobs, Shared<Config>& shared, int grou
       producer.p_full.wait(item / kProducerGroups);
       ptx::fence_async_proxy();
       each_receiver<Config>(
-          [&](int rank) { ptx::mirror_to(rank, &stage.p, sizeof(Tile), stage_full); });
+          [&](int rank) { ptx::copy_to_block(rank, &stage.p, sizeof(Tile), stage_full); });
     }
     producer.t_full.wait(item / kProducerGroups);
     ptx::fence_async_proxy();
     if (!Config::kHasProducerBlock) ptx::arrive(stage_full);
     each_receiver<Config>([&](int rank) {
-      ptx::mirror_to(rank, &stage.t, sizeof(Tile), stage_full);
-      ptx::mirror_to(rank, &shared.factors_of(item), sizeof(Factors), stage_full);
+      ptx::copy_to_block(rank, &stage.t, sizeof(Tile), stage_full);
+      ptx::copy_to_block(rank, &shared.factors_of(item), sizeof(Factors), stage_full);
       ptx::arrive_expecting_at(rank, stage_full, kBytes);
     });
   });

@@ -116,8 +116,8 @@ struct Shared {
     ProducerShared hosted_producers[kProducerGroups];  // in the producer block, which holds no V
   };
   Factors factors[kStages];
-  ProducerShared own_producer;           // used when there is no producer block
-  ptx::Corner destination[kValueSlots];  // where each slot's output is to be stored
+  ProducerShared own_producer;                // used when there is no producer block
+  ptx::Coordinates destination[kValueSlots];  // where each slot's output is to be stored
   common::BarrierRing<kStages> keys_full, stage_full, keys_empty, stage_empty, output_full;
 
   DEVICE Stage& stage(u32 item) { return stages[item % kStages]; }

@@ -13,7 +13,7 @@
 namespace gdn::sm90 {
 
 template <class Config>
-DEVICE ptx::Corner corner_of(const Job<Config>& job, int head, int step) {
+DEVICE ptx::Coordinates corner_of(const Job<Config>& job, int head, int step) {
   const int skipped = job.chunk_at(step) * kChunk;
   return window(job.batch, job.first_token + skipped, job.length - skipped, head, job.first_column);
 }
@@ -35,7 +35,7 @@ DEVICE void prefetch_state(const Job<Config>& job) {
 // Multicasts this block's 64 channels of K and of Q to every block of the cluster.
 template <class Config>
 DEVICE void load_halves(Stage& stage, const ptx::TensorMap& q, const ptx::TensorMap& k,
-                        const ptx::Corner& corner, ptx::Mbarrier& full_barrier) {
+                        const ptx::Coordinates& corner, ptx::Mbarrier& full_barrier) {
   using Cluster = sm90::Cluster<Config>;
   constexpr int kBytes = (1 + kReadsQueries<Config>)*sizeof(Tile);
   constexpr int kAllBlocks = (1 << Cluster::kSize) - 1;
@@ -55,7 +55,7 @@ DEVICE void load_keys(const Jobs<Config>& jobs, Shared<Config>& shared, const pt
     if (item > 0) prefetch_state(job);
 #pragma unroll 1
     for (int step = 0; step < job.chunks; ++step, ++item) {
-      const ptx::Corner corner = corner_of(job, job.key_head, step);
+      const ptx::Coordinates corner = corner_of(job, job.key_head, step);
       if (item + 1 >= kStages) {
         ptx::prefetch_box(k, corner);
         if (kReadsQueries<Config>) ptx::prefetch_box(q, corner);
@@ -85,7 +85,7 @@ DEVICE void move_values(const Jobs<Config>& jobs, Shared<Config>& shared, const 
   jobs.each([&](const Job<Config>& job, u32) {
 #pragma unroll 1
     for (int step = 0; step < job.chunks; ++step, ++item) {
-      const ptx::Corner corner =
+      const ptx::Coordinates corner =
           job.is_linear_part() ? window(0, 0, 0, 0, 0) : corner_of(job, job.head, step);
       if (item >= kValueSlots && !job.is_linear_part()) ptx::prefetch_box(v, corner);
       drain_slot();

@@ -16,19 +16,19 @@ namespace gdn::sm90 {
 constexpr int kWindow = 64;
 
 // The box of the tile that starts at token `first`, where the sequence has `tokens` tokens left.
-DEVICE ptx::Corner window(int batch, int first, int tokens, int head, int channel) {
+DEVICE ptx::Coordinates window(int batch, int first, int tokens, int head, int channel) {
   tokens = max(0, min(kWindow, tokens));
   return {{channel, head, kWindow - tokens, first + tokens, batch}};
 }
 
 // An empty box must never reach TMA: for a box wholly outside the tensor, TMA reads the tensor
 // map's base address, which lies before the array.
-DEVICE bool is_empty(const ptx::Corner& window) { return window.at[2] == kWindow; }
+DEVICE bool is_empty(const ptx::Coordinates& window) { return window.at[2] == kWindow; }
 
 __device__ const common::Tile kZeros = {};
 
 DEVICE void load_window(common::Tile& tile, const ptx::TensorMap& tensor_map,
-                        const ptx::Corner& window, ptx::Mbarrier& full_barrier) {
+                        const ptx::Coordinates& window, ptx::Mbarrier& full_barrier) {
   if (is_empty(window)) return ptx::load_bytes(&tile, &kZeros, sizeof(tile), full_barrier);
   ptx::load_box(&tile, tensor_map, window, full_barrier);
 }

@@ -324,7 +324,7 @@ DEVICE void consume(const Call<Config>& call, Shared& shared, int warp) {
   const int heads = call.value_heads / call.key_heads;
   for (u32 segment = 0;; ++segment) {
     shared.states_full.wait(segment * heads);
-    if (__shfl_sync(common::kAllLanes, shared.has_ended, 0)) return;
+    if (__shfl_sync(common::kAllLanes, shared.is_complete, 0)) return;
     Consumer<Config>(call, shared, segment, warp).run(heads);
   }
 }

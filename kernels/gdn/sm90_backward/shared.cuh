@@ -117,13 +117,13 @@ struct Shared {
   // here.
   void* grad_beta;
   int tokens;
-  int has_ended;  // sent through states_full when no segment is left
+  int is_complete;  // sent through states_full when no segment is left
   common::BarrierRing<1> keys_full, queries_full, grad_qk_full, states_full, states_empty;
   common::BarrierRing<1> grad_out_full, grad_out_empty, errors_full, grad_v_full, errors_empty;
   common::BarrierRing<1> grad_c_full;
 
   DEVICE void init_barriers() {
-    has_ended = false;
+    is_complete = false;
     ptx::mbarrier_init(keys_full[0], 1);
     ptx::mbarrier_init(queries_full[0], 1);
     ptx::mbarrier_init(grad_qk_full[0], kConsumerThreads);

@@ -21,21 +21,21 @@ DEVICE void each_tile(const Segment& segment, int head, Move move) {
 }
 
 DEVICE void prefetch_rows(const ptx::TensorMap& tensor_map, const Segment& segment, int head) {
-  each_tile(segment, head, [&](int, int, ptx::Corner corner) {
+  each_tile(segment, head, [&](int, int, ptx::Coordinates corner) {
     if (!sm90::is_empty(corner)) ptx::prefetch_box(tensor_map, corner);
   });
 }
 
 DEVICE void load_rows(Rows& rows, const ptx::TensorMap& tensor_map, const Segment& segment,
                       int head, ptx::Mbarrier& full_barrier) {
-  each_tile(segment, head, [&](int i, int j, ptx::Corner corner) {
+  each_tile(segment, head, [&](int i, int j, ptx::Coordinates corner) {
     sm90::load_window(rows[i][j], tensor_map, corner, full_barrier);
   });
 }
 
 DEVICE void store_rows(const ptx::TensorMap& tensor_map, const Rows& rows, const Segment& segment,
                        int head) {
-  each_tile(segment, head, [&](int i, int j, ptx::Corner corner) {
+  each_tile(segment, head, [&](int i, int j, ptx::Coordinates corner) {
     if (!sm90::is_empty(corner)) ptx::store_box(tensor_map, corner, &rows[i][j]);
   });
 }
@@ -74,7 +74,7 @@ DEVICE void move_heads(const Call<Config>& call, Shared& shared, const TensorMap
     ++item;
   });
   shared.states_empty.wait_for_predecessor(item);
-  shared.has_ended = true;
+  shared.is_complete = true;
   ptx::arrive(shared.states_full[item]);
   ptx::wait_stores_read();
 }

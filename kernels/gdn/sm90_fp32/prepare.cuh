@@ -72,8 +72,8 @@ DEVICE void split_rows(Shared<Config>& shared, Keys<Config::kLimbs>& stored,
       const int p = n / 2, row = i + n % 2;
       const u32* pairs = split.limb[p].pair + n % 2 * 2;
       const auto store = [&](auto& keys) {
-        Tile::Piece* piece = &keys.limb[p][lane() / 16].piece(row, lane() % 16 / 2);
-        reinterpret_cast<Pairs*>(piece + Tile::row_step(warp))[lane() % 2] = {pairs[0], pairs[1]};
+        Tile::Vector* vector = &keys.limb[p][lane() / 16].vector(row, lane() % 16 / 2);
+        reinterpret_cast<Pairs*>(vector + Tile::row_step(warp))[lane() % 2] = {pairs[0], pairs[1]};
       };
       store(shared.keys);
       if (p < Config::kLimbs) store(stored);

@@ -51,8 +51,8 @@ size_t each_element(Block& block, const void* tile, const void* encoded, const i
     }
     any_in_tensor |= in_tensor;
     if (in_tensor) check_global(address, map.item_bytes, access);
-    const uint32_t place = start + i * map.item_bytes;
-    copy(shared_pointer(block, swizzled ? swizzle(place) : place, map.item_bytes, 1),
+    const uint32_t target = start + i * map.item_bytes;
+    copy(shared_pointer(block, swizzled ? swizzle(target) : target, map.item_bytes, 1),
          in_tensor ? reinterpret_cast<char*>(address) : nullptr, map.item_bytes);
   }
   if (!any_in_tensor) check_global(map.address, 1, "TMA, at its base for a box wholly outside,");
@@ -70,15 +70,15 @@ void mbarrier_arrive(int rank, void* barrier, int expected_bytes) {
   count(mbarrier_at(block_of_rank(rank), barrier), 1, expected_bytes);
 }
 
-bool mbarrier_has_ended(void* place, int parity) {
-  return mbarrier_at(*current->block, place).phase != parity;
+bool mbarrier_is_complete(void* address, int parity) {
+  return mbarrier_at(*current->block, address).phase != parity;
 }
 
-void mbarrier_wait(void* place, int parity) {
-  Mbarrier& barrier = mbarrier_at(*current->block, place);
+void mbarrier_wait(void* address, int parity) {
+  Mbarrier& barrier = mbarrier_at(*current->block, address);
   while (barrier.phase == parity) {
     barrier.waiting.push_back(current);
-    suspend("the mbarrier at", shared_address(place) - kSharedBase);
+    suspend("the mbarrier at", shared_address(address) - kSharedBase);
   }
 }
 

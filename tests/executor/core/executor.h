@@ -34,7 +34,7 @@ uint16_t round_to_half(float x);
 uint16_t round_to_bfloat16(float x);
 void load_matrices(uint32_t* pairs, const void* row, bool transposed);
 void store_matrices(void* row, const uint32_t* pairs, bool transposed);
-void transpose_matrices(uint32_t* turned, const uint32_t* pairs);
+void transpose_matrices(uint32_t* transposed, const uint32_t* pairs);
 
 // The accumulators are int for kInt8, and float otherwise.
 enum Type { kHalf, kBFloat16, kInt8 };
@@ -53,7 +53,7 @@ void wgmma(const Wgmma& product);
 // async.cpp. A rank of -1 is the caller's own block.
 void mbarrier_init(void* barrier, int arrivals);
 void mbarrier_arrive(int rank, void* barrier, int expected_bytes);
-bool mbarrier_has_ended(void* barrier, int parity);
+bool mbarrier_is_complete(void* barrier, int parity);
 void mbarrier_wait(void* barrier, int parity);
 void deliver_bytes(int rank, void* target, const void* source, int bytes, void* barrier);
 void deliver_float(int rank, float* target, float value, void* barrier);

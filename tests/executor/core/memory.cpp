@@ -19,7 +19,7 @@ bool inside(uintptr_t address, size_t bytes, const void* begin, size_t size) {
 bool in_array(uintptr_t address, size_t bytes) {
   const Range* after =
       std::upper_bound(launch->arrays, launch->arrays + launch->array_count, address,
-                       [](uintptr_t place, const Range& range) { return place < range.begin; });
+                       [](uintptr_t address, const Range& range) { return address < range.begin; });
   return after != launch->arrays && address + bytes <= after[-1].end;
 }
 

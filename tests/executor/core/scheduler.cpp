@@ -149,9 +149,9 @@ void fail(const char* format, ...) {
   _longjmp(scheduler, 1);
 }
 
-void suspend(const char* reason, long place) {
+void suspend(const char* reason, long address) {
   current->waits_for = reason;
-  current->waits_at = place;
+  current->waits_at = address;
   if (!_setjmp(current->context)) _longjmp(scheduler, 1);
 }
 

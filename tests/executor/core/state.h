@@ -77,7 +77,7 @@ extern const Launch* launch;
 extern Thread* current;
 
 // scheduler.cpp
-void suspend(const char* reason, long place = 0);
+void suspend(const char* reason, long address = 0);
 void wake_all(std::vector<Thread*>& threads);
 void run_together(WarpInstruction instruction, void* arguments);
 Block& block_of_rank(int rank);

@@ -206,8 +206,8 @@ void store_matrices(void* row, const uint32_t* pairs, bool transposed) {
       &own);
 }
 
-void transpose_matrices(uint32_t* turned, const uint32_t* pairs) {
-  Move own{turned, pairs, nullptr, false};
+void transpose_matrices(uint32_t* transposed, const uint32_t* pairs) {
+  Move own{transposed, pairs, nullptr, false};
   run_together(
       [](void* const* arguments) {
         Matrices matrices;

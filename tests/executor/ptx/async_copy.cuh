@@ -5,11 +5,11 @@
 
 namespace ptx {
 
-inline void start_copy(void* target, const void* source, bool real = true) {
+inline void start_copy(void* target, const void* source, bool valid = true) {
   struct alignas(16) Words {
     u32 at[4];
   };
-  *static_cast<Words*>(target) = real ? *static_cast<const Words*>(source) : Words{};
+  *static_cast<Words*>(target) = valid ? *static_cast<const Words*>(source) : Words{};
 }
 
 inline void commit_copies() {}

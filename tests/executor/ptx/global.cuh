@@ -16,8 +16,8 @@ u32 load_bits_if(bool condition, const Element& source) {
 }
 
 template <class Element>
-void walk(Element*& place, i64 bytes) {
-  place = (Element*)((char*)place + bytes);
+void walk(Element*& pointer, i64 bytes) {
+  pointer = (Element*)((char*)pointer + bytes);
 }
 
 inline void load_once(float (&x)[4], const float* source) {

@@ -27,7 +27,7 @@ inline void arrive_expecting(Mbarrier& barrier, int bytes) {
 }
 
 inline bool test_wait(Mbarrier& barrier, int parity) {
-  return executor::mbarrier_has_ended(&barrier, parity);
+  return executor::mbarrier_is_complete(&barrier, parity);
 }
 
 inline void wait(Mbarrier& barrier, int parity) { executor::mbarrier_wait(&barrier, parity); }

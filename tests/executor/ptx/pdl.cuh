@@ -7,7 +7,7 @@
 namespace ptx {
 
 inline void wait_for_previous_kernel() { executor::wait_for_previous_kernel(); }
-inline void follow_previous_kernel() { executor::wait_for_previous_kernel(); }
+inline void run_beside_previous_kernel() { executor::wait_for_previous_kernel(); }
 inline void allow_next_kernel() {}
 inline void prefetch_to_l2(const void* source, int bytes) { executor::prefetch(source, bytes); }
 
