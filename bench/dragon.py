@@ -25,9 +25,9 @@ from dragonrt.bench.dragon import (
     operations,
     rwkv8_inputs,
 )
-from dragonrt.bench.dragon_inputs import ATTENTION, RWKV8, Recurrence, Shape
 from dragonrt.bench.machine import Gpu, Unit
 from dragonrt.bench.timing import captured, device_time, host_time
+from dragonrt.inputs.dragon import ATTENTION, RWKV8, Recurrence, Shape
 from dragonrt.reference.accuracy import error_limit
 from dragonrt.reference.rwkv8 import EPSILON
 from dragonrt.runtime.dtypes import BFLOAT16

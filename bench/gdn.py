@@ -19,8 +19,8 @@ from bench.measurement import (
     worst_error,
 )
 from dragonrt.bench.gdn import delta_rule_bytes, recurrence_bytes
-from dragonrt.bench.gdn_inputs import DeltaRuleInputs, Generator
 from dragonrt.bench.machine import Gpu
+from dragonrt.inputs.gdn import DeltaRuleInputs, Generator
 from dragonrt.reference import gdn as reference
 from dragonrt.reference.accuracy import error_limit
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -133,7 +133,7 @@ def delta_rule_host_time(gpu: Gpu, tokens: int) -> Measurement:
 
 _FIRST_CALL = """
 import sys, time, cupy, numpy
-from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.inputs.gdn import Generator
 from dragonrt.runtime.dtypes import BFLOAT16
 generator = Generator(numpy, 0)
 layer = sys.argv[1] == "gdn_recurrence"

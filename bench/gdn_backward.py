@@ -2,9 +2,9 @@
 
 from bench import peers
 from bench.measurement import Measurement, microseconds, nearest_to_limit
-from dragonrt.bench.gdn_backward_inputs import BackwardInputs, gradient_limits
-from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.bench.machine import Gpu
+from dragonrt.inputs.gdn import Generator
+from dragonrt.inputs.gdn_backward import BackwardInputs, gradient_limits
 from dragonrt.runtime.arch import forced
 from dragonrt.runtime.dtypes import BFLOAT16
 

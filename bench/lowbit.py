@@ -9,8 +9,8 @@ from bench import peers
 from bench.measurement import Measurement, memory_floor, microseconds, worst_error
 from dragonrt import lowbit
 from dragonrt.bench.lowbit import FORWARD_LIMIT
-from dragonrt.bench.lowbit_inputs import OPERATIONS, SIZES, Layer, Operation, waves
 from dragonrt.bench.machine import Gpu, Unit
+from dragonrt.inputs.lowbit import OPERATIONS, SIZES, Layer, Operation, waves
 from dragonrt.reference.accuracy import gradient_error_limit
 
 _STREAMED_BYTES = 256_000_000

@@ -8,7 +8,7 @@ from bench.peers import Call
 from dragonrt.bench.machine import Gpu
 from dragonrt.bench.timing import captured, device_time
 from dragonrt.reference.accuracy import errors
-from dragonrt.runtime.arrays import Array
+from dragonrt.runtime.layout import Array
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dragonrt.bench.gdn_backward_inputs import BackwardInputs
-from dragonrt.bench.gdn_inputs import DeltaRuleInputs
 from dragonrt.bench.timing import Settings, Timing, device_time, host_time
+from dragonrt.inputs.gdn import DeltaRuleInputs
+from dragonrt.inputs.gdn_backward import BackwardInputs
 
 os.environ["FLA_FLASH_QLA"] = "0"  # or FLA hands its calls to FlashQLA
 

@@ -6,8 +6,8 @@ import dragonrt
 from bench import gdn, peers
 from bench.measurement import Measurement, memory_floor, microseconds, worst_error
 from dragonrt.bench.decode import input_sets, moved_bytes
-from dragonrt.bench.gdn_inputs import HEAD_SIZE, KEY_HEADS, VALUE_HEADS, Generator
 from dragonrt.bench.machine import Gpu
+from dragonrt.inputs.gdn import HEAD_SIZE, KEY_HEADS, VALUE_HEADS, Generator
 from dragonrt.reference import gdn as reference
 from dragonrt.reference import gdn_serving
 from dragonrt.reference.accuracy import error_limit

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bench.measurement import Measurement, worst_error
-from dragonrt.bench.gdn_inputs import Generator
 from dragonrt.bench.machine import Gpu
 from dragonrt.bench.timing import host_time
+from dragonrt.inputs.gdn import Generator
 from dragonrt.reference.accuracy import gradient_error_limit
 from dragonrt.reference.gdn_backward import gated_delta_rule_backward
 from dragonrt.runtime.dtypes import BFLOAT16

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from dragonrt.runtime.errors import GpuUnavailableError as GpuUnavailableError
     from dragonrt.runtime.graph import Graph as Graph
     from dragonrt.runtime.graph import capture as capture
-    from dragonrt.runtime.launch import compile as compile
+    from dragonrt.runtime.module import compile as compile
 
 __version__ = "0.1.0"
 
@@ -40,7 +40,7 @@ _EXPORTS = {
     "MatmulPlan": "ops.matmul.plan",
     "arch": "runtime.arch",
     "capture": "runtime.graph",
-    "compile": "runtime.launch",
+    "compile": "runtime.module",
     "gated_delta_rule": "ops.gdn.delta_rule",
     "gated_delta_rule_backward": "ops.gdn.backward.gradients",
     "gated_delta_rule_step": "ops.gdn.serving.step",

@@ -1,6 +1,6 @@
 // Tells the launch layer a kernel's parameter types, as the compiler sees them. Each becomes a
 // number, 1000 * size + 100 * is_pointer + type, and the numbers appear in the mangled name of
-// `probe`. dragonrt/runtime/parameters.py reads them and lists the types in this order.
+// `probe`. dragonrt/runtime/signature.py reads them and lists the types in this order.
 // It is included before every template, whose macros might otherwise rewrite it.
 #pragma once
 
@@ -65,9 +65,20 @@ struct Of {
   using Type = Codes<0>;
 };
 
+template <int kIndex, class First, class... Others>
+struct Nth : Nth<kIndex - 1, Others...> {};
+
+template <class First, class... Others>
+struct Nth<0, First, Others...> {
+  using Type = First;
+};
+
 template <class... Parameters>
 struct Of<void(Parameters...)> {
   using Type = Codes<kCode<Parameters>...>;
+  static constexpr int kCount = sizeof...(Parameters);
+  template <int kIndex>
+  using Parameter = typename Nth<kIndex, Parameters...>::Type;
 };
 
 template <class Kernel>
@@ -77,3 +88,21 @@ template <class Codes>
 __global__ void probe() {}
 
 }  // namespace dragonrt_signature
+
+// dragonrt/runtime/params.py appends these to each of the project's own kernels, so that a
+// structure which the host packs differently does not compile.
+#define DRAGONRT_PARAMETER(kernel, index) \
+  dragonrt_signature::Of<decltype(::kernel)>::Parameter<index>
+
+#define DRAGONRT_ASSERT_COUNT(kernel, count)                                 \
+  static_assert(dragonrt_signature::Of<decltype(::kernel)>::kCount == count, \
+                "the host passes " #count " parameters")
+
+#define DRAGONRT_ASSERT_SIZE(kernel, index, size)                  \
+  static_assert(sizeof(DRAGONRT_PARAMETER(kernel, index)) == size, \
+                "the host passes " #size " bytes as parameter " #index)
+
+#define DRAGONRT_ASSERT_FIELD(kernel, index, field, offset, size)                         \
+  static_assert(__builtin_offsetof(DRAGONRT_PARAMETER(kernel, index), field) == offset && \
+                    sizeof(((DRAGONRT_PARAMETER(kernel, index)*)0)->field) == size,       \
+                "the host puts " #field " at offset " #offset ", in " #size " bytes")

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from dragonrt.runtime.install import current_gpu, require_cupy
+from dragonrt.runtime.cupy_device import current_gpu
+from dragonrt.runtime.install import require_cupy
 
 
 class Backend:

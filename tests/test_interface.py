@@ -5,7 +5,7 @@ import typing
 import pytest
 
 import dragonrt
-from dragonrt.runtime.launch import Kernel
+from dragonrt.runtime.module import Kernel
 from tests.interface import names_a_shape, own_docstring, parameters, public
 
 PUBLIC = public(dragonrt) | public(dragonrt.lowbit) | {"Kernel.launch": Kernel.launch}

@@ -4,7 +4,10 @@ from functools import partial
 
 import numpy as np
 
-from dragonrt.bench.gdn_inputs import (
+from dragonrt.bench.machine import Gpu, Machine
+from dragonrt.bench.measure import measure_cases
+from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
+from dragonrt.inputs.gdn import (
     HEAD_SIZE,
     HEADS,
     KEY_HEADS,
@@ -12,9 +15,6 @@ from dragonrt.bench.gdn_inputs import (
     DeltaRuleInputs,
     Generator,
 )
-from dragonrt.bench.machine import Gpu, Machine
-from dragonrt.bench.measure import measure_cases
-from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
 from dragonrt.ops.gdn.serving.step import gated_delta_rule_step
 from dragonrt.reference import gdn as reference
 from dragonrt.reference.accuracy import error_limit

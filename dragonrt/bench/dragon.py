@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dragonrt.bench.dragon_inputs import ATTENTION, RWKV8, Recurrence, Shape, sawtooth
 from dragonrt.bench.machine import Gpu, Machine, Unit
 from dragonrt.bench.measure import measure_cases
 from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
-from dragonrt.ops import checks
+from dragonrt.inputs.dragon import ATTENTION, RWKV8, Recurrence, Shape, sawtooth
 from dragonrt.reference import recurrent as reference
-from dragonrt.runtime.arrays import Array
+from dragonrt.runtime import checks
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
+from dragonrt.runtime.layout import Array
 
 ATTENTION_SHAPES = (
     Shape(1, 1, 128, 32768, 256),

@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from dragonrt.bench.gdn_backward_inputs import BackwardInputs, gradient_limits
-from dragonrt.bench.gdn_inputs import HEAD_SIZE, HEADS, KEY_HEADS, VALUE_HEADS, Generator
 from dragonrt.bench.machine import Gpu, Machine, Unit
 from dragonrt.bench.measure import measure_cases
 from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
-from dragonrt.ops.gdn import configs
+from dragonrt.inputs.gdn import HEAD_SIZE, HEADS, KEY_HEADS, VALUE_HEADS, Generator
+from dragonrt.inputs.gdn_backward import BackwardInputs, gradient_limits
+from dragonrt.ops.gdn import choose
 from dragonrt.ops.gdn.delta_rule import gated_delta_rule
 from dragonrt.ops.gdn.recurrence import gdn_recurrence
 from dragonrt.reference import gdn as reference
@@ -61,7 +61,7 @@ def recurrence_case(machine: Machine, tokens: int) -> Case:
         tokens=tokens,
         moved_bytes=recurrence_bytes(tokens),
         operations=tokens * _OPERATIONS,
-        variant_names=configs.ALGORITHMS if on_gpu else list(_FORMS),
+        variant_names=choose.ALGORITHMS if on_gpu else list(_FORMS),
         make=partial(_recurrence_on_gpu if on_gpu else _recurrence_on_cpu, machine, tokens),  # type: ignore[arg-type]
     )
 
@@ -119,7 +119,7 @@ def _recurrence_on_gpu(gpu: Gpu, tokens: int) -> Workload:
             return {"y": y, "state": arrays[0]}
 
         arch = gpu.device.arch
-        obstacle = configs.obstacle(algorithm, arch, FLOAT32, precision)
+        obstacle = choose.obstacle(algorithm, arch, FLOAT32, precision)
         limit = error_limit(FLOAT32, precision)
         return Variant(
             algorithm,
@@ -129,7 +129,7 @@ def _recurrence_on_gpu(gpu: Gpu, tokens: int) -> Workload:
             obstacle,
         )
 
-    return Workload([variant(name) for name in configs.ALGORITHMS], sets[0].expected, reset, count)
+    return Workload([variant(name) for name in choose.ALGORITHMS], sets[0].expected, reset, count)
 
 
 def _recurrence_on_cpu(cpu: Machine, tokens: int) -> Workload:

@@ -13,9 +13,9 @@ from dragonrt.bench.workload import Progress, Row, Suite
 from dragonrt.ops.matmul.plan import MatmulPlan
 from dragonrt.reference.accuracy import error_limit
 from dragonrt.reference.matmul import matmul
-from dragonrt.runtime.arrays import Array
 from dragonrt.runtime.dtypes import BFLOAT16
 from dragonrt.runtime.graph import capture
+from dragonrt.runtime.layout import Array
 
 PRODUCTS, SIZE = 32, 4096
 _WEIGHT_BYTES = 2 * SIZE * SIZE

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from dragonrt import lowbit
-from dragonrt.bench.lowbit_inputs import OPERATIONS, SIZES, Layer, Operation
 from dragonrt.bench.machine import Gpu, Machine, Unit
 from dragonrt.bench.measure import measure_cases
 from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
-from dragonrt.ops import checks
+from dragonrt.inputs.lowbit import OPERATIONS, SIZES, Layer, Operation
 from dragonrt.reference import lowbit as reference
 from dragonrt.reference.accuracy import error_limit, gradient_error_limit
-from dragonrt.runtime.arrays import Array
+from dragonrt.runtime import checks
 from dragonrt.runtime.dtypes import FLOAT32
+from dragonrt.runtime.layout import Array
 
 FORWARD_LIMIT = 2e-7  # the sum is exact, and is rounded three times
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from dragonrt.bench.timing import Settings, device_time
-from dragonrt.ops import checks
-from dragonrt.ops.sizes import ceil_div
-from dragonrt.runtime import driver, nvrtc
+from dragonrt.runtime import checks, driver, nvrtc
+from dragonrt.runtime.cupy_device import current_gpu
 from dragonrt.runtime.errors import GpuUnavailableError
-from dragonrt.runtime.install import current_gpu, require_cupy
+from dragonrt.runtime.install import require_cupy
+from dragonrt.runtime.sizes import ceil_div
 
 _COPY_BYTES = 1 << 29
 _BUSY_BYTES = 1 << 27
@@ -94,7 +94,7 @@ class Gpu(Machine):
             "kind": "cuda",
             "name": self.card.name,
             "arch": str(self.device.arch),
-            "multiprocessors": self.card.multiprocessors,
+            "multiprocessors": self.card.sm_count,
             "l2_bytes": self.card.l2_bytes,
             "copy_gb_per_s": self.copy_bytes_per_s / 1e9,
             "driver_cuda": "{}.{}".format(*driver.cuda_version()),
@@ -125,7 +125,7 @@ class Gpu(Machine):
 
     def floor_ms(self, moved_bytes: int, operations: int, unit: Unit) -> float:
         """The least time that memory and the arithmetic unit allow."""
-        peak = unit.rate(self.card.capability) * self.card.multiprocessors * self.card.clock_hz
+        peak = unit.rate(self.card.capability) * self.card.sm_count * self.card.clock_hz
         return 1e3 * max(moved_bytes / self.copy_bytes_per_s, operations / peak)
 
     def keep_busy(self, ms: float) -> None:

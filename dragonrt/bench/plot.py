@@ -5,11 +5,11 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from dragonrt.bench import tables
 from dragonrt.bench.tables import Row
-from dragonrt.ops import checks
+from dragonrt.runtime import checks
 from dragonrt.runtime.install import extra_command
 
 try:
@@ -22,9 +22,6 @@ except ModuleNotFoundError as error:
         f"a plot needs matplotlib ({error}). Run {extra_command('plot')}", name=error.name
     ) from None
 
-if TYPE_CHECKING:
-    from dragonrt.bench.report import Report
-
 SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
 _DPI, _FONT_SIZE = 130, 9
@@ -33,6 +30,17 @@ _MARGIN_INCHES = 0.1
 _MOST_COLUMNS = 3
 _BEST, _OTHER, _FAILED, _FAINT = "#1f6fb5", "#a3bdd4", "#c62828", "#666666"
 _LABEL_ROOM = 1.65  # an axis's length over its longest bar
+
+
+class _Report(Protocol):
+    """What a chart needs of a `Report`, whose own `plot` method imports this module."""
+
+    @property
+    def suite(self) -> str: ...
+    @property
+    def device(self) -> dict[str, Any]: ...
+    @property
+    def rows(self) -> list[Row]: ...
 
 
 class _Measure(NamedTuple):
@@ -91,7 +99,7 @@ def save(figure: Figure, path: str | os.PathLike[str]) -> None:
     figure.savefig(path, dpi=_DPI)
 
 
-def draw(reports: Sequence["Report"]) -> Figure:
+def draw(reports: Sequence[_Report]) -> Figure:
     """A panel for each operation. Several reports share a few columns of about equal height."""
     panels = [_panels(report) for report in reports]
     inches = [
@@ -119,7 +127,7 @@ def _balanced(heights: Sequence[float], count: int) -> list[list[int]]:
     return sorted(map(sorted, columns))
 
 
-def _panels(report: "Report") -> list[_Panel]:
+def _panels(report: _Report) -> list[_Panel]:
     panels = []
     for operation, rows in tables.group(report.rows, "operation").items():
         lines: list[tuple[str, Row | None]] = []
@@ -145,7 +153,7 @@ def _measure(suite: str, rows: Sequence[Row]) -> _Measure:
     return next((x for x in wanted if all(row.get(x.key) for row in timed)), _BANDWIDTH)
 
 
-def _draw_report(figure: SubFigure, report: "Report", panels: Sequence[_Panel]) -> None:
+def _draw_report(figure: SubFigure, report: _Report, panels: Sequence[_Panel]) -> None:
     heading = f"dragonrt bench {report.suite}\non {tables.describe(report.device)}"
     figure.suptitle(heading, fontsize=_FONT_SIZE + 2, fontweight="bold")
     grid = figure.add_gridspec(len(panels), height_ratios=[len(x.lines) for x in panels])

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dragonrt.bench import tables
-from dragonrt.ops import checks
+from dragonrt.runtime import checks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

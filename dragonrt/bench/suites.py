@@ -11,8 +11,8 @@ from dragonrt.bench.machine import choose_machine
 from dragonrt.bench.report import Report
 from dragonrt.bench.timing import LOWEST, Settings
 from dragonrt.bench.workload import Progress, Suite
-from dragonrt.ops import checks
 from dragonrt.runtime import arch as architectures
+from dragonrt.runtime import checks
 
 _SUITES: dict[str, Callable[..., Suite]] = {
     "gdn": gdn.suite,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from dragonrt.bench.machine import Unit
-from dragonrt.runtime.arrays import Array
+from dragonrt.runtime.layout import Array
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 Row: TypeAlias = dict[str, Any]

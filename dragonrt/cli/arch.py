@@ -27,7 +27,7 @@ def command(arch: ArchOption = None, format: TableOrJsonOption = TableOrJson.TAB
 
 def _facts(spelling: str | None) -> dict[str, Any]:
     from dragonrt.ops import catalog
-    from dragonrt.runtime import arch, driver, install, nvrtc
+    from dragonrt.runtime import arch, cupy_device, driver, install, nvrtc
     from dragonrt.runtime.errors import GpuUnavailableError
 
     card = cuda = problem = None
@@ -36,7 +36,7 @@ def _facts(spelling: str | None) -> dict[str, Any]:
         try:
             cuda = "CUDA {}.{}".format(*driver.cuda_version())
             card = driver.card(driver.current_device()).name
-            install.current_gpu().check_runs(chosen)
+            cupy_device.current_gpu().check_runs(chosen)
         except (GpuUnavailableError, ValueError) as error:
             problem = str(error)
     wheels = install.installed_cupy()

@@ -9,13 +9,13 @@ import typer
 from dragonrt.cli.shared import ArchOption, TableOrJson, TableOrJsonOption, progress_bar
 
 if TYPE_CHECKING:
-    from dragonrt.bench.check import Transfer
+    from dragonrt.check import Transfer
 
 
 def command(arch: ArchOption = None, format: TableOrJsonOption = TableOrJson.TABLE) -> None:
     """Run every kernel on this card against float64; exit with 1 on a miss."""
-    from dragonrt.bench.check import checks
     from dragonrt.bench.tables import table
+    from dragonrt.check import checks
     from dragonrt.runtime import arch as architectures
 
     rows = []
@@ -47,7 +47,7 @@ def command(arch: ArchOption = None, format: TableOrJsonOption = TableOrJson.TAB
 
 
 def _transfer() -> "Transfer":
-    from dragonrt.bench.check import Transfer
+    from dragonrt.check import Transfer
     from dragonrt.runtime.install import require_cupy
 
     cupy = require_cupy()

@@ -12,7 +12,7 @@ from dragonrt.cli.shared import TableOrJson, TableOrJsonOption, progress_bar
 
 if TYPE_CHECKING:
     from dragonrt.runtime.arch import Arch
-    from dragonrt.runtime.device import KernelConfig
+    from dragonrt.runtime.config import KernelConfig
 
 
 def command(
@@ -31,8 +31,8 @@ def command(
 ) -> None:
     """Compile every kernel with NVRTC and list what it uses. Needs no GPU."""
     from dragonrt.bench.tables import table
-    from dragonrt.ops import catalog, checks
-    from dragonrt.runtime import arch
+    from dragonrt.ops import catalog
+    from dragonrt.runtime import arch, checks
 
     spellings = [x for given in (*(archs or ()), *(more_archs or ())) for x in given.split(",")]
     chosen = [arch.parse(spelling, "--arch") for spelling in spellings] or [arch.arch()]

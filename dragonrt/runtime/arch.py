@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dragonrt.runtime import driver, nvrtc
 from dragonrt.runtime.errors import GpuUnavailableError
 from dragonrt.runtime.install import OLDEST_CARD
+from dragonrt.runtime.private import RAW_ENVIRONMENT
 
 HOPPER = 90
 _VARIABLES = ("DRAGONRT_ARCH", "LOW_BIT_CUDA_NVRTC_ARCH")
-# Every call asks for these, and a miss in os.environ takes ten times as long as in its dictionary.
-_RAW_ENVIRONMENT = getattr(os.environ, "_data", None)
-_RAW_VARIABLES = tuple(map(os.environ.encodekey, _VARIABLES))
+_RAW_NAME, _RAW_OTHER_NAME = map(os.environ.encodekey, _VARIABLES)
 _SPELLING = re.compile(r"(?:sm_|compute_)?(\d{1,2})\.?(\d)[af]?", re.IGNORECASE)
 # The most that a block may ask for, in KB. Any architecture not listed has at least 99.
 _SHARED_KB = {61: 48, 62: 48, 70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
@@ -59,6 +59,13 @@ class Arch:
         return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
+class Target(NamedTuple):
+    """All that the choice of a call's kernels may know of its card."""
+
+    arch: Arch
+    sm_count: int
+
+
 def parse(spelling: str | int | Arch, source: str = "arch") -> Arch:
     """Reads 90, 9.0, sm_90, sm_90a or compute_90, in any letter case."""
     match = _SPELLING.fullmatch(str(spelling).strip())
@@ -87,7 +94,8 @@ def requested() -> tuple[str, str] | None:
     spelling = _forced.get()
     if spelling is not None:
         return spelling, "--arch"
-    if _RAW_ENVIRONMENT is not None and _RAW_ENVIRONMENT.keys().isdisjoint(_RAW_VARIABLES):
+    raw = RAW_ENVIRONMENT
+    if raw is not None and _RAW_NAME not in raw and _RAW_OTHER_NAME not in raw:
         return None
     for variable in _VARIABLES:
         spelling = os.environ.get(variable)

@@ -1,95 +1,31 @@
-"""The one object through which operations reach a card. `cupy_device` has the real one."""
+"""The one object through which a call reaches a card. `cupy_device` has the real one."""
 
-import dataclasses
-import functools
 import math
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dragonrt.runtime.arch import HOPPER, Arch, parse, requested
-from dragonrt.runtime.arrays import Layout, Shape, Tensor, dense_layout
-from dragonrt.runtime.dtypes import CUDA_NAMES, INT8
-from dragonrt.runtime.parameters import Parameter
-from dragonrt.runtime.render import KERNELS, Program, render_file
+from dragonrt.runtime.arch import HOPPER, Arch, Target, parse, requested
+from dragonrt.runtime.config import KernelConfig
+from dragonrt.runtime.driver import LaunchShape
+from dragonrt.runtime.dtypes import INT8, DType
+from dragonrt.runtime.layout import Array, Shape
+from dragonrt.runtime.params import TensorMapShape
+from dragonrt.runtime.render import Program
+from dragonrt.runtime.signature import Parameter
+from dragonrt.runtime.streams import Stream
 
-Stream: TypeAlias = Any  # a CuPy stream, an object with __cuda_stream__, a handle, or None
-Dim3: TypeAlias = tuple[int, int, int]
-Submit: TypeAlias = Callable[[int, bytes], None]  # takes a stream and the packed arguments
-T = TypeVar("T")
+Submit: TypeAlias = Callable[[int, "bytes | array[int]"], None]  # takes a stream and the arguments
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
-
-
-def stream_handle(stream: Stream) -> int:
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
-    if isinstance(stream, int | np.integer) and not isinstance(stream, bool) and stream >= 0:
-        return int(stream)
-    raise TypeError(
-        "stream: expected a CuPy stream, an object with __cuda_stream__ or an integer handle, "
-        f"got {stream!r}"
-    )
-
-
-def cached_plan(plan: Callable[..., T]) -> Callable[..., T]:
-    """Caches by positional arguments, and by the architecture that the user asks for."""
-
-    @functools.lru_cache(maxsize=1024)
-    def cached(_request: object, *arguments: object) -> T:
-        return plan(*arguments)
-
-    return lambda *arguments: cached(requested(), *arguments)
-
-
-@dataclass(frozen=True)
-class KernelConfig:
-    """Everything that one of the project's kernels is compiled for; the template sees each field.
-
-    A subclass names its template, "family/kernel", whose entry point is called "kernel".
-    """
-
-    template: ClassVar[str]
-    overlaps: ClassVar[bool] = False  # it calls wait_for_previous_kernel before touching memory
-    derived: ClassVar[tuple[str, ...]] = ()  # other attributes that the template sees
-
-    @property
-    def name(self) -> str:
-        return self.template.rpartition("/")[2]
-
-    @property
-    def threads(self) -> int:
-        return 256
-
-    @property
-    def shared_bytes(self) -> int:
-        return 0
-
-    def render(self, arch: Arch) -> Program:
-        values = {name: getattr(self, name) for name in ("shared_bytes", *self.derived)}
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            values[field.name] = CUDA_NAMES[value] if isinstance(value, np.dtype) else value
-        return render_file(KERNELS / f"{self.template}.cu.j2", arch.number, values)
-
-
-@dataclass(frozen=True)
-class OverlappingConfig(KernelConfig):
-    overlaps = True
-
-
-class TensorMapShape(NamedTuple):
-    """A tiled TMA descriptor less its address, innermost axis first. Lines of 128 bytes swizzle."""
-
-    item_bytes: int
-    sizes: Shape
-    strides: Shape  # in bytes, from the second axis on
-    box: Shape
 
 
 class Function(ABC):
@@ -102,10 +38,9 @@ class Function(ABC):
         self.parameters = parameters
         self.max_threads = max_threads
         self.max_shared_bytes = max_shared_bytes
-        # The project's kernels take only structures, which need no more than their sizes checked.
-        self._structure_sizes = [p.size if p.is_structure else None for p in parameters]
 
-    def check_shape(self, grid: Dim3, block: Dim3, shared_bytes: int) -> None:
+    def check_shape(self, shape: LaunchShape) -> None:
+        grid, block, shared_bytes, _ = shape
         for what, sizes, limits in (("grid", grid, _MAX_GRID), ("block", block, _MAX_BLOCK)):
             if not all(0 <= size <= limit for size, limit in zip(sizes, limits, strict=True)):
                 raise ValueError(f"{self.name}: {what} must lie within {limits}, got {sizes}")
@@ -119,60 +54,50 @@ class Function(ABC):
                 f"got {shared_bytes}"
             )
 
-    def pack(self, arguments: Sequence[object]) -> bytes:
-        """The arguments in the kernel's own types, end to end."""
-        if self._structure_sizes == [type(x) is bytes and len(x) for x in arguments]:
-            return b"".join(arguments)  # type: ignore[arg-type]
-        if len(arguments) != len(self.parameters):
-            raise TypeError(
-                f"{self.name}: expected {len(self.parameters)} arguments, got {len(arguments)}"
-            )
-        packed = []
-        try:
-            for parameter, argument in zip(self.parameters, arguments, strict=True):
-                packed.append(parameter.pack(argument))
-        except (TypeError, ValueError) as error:
-            raise type(error)(
-                f"{self.name}, argument {len(packed)}: expected {parameter}, got {error}"
-            ) from None
-        return b"".join(packed)
-
     @abstractmethod
-    def submitter(self, grid: Dim3, block: Dim3, shared_bytes: int, overlaps: bool) -> Submit:
-        """With `overlaps`, the kernel may start before the previous one ends (ptx/pdl.cuh)."""
+    def submitter(self, shape: LaunchShape) -> Submit:
+        """What launches it in this shape, inside `Device.on`."""
 
 
-class Launch:
-    """A kernel with a checked grid, block and shared memory, to be enqueued any number of times."""
+class Kernel(NamedTuple):
+    """One of the project's kernels, compiled, and all of its launch shape but the grid."""
 
-    def __init__(
-        self, function: Function, grid: Dim3, block: Dim3, shared_bytes: int, overlaps: bool = False
-    ) -> None:
-        function.check_shape(grid, block, shared_bytes)
-        self.function, self.shape = function, (grid, block, shared_bytes, overlaps)
-        self.pack = function.pack
-        self.submit: Submit = (lambda *_: None) if 0 in grid else function.submitter(*self.shape)
+    function: Function
+    threads: int
+    shared_bytes: int
+    pdl: bool
+    argument_bytes: int
 
-    def __call__(self, stream: int, *arguments: object) -> None:
-        """Inside `Device.on`."""
-        self.submit(stream, self.pack(arguments))
+    def shape(self, blocks: int, pdl: bool) -> LaunchShape:
+        shape = LaunchShape((blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes, pdl & self.pdl)
+        if blocks > _MAX_GRID[0]:
+            self.function.check_shape(shape)
+        return shape
 
 
 class Device(ABC):
     """A card: its limits, its memory and its kernels."""
 
-    def __init__(self, name: str, capability: int, multiprocessors: int) -> None:
+    def __init__(self, name: str, capability: int, sm_count: int) -> None:
         self.name = name
         self.capability = capability
-        self.multiprocessors = multiprocessors
+        self.sm_count = sm_count
+        self._own_arch = Arch(capability, "driver")
         self._programs: dict[Program, dict[str, Function]] = {}
-        self._configs: dict[tuple[KernelConfig, Arch], Function] = {}
+        self._kernels: dict[int, dict[KernelConfig, Kernel]] = defaultdict(dict)
+
+    def __str__(self) -> str:
+        return self.name
 
     @property
     def arch(self) -> Arch:
         """What kernels are rendered for: the user's choice, else the card's own."""
         request = requested()
-        return parse(*request) if request else Arch(self.capability, "driver")
+        return parse(*request) if request else self._own_arch
+
+    @property
+    def target(self) -> Target:
+        return Target(self.arch, self.sm_count)
 
     def check_runs(self, arch: Arch) -> None:
         if not arch.runs_on(self.capability):
@@ -183,31 +108,41 @@ class Device(ABC):
                 "ones', except that those for compute_90 run on 9.0 alone"
             )
 
-    def __str__(self) -> str:
-        return self.name
-
     def functions(self, program: Program) -> dict[str, Function]:
         """The program's kernels, compiled on first use."""
         if program not in self._programs:
             self.check_runs(Arch(program.arch))
-            self._programs[program] = self._compile(program)
+            self._programs[program] = self.load(program)
         return self._programs[program]
 
-    def prepare(self, config: KernelConfig, blocks: int, may_overlap: bool = True) -> Launch:
-        """One of the project's kernels on a grid of `blocks`."""
-        key = config, self.arch
-        if key not in self._configs:
-            self._configs[key] = self.functions(config.render(self.arch))[config.name]
-        grid, block = (blocks, 1, 1), (config.threads, 1, 1)
-        overlaps = may_overlap and config.overlaps and self.arch.number >= HOPPER
-        return Launch(self._configs[key], grid, block, config.shared_bytes, overlaps)
+    def kernels(self, arch: Arch) -> dict[KernelConfig, Kernel]:
+        """Those that have been compiled."""
+        return self._kernels[arch.number]
 
-    def repeater(self, launch: Launch, packed: bytes) -> Callable[[Stream], None]:
+    def compile(self, configs: Iterable[KernelConfig], arch: Arch) -> None:
+        """Side by side: NVRTC takes seconds for each, on one core, and releases the GIL."""
+        self.check_runs(arch)
+        kernels = self.kernels(arch)
+        missing = [config for config in configs if config not in kernels]
+        programs = [config.render(arch) for config in missing]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            compiled = list(pool.map(self.functions, programs))
+        for config, functions in zip(missing, compiled, strict=True):
+            function = functions[config.name]
+            pdl, size = config.pdl and arch.number >= HOPPER, sum(x.size for x in config.parameters)
+            kernel = Kernel(function, config.threads, config.shared_bytes, pdl, size)
+            function.check_shape(kernel.shape(1, pdl))
+            kernels[config] = kernel
+
+    def repeater(
+        self, function: Function, shape: LaunchShape, arguments: bytes
+    ) -> Callable[[Stream], None]:
         """Enqueues one launch, always with these arguments, on the stream that it is given."""
+        submit = function.submitter(shape)
 
         def enqueue(stream: Stream) -> None:
             with self.on(stream) as handle:
-                launch.submit(handle, packed)
+                submit(handle, arguments)
 
         return enqueue
 
@@ -220,25 +155,25 @@ class Device(ABC):
         return None
 
     @abstractmethod
-    def empty(self, layout: Layout) -> Tensor:
-        """Memory for a dense layout. It belongs to the current stream."""
+    def empty(self, shape: Shape, dtype: DType) -> tuple[int, Array]:
+        """A dense array and its address. Its memory belongs to the current stream."""
 
     def scratch(self, size: int) -> tuple[int, object]:
-        """The address of so many bytes, and what keeps them. Cheaper than an array."""
-        tensor = self.empty(dense_layout(self, (size,), INT8))
-        return tensor.address, tensor
+        """The address of so many bytes, and what keeps them."""
+        return self.empty((size,), INT8)
 
     @abstractmethod
-    def upload(self, array: np.ndarray[Any, Any]) -> Tensor:
-        """A copy of a host array, made without waiting for the device."""
+    def upload(self, host: np.ndarray[Any, Any]) -> tuple[int, Array]:
+        """A copy of a dense host array, made without waiting for the device."""
 
     @abstractmethod
     def is_capturing(self) -> bool:
         """Whether the current stream is recording a graph."""
 
     @abstractmethod
-    def tensor_map(self, address: int, shape: TensorMapShape) -> bytes:
-        """The 128 bytes that a kernel takes as a ptx::TensorMap."""
+    def tensor_map(self, address: int, shape: TensorMapShape) -> "array[int]":
+        """The 16 words that a kernel takes as a ptx::TensorMap."""
 
     @abstractmethod
-    def _compile(self, program: Program) -> dict[str, Function]: ...
+    def load(self, program: Program) -> dict[str, Function]:
+        """Compiles it, or reads it from the disk cache. Any thread may call this."""

@@ -4,52 +4,49 @@ import ctypes
 import functools
 import itertools
 import shutil
+import struct
 import subprocess
 import sys
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from dragonrt.runtime.errors import GpuUnavailableError
+from dragonrt.runtime.params import TensorMapShape
+
+Dim3: TypeAlias = tuple[int, int, int]
 
 _NO_DEVICE = 100
-_CLOCK_KHZ, _MULTIPROCESSORS, _L2_BYTES, _MAJOR, _MINOR, _SHARED_BYTES = 13, 16, 38, 75, 76, 97
+_CLOCK_KHZ, _SM_COUNT, _L2_BYTES, _MAJOR, _MINOR, _SHARED_BYTES = 13, 16, 38, 75, 76, 97
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType, by size
+_SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
+_EVERY_ELEMENT = array("i", [1] * 5).tobytes()  # a tensor map's element strides
 
 
 @dataclass(frozen=True)
 class Card:
     name: str
     capability: int
-    multiprocessors: int
+    sm_count: int
     clock_hz: int
     l2_bytes: int
     shared_bytes: int
 
 
-class _LaunchAttribute(ctypes.Structure):
-    _fields_ = (("id", ctypes.c_int), ("padding", ctypes.c_int), ("value", ctypes.c_int * 16))
+class LaunchShape(NamedTuple):
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int
+    pdl: bool  # the kernel may start before the previous one ends; see kernels/ptx/pdl.cuh
 
 
-_OVERLAP = _LaunchAttribute(id=6, value=(1,))  # PROGRAMMATIC_STREAM_SERIALIZATION
-
-
-class LaunchConfig(ctypes.Structure):
-    """CUlaunchConfig."""
-
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("shared_bytes", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.POINTER(_LaunchAttribute)),
-        ("attribute_count", ctypes.c_uint),
-    )
-
-    @classmethod
-    def of(
-        cls, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int, overlaps: bool
-    ) -> "LaunchConfig":
-        return cls(grid, block, shared_bytes, None, ctypes.pointer(_OVERLAP), overlaps)
+# CUlaunchConfig: the grid, block and shared memory; the stream; the attributes and their count.
+LAUNCH_CONFIG = struct.Struct("=32sQQI4x")
+LAUNCH_SIZES = struct.Struct("=7I4x")
+# The one attribute that a launch may have, PROGRAMMATIC_STREAM_SERIALIZATION, set to 1.
+_PDL = (ctypes.c_int * 18)(6, 0, 1)
+PDL_ATTRIBUTE = ctypes.addressof(_PDL)
 
 
 def argument_table(sizes: Sequence[int]) -> Any:
@@ -90,6 +87,37 @@ def launch_function() -> Callable[..., int]:
     return _library().cuLaunchKernelEx
 
 
+def error_name(status: int) -> str:
+    name = ctypes.c_char_p()
+    _library().cuGetErrorName(status, ctypes.byref(name))
+    return (name.value or b"an unknown error").decode()
+
+
+def encode_tensor_map(address: int, shape: TensorMapShape) -> "array[int]":
+    """The 16 words that a kernel takes as a ptx::TensorMap."""
+    item_bytes, sizes, strides, box = shape
+    words = array("q", bytes(128 + 64))  # the driver wants the map at a multiple of 64 bytes
+    start = words.buffer_info()[0]
+    skipped = -start % 64
+    status = _library().cuTensorMapEncodeTiled(
+        ctypes.c_void_p(start + skipped),
+        _UNSIGNED_TYPES[item_bytes],
+        len(sizes),
+        ctypes.c_void_p(address),
+        array("q", sizes).tobytes(),
+        array("q", strides).tobytes(),
+        array("i", box).tobytes(),
+        _EVERY_ELEMENT,
+        0,  # no interleaving
+        _SWIZZLE_128_BYTES if box[0] * item_bytes == 128 else 0,
+        _PROMOTE_128_BYTES,
+        0,  # elements outside the tensor read as zeros
+    )
+    if status:
+        raise RuntimeError(f"the driver refused the tensor map {shape}: {error_name(status)}")
+    return words[skipped // 8 : skipped // 8 + 16]
+
+
 def cuda_version() -> tuple[int, int]:
     """The newest CUDA release that the driver supports."""
     version = ctypes.c_int()
@@ -120,7 +148,7 @@ def card(device: int) -> Card:
     return Card(
         name=name.value.decode(),
         capability=10 * attribute(_MAJOR) + attribute(_MINOR),
-        multiprocessors=attribute(_MULTIPROCESSORS),
+        sm_count=attribute(_SM_COUNT),
         clock_hz=1000 * attribute(_CLOCK_KHZ),
         l2_bytes=attribute(_L2_BYTES),
         shared_bytes=attribute(_SHARED_BYTES),

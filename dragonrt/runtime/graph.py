@@ -4,25 +4,23 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dragonrt.runtime.arrays import RECORDINGS
-from dragonrt.runtime.device import Stream
-from dragonrt.runtime.install import current_gpu, require_cupy
-
-if TYPE_CHECKING:
-    from dragonrt.runtime.cupy_device import CupyDevice
+from dragonrt.runtime.cupy_device import CupyDevice, current_gpu
+from dragonrt.runtime.install import require_cupy
+from dragonrt.runtime.recording import RECORDINGS
+from dragonrt.runtime.streams import Stream
 
 _DEFAULT_STREAMS = (0, 1)  # both handles of the legacy one, which CUDA cannot capture
 
 # The memory of graphs that ended during a capture, which waiting for the card would break.
-_postponed: list[tuple["CupyDevice", Any, list[object]]] = []
+_postponed: list[tuple[CupyDevice, Any, list[object]]] = []
 
 
 class Graph:
     """Recorded work. It keeps its arrays and allocations alive until it is closed or collected."""
 
-    def __init__(self, device: "CupyDevice") -> None:
+    def __init__(self, device: CupyDevice) -> None:
         self._device = device
         self._stream_type = require_cupy().cuda.Stream
         self._replay: Any = None
@@ -57,6 +55,25 @@ class Graph:
         self._replay = self._pool = None
         self._release()
 
+    @contextmanager
+    def _capture(self, stream: Any) -> Iterator[None]:
+        cuda = require_cupy().cuda
+        try:
+            with stream, cuda.using_allocator(self._pool.malloc), _recording(self._owned):
+                stream.begin_capture()
+                try:
+                    yield
+                except BaseException:
+                    with suppress(cuda.runtime.CUDARuntimeError):  # the error may have ended it
+                        stream.end_capture()
+                    raise
+                recorded = stream.end_capture()
+        except BaseException:
+            self.close()
+            raise
+        self._owned.append(recorded)
+        self._replay = recorded.launch
+
 
 @contextmanager
 def capture(stream: Stream = None) -> Iterator[Graph]:
@@ -73,21 +90,8 @@ def capture(stream: Stream = None) -> Iterator[Graph]:
         raise ValueError("stream: expected an idle one, got one that is already being captured")
 
     graph = Graph(device)
-    try:
-        with stream, cupy.cuda.using_allocator(graph._pool.malloc), _recording(graph._owned):
-            stream.begin_capture()
-            try:
-                yield graph
-            except BaseException:
-                with suppress(cupy.cuda.runtime.CUDARuntimeError):  # the error may have ended it
-                    stream.end_capture()
-                raise
-            recorded = stream.end_capture()
-    except BaseException:
-        graph.close()
-        raise
-    graph._owned.append(recorded)
-    graph._replay = recorded.launch
+    with graph._capture(stream):  # noqa: SLF001
+        yield graph
 
 
 @contextmanager
@@ -100,7 +104,7 @@ def _recording(owned: list[object]) -> Iterator[None]:
         _release_postponed()
 
 
-def _release(device: "CupyDevice", pool: Any, owned: list[object]) -> None:
+def _release(device: CupyDevice, pool: Any, owned: list[object]) -> None:
     _postponed.append((device, pool, owned))
     _release_postponed()
 

@@ -5,13 +5,10 @@ import importlib
 import importlib.metadata
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dragonrt.runtime import driver
 from dragonrt.runtime.errors import GpuUnavailableError
-
-if TYPE_CHECKING:
-    from dragonrt.runtime.cupy_device import CupyDevice
 
 OLDEST_CARD = {12: 61, 13: 75}  # by CUDA release; 6.1 is the first with dp4a
 _OLDEST_CUPY = 14
@@ -60,7 +57,6 @@ def require_cupy() -> Any:
     _check_wheel(cuda)
     try:
         cupy = importlib.import_module("cupy")
-        importlib.import_module("cuda.bindings.driver")
         cupy.cuda.runtime.getDeviceCount()
         cupy.cuda.nvrtc.getVersion()
     except ModuleNotFoundError as error:
@@ -75,13 +71,6 @@ def require_cupy() -> Any:
     except (ImportError, RuntimeError) as error:
         raise _broken(error, cuda) from None
     return cupy
-
-
-def current_gpu() -> "CupyDevice":
-    require_cupy()
-    from dragonrt.runtime import cupy_device
-
-    return cupy_device.device()
 
 
 def unwritable_cache(error: OSError) -> GpuUnavailableError:

@@ -4,13 +4,11 @@ import functools
 import importlib
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dragonrt.runtime.errors import CompileError, GpuUnavailableError
 from dragonrt.runtime.install import install_command, release_for
-
-if TYPE_CHECKING:
-    from dragonrt.runtime.render import Program
+from dragonrt.runtime.render import Program
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def target(arch: int) -> str:
     return "-arch=sm_90a" if arch == 90 else f"-arch=sm_{arch}"
 
 
-def build(program: "Program") -> Build:
+def build(program: Program) -> Build:
     """Compiles with the options that CuPy would add on a card of the program's architecture."""
     nvrtc = _require(program.arch)
     options = [*program.options, target(program.arch), *_toolkit_includes()]
@@ -81,9 +79,8 @@ def build(program: "Program") -> Build:
 
 def resources(log: str, kernel: str) -> Resources:
     """Reads one kernel's section of ptxas's report."""
-    report = log.partition(f"Compiling entry function '{kernel}'")[2].partition("Compiling entry")[
-        0
-    ]
+    rest = log.partition(f"Compiling entry function '{kernel}'")[2]
+    report = rest.partition("Compiling entry")[0]
 
     def number(pattern: str) -> int:
         match = re.search(pattern, report)

@@ -1,25 +1,23 @@
-"""How the operations see PyTorch's tensors: on a `Device` of their own, or as NumPy views."""
+"""How the operators see tensors: on a `Device` of their own, or as NumPy views."""
 
 import functools
+from array import array
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
-from dragonrt.runtime.arrays import ADAPTERS, ALIGNMENT, Array, Layout, Shape, Tensor, layout_of
-from dragonrt.runtime.device import Device, Function, Stream, TensorMapShape
-from dragonrt.runtime.dtypes import DType
+from dragonrt.runtime import private
+from dragonrt.runtime.cupy_device import CupyDevice, gpu
+from dragonrt.runtime.device import Device, Function
+from dragonrt.runtime.dtypes import DType, dtype_from_torch
+from dragonrt.runtime.layout import Array, Shape
+from dragonrt.runtime.params import TensorMapShape
+from dragonrt.runtime.readers import Reader, Readers, Torch, read_number
 from dragonrt.runtime.render import Program
-
-if TYPE_CHECKING:
-    from dragonrt.runtime.cupy_device import CupyDevice
-
-
-@functools.cache
-def numpy_dtype(dtype: torch.dtype) -> DType:
-    return np.dtype(str(dtype).removeprefix("torch."))
+from dragonrt.runtime.streams import Stream
 
 
 @functools.cache
@@ -27,94 +25,74 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
-class Described(Tensor):
-    """Passed to an operation in its tensor's place: the tensor itself would give CuPy results."""
-
-    __slots__ = ()
-
-    @property
-    def shape(self) -> Shape:
-        return self.layout.shape
-
-
-ADAPTERS[Described] = lambda described: described
-
-
 class TorchDevice(Device):
     """A card's kernels, on PyTorch's current stream and with memory from PyTorch's allocator."""
 
-    def __init__(self, card: "CupyDevice", place: torch.device) -> None:
-        super().__init__(str(place), card.capability, card.multiprocessors)
-        self._card, self._place = card, place
-        self._layout = functools.lru_cache(maxsize=4096)(self._new_layout)
+    def __init__(self, card: CupyDevice, place: torch.device) -> None:
+        super().__init__(str(place), card.capability, card.sm_count)
+        self.card, self.place = card, place
 
-    def describe(self, x: torch.Tensor) -> Described:
-        address = x.data_ptr()
-        return Described(
-            address, self._layout(x.shape, x.stride(), x.dtype, address % ALIGNMENT), x
-        )
+    @functools.cached_property
+    def _stream(self) -> "functools.partial[int]":
+        return functools.partial(private.torch_stream_getter(torch), self.place.index)
 
-    def on(self, stream: Stream) -> AbstractContextManager[int]:
-        assert stream is None
-        # As Triton does: torch.cuda.current_stream would take longer than the launch.
-        handle = torch._C._cuda_getCurrentRawStream(self._place.index)
-        return nullcontext(handle) if self._card.is_current() else self._switched(handle)
+    @contextmanager
+    def on(self, stream: Stream) -> Iterator[int]:
+        """Another card may be current, or none, as in a thread that autograd has just started."""
+        with self.card.on(None):
+            yield self._stream()
 
-    def empty(self, layout: Layout) -> Tensor:
-        x = self._allocate(layout.shape, torch_dtype(layout.dtype))
-        return Tensor(x.data_ptr(), layout, x)
+    def current_stream(self) -> int | None:
+        return self._stream() if self.card.is_current() else None
 
-    def scratch(self, size: int) -> tuple[int, object]:
-        x = self._allocate((size,), torch.uint8)
+    def empty(self, shape: Shape, dtype: DType) -> tuple[int, Array]:
+        x = torch.empty(shape, dtype=torch_dtype(dtype), device=self.place)
         return x.data_ptr(), x
 
-    def upload(self, array: np.ndarray[Any, Any]) -> Tensor:
-        pinned = torch.from_numpy(array).pin_memory()
-        return self.describe(pinned.to(self._place, non_blocking=True))
+    def upload(self, host: np.ndarray[Any, Any]) -> tuple[int, Array]:
+        x = torch.from_numpy(host).pin_memory().to(self.place, non_blocking=True)
+        return x.data_ptr(), x
 
     def is_capturing(self) -> bool:
         return bool(torch.cuda.is_current_stream_capturing())
 
-    def tensor_map(self, address: int, shape: TensorMapShape) -> bytes:
-        return self._card.tensor_map(address, shape)
+    def tensor_map(self, address: int, shape: TensorMapShape) -> "array[int]":
+        return self.card.tensor_map(address, shape)
 
-    def _compile(self, program: Program) -> dict[str, Function]:
-        return self._card.functions(program)
-
-    def _allocate(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._place)
-
-    @contextmanager
-    def _switched(self, handle: int) -> Iterator[int]:
-        """Another card is current, or none, as in a thread that autograd has just started."""
-        with self._card.on(None):
-            yield handle
-
-    def _new_layout(
-        self, shape: torch.Size, steps: Shape, dtype: torch.dtype, misalignment: int
-    ) -> Layout:
-        strides = tuple(step * dtype.itemsize for step in steps)
-        return layout_of(self, tuple(shape), strides, numpy_dtype(dtype), misalignment)
+    def load(self, program: Program) -> dict[str, Function]:
+        return self.card.functions(program)
 
 
 @functools.cache
-def device_at(place: torch.device) -> TorchDevice | None:
-    """None for the CPU."""
-    if place.type == "cpu":
-        return None
-    from dragonrt.runtime import cupy_device  # imports CuPy, which CPU tensors never need
-
-    return TorchDevice(cupy_device.device(place.index), place)
+def _device_at(index: int) -> TorchDevice:
+    return TorchDevice(gpu(index), torch.device("cuda", index))
 
 
-def to_array(x: torch.Tensor) -> Array:
-    """What an operation takes for the tensor. It is no copy."""
-    device = device_at(x.device)
-    return device.describe(x) if device else _numpy_view(x)
+class Tensors(Torch):
+    """Tensors as arguments of the operators, whose results are tensors too."""
+
+    def device(self, index: int) -> Device | None:
+        return None if index < 0 else _device_at(index)
+
+    def numpy_view(self, x: Array) -> np.ndarray[Any, Any]:
+        return _numpy_view(x)
+
+
+class TensorReaders(Readers):
+    """The dispatcher hands an operator's kernel nothing but plain tensors and numbers."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+
+    def choose(self, kind: type) -> Reader:
+        return self._tensors.read if issubclass(kind, torch.Tensor) else read_number
+
+
+READERS = TensorReaders(Tensors())
 
 
 def to_tensor(result: Array) -> torch.Tensor:
-    """An operation's result, dense and in PyTorch's memory. On a card it is so already."""
+    """A result from the host in PyTorch's own memory, which it can resize and share."""
     if not isinstance(result, np.ndarray):
         return result
     x = torch.empty(result.shape, dtype=torch_dtype(result.dtype), device="cpu")
@@ -122,7 +100,7 @@ def to_tensor(result: Array) -> torch.Tensor:
     return x
 
 
-def _numpy_view(x: torch.Tensor) -> Array:
+def _numpy_view(x: torch.Tensor) -> np.ndarray[Any, Any]:
     # PyTorch does not know that NumPy can have the narrow floats of ml_dtypes.
     bits = {1: torch.int8, 2: torch.int16}.get(x.itemsize, x.dtype)
-    return x.detach().view(bits).numpy().view(numpy_dtype(x.dtype))
+    return x.detach().view(bits).numpy().view(dtype_from_torch(x.dtype))  # type: ignore[no-any-return]

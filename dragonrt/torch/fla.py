@@ -8,7 +8,6 @@ from torch.nn.functional import softplus
 
 from dragonrt.torch.arguments import check_tensors
 from dragonrt.torch.gdn import gated_delta_rule
-from dragonrt.torch.operators import summed_type
 
 Result: TypeAlias = tuple[torch.Tensor, torch.Tensor | None]
 
@@ -152,7 +151,7 @@ def _run(
         g = _log_decay(g, A_log, dt_bias)
     if beta_is_logit:
         check_tensors({"beta": beta})
-        beta = beta.to(summed_type(beta)).sigmoid()
+        beta = beta.to(_summed_type(beta)).sigmoid()
         beta = 2 * beta if allow_neg_eigval else beta
     if isinstance(initial_state, torch.Tensor) and initial_state.dtype in _HALVES:
         initial_state = initial_state.float()
@@ -189,6 +188,10 @@ def _log_decay(
             raise ValueError(
                 f"{name}: expected shape [Hv] = {list(logits.shape[-1:])}, got {list(x.shape)}"
             )
-    dtype = summed_type(logits)
+    dtype = _summed_type(logits)
     logits = logits.to(dtype) if dt_bias is None else logits.to(dtype) + dt_bias
     return -a_log.to(dtype).exp() * softplus(logits)
+
+
+def _summed_type(x: torch.Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32

@@ -1,16 +1,19 @@
 """`dragonrt.torch.gated_delta_rule`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-import dragonrt
-from dragonrt.ops import checks
 from dragonrt.ops.gdn import validate
-from dragonrt.ops.gdn.delta_rule import DeltaRuleResult
+from dragonrt.ops.gdn.backward.gradients import DELTA_RULE_BACKWARD
+from dragonrt.ops.gdn.delta_rule import DELTA_RULE, DeltaRuleResult
+from dragonrt.runtime import checks
 from dragonrt.torch.arguments import autocast_type, cast, check_tensors
-from dragonrt.torch.operators import by_recomputation, define, dense_like, summed_type
+from dragonrt.torch.operators import recurrence
+
+_operator = recurrence(
+    "gated_delta_rule", DELTA_RULE, DELTA_RULE_BACKWARD, "grad_output", "grad_state"
+)
 
 
 def gated_delta_rule(
@@ -38,13 +41,17 @@ def gated_delta_rule(
     casts q, k and v; gates and states keep their types.
     """
     check_tensors({"q": q, "k": k, "v": v, "g": g, "beta": beta}, initial_state=initial_state)
-    validate.options(head_map, precision, algorithm)
-    checks.one_of("state_layout", state_layout, validate.STATE_LAYOUTS)
+    validate.options(head_map, precision, algorithm, state_layout)
     if scale is not None and not torch.compiler.is_compiling():  # where it may be a symbol
         scale = checks.finite_number("scale", scale)
-    tensors = *cast(autocast_type(q), q, k, v), g, beta, initial_state, _offsets(cu_seqlens)
-    options = scale, bool(normalize_qk), head_map, state_layout, precision, algorithm
-    return DeltaRuleResult(*_forward(*tensors, *options, bool(split_sequence), bool(return_state)))
+    q, k, v = cast(autocast_type(q), q, k, v)
+    return DeltaRuleResult(
+        *_operator.call(
+            *(q, k, v, g, beta, initial_state, _offsets(cu_seqlens), scale),
+            *(head_map, state_layout, precision, algorithm),
+            *(bool(normalize_qk), bool(split_sequence), bool(return_state)),
+        )
+    )
 
 
 def _offsets(cu_seqlens: object) -> torch.Tensor | None:
@@ -56,37 +63,3 @@ def _offsets(cu_seqlens: object) -> torch.Tensor | None:
         raise TypeError(
             f"cu_seqlens: expected a tensor or a list of integers, got {cu_seqlens!r}"
         ) from None
-
-
-def _fake_forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-    q, _, v, _, _, initial_state, cu_seqlens, _, _, _, state_layout, *_, return_state = arguments
-    key_size = checks.rank("q", q, "B,T,Hk,K")[3]
-    batch, _, heads, value_size = checks.rank("v", v, "B,T,Hv,V")
-    sequences = batch if cu_seqlens is None else checks.rank("cu_seqlens", cu_seqlens, "N+1")[0] - 1
-    matrix = (value_size, key_size) if state_layout == "vk" else (key_size, value_size)
-    state = q.new_empty(sequences, heads, *matrix, dtype=summed_type(q, initial_state))
-    return v.new_empty(v.shape), state if return_state else None
-
-
-def _gradients(split_sequence: bool, **arguments: Any) -> tuple[Any, ...]:
-    """Only the forward pass has the option to split."""
-    return dragonrt.gated_delta_rule_backward(**arguments)
-
-
-_ARGUMENTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, "
-    "Tensor? cu_seqlens, float? scale, bool normalize_qk, str head_map, str state_layout, "
-    "str precision, str algorithm, bool split_sequence"
-)
-_backward = define(
-    f"gated_delta_rule_backward(Tensor grad_output, Tensor? grad_state, {_ARGUMENTS})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor?)",
-    _gradients,
-    lambda *arguments: dense_like(*arguments[2:8]),
-)
-_forward = define(
-    f"gated_delta_rule({_ARGUMENTS}, bool return_state) -> (Tensor, Tensor?)",
-    dragonrt.gated_delta_rule,
-    _fake_forward,
-    by_recomputation(_backward, tensors=7),
-)

@@ -1,4 +1,4 @@
-"""Makes PyTorch operators, `torch.ops.dragonrt.*`, of functions on arrays.
+"""Makes PyTorch operators, `torch.ops.dragonrt.*`, of the operations' declarations.
 
 `torch.library.custom_op` would do the same, but its autograd wrapper reads the schema anew for each
 argument of each call, which takes as long as a forward pass on thousands of tokens.
@@ -9,13 +9,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch.autograd import forward_ad
 
-from dragonrt.torch.device import to_array, to_tensor
+from dragonrt.runtime import private
+from dragonrt.runtime.dtypes import dtype_from_torch
+from dragonrt.runtime.layout import Layout, Scalar
+from dragonrt.runtime.operation import Operation
+from dragonrt.torch import device
 
-Operator: TypeAlias = Callable[..., Any]
+Kernel: TypeAlias = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("dragonrt", "DEF")
+_OPTION_TYPES = {bool: "bool", int: "SymInt", str: "str"}
+_below_autograd = private.torch_below_autograd(torch)
 
 
 class Derivative(NamedTuple):
@@ -23,114 +28,148 @@ class Derivative(NamedTuple):
     backward: Callable[..., Sequence[Any]]  # takes ctx and the results' gradients, None for zeros
 
 
-def define(
-    schema: str,
-    function: Callable[..., Any],
-    fake: Callable[..., Any],
-    derivative: Derivative | None = None,
-) -> Operator:
-    """`function` gets the schema's arguments by name, and `fake` in their order.
+class Operator:
+    """Its arguments are the operation's inputs and then its options. It allocates its results.
 
-    `fake` makes empty results for tracing. Without a `derivative`, asking for one is an error.
+    Without a `derivative`, asking for one is an error.
     """
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    operator: Operator = getattr(torch.ops.dragonrt, name).default
-    names = [argument.name for argument in torch._C.parse_schema(schema).arguments]
 
-    @_never_compiled
-    def kernel(*arguments: Any) -> Any:
-        arrays = [to_array(x) if isinstance(x, torch.Tensor) else x for x in arguments]
-        results = function(**dict(zip(names, arrays, strict=True)))
-        return tuple(map(to_tensor, results)) if isinstance(results, tuple) else to_tensor(results)
+    def __init__(
+        self, name: str, operation: Operation[Any, Any], derivative: Derivative | None = None
+    ) -> None:
+        self.operation, self._name, self._derivative = operation, name, derivative
+        self._inputs = operation.slots[: operation.inputs]
+        self._updated = [i for i, x in enumerate(self._inputs) if x.field in operation.updates]
+        self.fields = [*(slot.field for slot in self._inputs), *operation.options._fields]
+        _LIBRARY.define(name + self._schema(), tags=(torch.Tag.pt2_compliant_tag,))
+        self.overload: Kernel = getattr(torch.ops.dragonrt, name).default
+        for key in ("CPU", "CUDA"):
+            _LIBRARY.impl(name, _never_compiled(self._kernel), key)
+        _LIBRARY.impl(name, _never_compiled(self._with_autograd), "Autograd")
+        torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
+        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
+        self._tracked: Any = type(f"Dragonrt_{name}_", (torch.autograd.Function,), methods)
 
-    def traced(*arguments: Any) -> Any:
-        _check_meta(dict(zip(names, arguments, strict=True)))
-        return fake(*arguments)
+    def call(self, *arguments: Any) -> Any:
+        """The overload, less the trip through its autograd kernel where that would do nothing."""
+        if torch.compiler.is_compiling() or _is_tracked(arguments):
+            return self.overload(*arguments)
+        with _below_autograd():
+            return self.overload(*arguments)
 
-    for key in ("CPU", "CUDA"):
-        _LIBRARY.impl(name, kernel, key)
-    _LIBRARY.impl(name, _with_autograd(name, operator, derivative), "Autograd")
-    torch.library.register_fake(operator, traced, lib=_LIBRARY)
-    return operator
+    def _schema(self) -> str:
+        arguments, results = [], []
+        for index, slot in enumerate(self.operation.slots):
+            kind = "Tensor" if slot.takes_array else "float"
+            kind += f"(a{index}!)" if index in self._updated else ""
+            kind += "?" if slot.optional else ""
+            if index < len(self._inputs):
+                arguments.append(f"{kind} {slot.field}")
+            else:
+                results.append(kind)
+        for field, annotation in self.operation.options.__annotations__.items():
+            arguments.append(f"{_OPTION_TYPES[annotation]} {field}")
+        return f"({', '.join(arguments)}) -> ({', '.join(results)})"
+
+    def _kernel(self, *arguments: Any) -> Any:
+        count = len(self._inputs)
+        results = self.operation.run(arguments[:count], arguments[count:], None, device.READERS)
+        for index in self._updated:
+            torch.autograd.graph.increment_version(arguments[index])
+        return _returned(list(map(device.to_tensor, results)) if arguments[0].is_cpu else results)
+
+    def _fake(self, *arguments: Any) -> Any:
+        """Empty results for tracing, whose sizes may be symbols."""
+        operation, anchor = self.operation, arguments[0]
+        fields: list[Layout | Scalar | None] = [None] * len(operation.slots)
+        for index, (slot, x) in enumerate(zip(self._inputs, arguments, strict=False)):
+            if not torch.is_tensor(x):
+                fields[index] = None if x is None else Scalar(slot.name)
+                continue
+            # One meta tensor, such as a weight not yet loaded, would give results of empty memory.
+            if x.is_meta != anchor.is_meta and not (x.is_cpu and slot.field in operation.uploads):
+                raise TypeError(
+                    f"{slot.name}: expected a tensor on {anchor.device}, as "
+                    f"{self._inputs[0].name} is, got one on {x.device}"
+                )
+            fields[index] = Layout(slot.name, 0, tuple(x.shape), (), dtype_from_torch(x.dtype))
+        options = operation.options(*arguments[len(self._inputs) :])
+        shapes = operation.shapes(operation.arguments(*fields), options)
+        return _returned(
+            [x and anchor.new_empty(x.shape, dtype=device.torch_dtype(x.dtype)) for x in shapes]
+        )
+
+    def _with_autograd(self, *arguments: Any) -> Any:
+        if _is_tracked(arguments):
+            return self._tracked.apply(*arguments)
+        with _below_autograd():
+            return self.overload(*arguments)
+
+    def _forward(self, ctx: Any, *arguments: Any) -> Any:
+        with _below_autograd():
+            results = self.overload(*arguments)
+        ctx.set_materialize_grads(False)
+        if self._derivative:
+            self._derivative.remember(ctx, arguments, results)
+        return results
+
+    def _backward(self, ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        if self._derivative is None:
+            raise NotImplementedError(
+                f"dragonrt has no second derivatives: {self._name} has no gradient"
+            )
+        given = any(x is not None for x in gradients)
+        found = self._derivative.backward(ctx, *gradients) if given else ()
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
 
-def _never_compiled(kernel: Operator) -> Operator:
-    """As `torch.compiler.disable`, which would import the compiler, for seconds, unasked."""
-    hidden = torch._disable_dynamo(kernel)
+def _returned(results: list[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _is_tracked(arguments: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for x in arguments:
+            if isinstance(x, torch.Tensor) and x.requires_grad:
+                return True
+    # In forward mode the Function refuses a tangent, which would otherwise be lost.
+    return private.torch_in_forward_mode(torch)
+
+
+def _never_compiled(kernel: Kernel) -> Kernel:
+    def plain(*arguments: Any) -> Any:
+        return kernel(*arguments)
+
+    hidden = private.torch_hidden_from_compiler(torch, plain)
     return lambda *arguments: (hidden if "torch._dynamo" in sys.modules else kernel)(*arguments)
 
 
-def _check_meta(arguments: dict[str, Any]) -> None:
-    """One meta tensor, such as a weight not yet loaded, would give real results of empty memory."""
-    (first, anchor), *rest = [pair for pair in arguments.items() if torch.is_tensor(pair[1])]
-    for name, x in rest:
-        on_host = name == "cu_seqlens" and x.is_cpu
-        if x.is_meta != anchor.is_meta and not on_host:
-            raise TypeError(
-                f"{name}: expected a tensor on {anchor.device}, as {first} is, "
-                f"got one on {x.device}"
-            )
+def recurrence(
+    name: str, forward: Operation[Any, Any], backward: Operation[Any, Any], *gradients: str
+) -> Operator:
+    """An operator that saves only its inputs, from which `backward` recomputes what it needs.
 
-
-def _with_autograd(name: str, operator: Operator, derivative: Derivative | None) -> Any:
-    def untracked(*arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
-
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        results = untracked(*arguments)
-        ctx.set_materialize_grads(False)
-        if derivative:
-            derivative.remember(ctx, arguments, results)
-        return results
-
-    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        if derivative is None:
-            raise NotImplementedError(f"dragonrt has no second derivatives: {name} has no gradient")
-        found = derivative.backward(ctx, *gradients) if _any_given(gradients) else ()
-        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    tracked: Any = type(f"Dragonrt_{name}_", (torch.autograd.Function,), methods)
-
-    def kernel(*arguments: Any) -> Any:
-        wanted = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
-        # In forward mode the Function refuses a tangent, which would otherwise be lost.
-        if wanted or forward_ad._current_level >= 0:
-            return tracked.apply(*arguments)
-        return untracked(*arguments)
-
-    return _never_compiled(kernel)
-
-
-def _any_given(gradients: Sequence[torch.Tensor | None]) -> bool:
-    return any(x is not None for x in gradients)
-
-
-def by_recomputation(backward: Operator, tensors: int) -> Derivative:
-    """Of a recurrence whose arguments are so many tensors, its options, and `return_state`.
-
-    `backward` takes the results' gradients, then those tensors and options. Nothing else is saved.
+    `backward` shares the forward's names. It calls the results' gradients `gradients`, and gives
+    that of the input x as `x_gradient`.
     """
+    reverse = Operator(f"{name}_backward", backward)
+    tensors = [slot.field for slot in forward.slots[: forward.inputs] if slot.takes_array]
 
     def remember(ctx: Any, arguments: Sequence[Any], results: Any) -> None:
-        ctx.save_for_backward(*arguments[:tensors])
-        ctx.options, ctx.output_shape = arguments[tensors:-1], results[0].shape
+        ctx.others = dict(zip(operator.fields, arguments, strict=True))
+        ctx.save_for_backward(*map(ctx.others.pop, tensors))
+        ctx.output_shape = results[0].shape
 
-    def gradients(ctx: Any, grad_output: torch.Tensor | None, *grad_states: Any) -> Any:
-        inputs = ctx.saved_tensors
+    def derive(ctx: Any, grad_output: torch.Tensor | None, *grad_states: Any) -> Sequence[Any]:
+        saved = ctx.saved_tensors
         if grad_output is None:  # only a final state was used
-            grad_output = inputs[0].new_zeros(ctx.output_shape[-1]).expand(ctx.output_shape)
-        return backward(grad_output, *grad_states, *inputs, *ctx.options)
+            grad_output = saved[0].new_zeros(ctx.output_shape[-1]).expand(ctx.output_shape)
+        given = zip((*tensors, *gradients), (*saved, grad_output, *grad_states), strict=True)
+        named = ctx.others | dict(given)
+        results = reverse.call(*[named[field] for field in reverse.fields])
+        found = dict(zip(backward.results, results, strict=True))
+        return [found.get(f"{field}_gradient") for field in tensors]
 
-    return Derivative(remember, gradients)
-
-
-def dense_like(*tensors: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    return tuple(None if x is None else x.new_empty(x.shape) for x in tensors)
-
-
-def summed_type(*tensors: torch.Tensor | None) -> torch.dtype:
-    """Of states and other sums: float32, unless an input is float64."""
-    wide = any(x is not None and x.dtype == torch.float64 for x in tensors)
-    return torch.float64 if wide else torch.float32
+    assert tensors == [slot.field for slot in forward.slots[: len(tensors)]]
+    operator = Operator(name, forward, Derivative(remember, derive))
+    return operator

@@ -6,7 +6,7 @@ import pytest
 
 import dragonrt
 from dragonrt.bench import Report, decode, dragon, machine
-from dragonrt.bench.dragon_inputs import Shape
+from dragonrt.inputs.dragon import Shape
 from tests.markdown import rendered_tables
 
 STORED = Path(__file__).with_name("report_schema_1.json")

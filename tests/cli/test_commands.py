@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import dragonrt
+from dragonrt import check as checking
 from dragonrt import cli
 from dragonrt.bench import Report, gdn, suites
-from dragonrt.bench import check as checking
 from dragonrt.ops import catalog
 from dragonrt.runtime.arch import Arch
 from tests.executor import Executor

@@ -1,5 +1,6 @@
 """A `Device` whose memory is NumPy's and whose kernels run on the CPU."""
 
+import array
 import contextlib
 import ctypes
 import functools
@@ -11,9 +12,10 @@ import weakref
 
 import numpy as np
 
-from dragonrt.runtime.arrays import ADAPTERS, describe_numpy
-from dragonrt.runtime.device import Device, Function, stream_handle
-from dragonrt.runtime.parameters import decode_codes
+from dragonrt.runtime.device import Device, Function
+from dragonrt.runtime.readers import READERS, Library
+from dragonrt.runtime.signature import decode_codes
+from dragonrt.runtime.streams import stream_handle
 
 _GUARD_BYTES = 4096  # between arrays, so that an overrun lands in none
 _ONE_LAUNCH = threading.Lock()  # the core keeps its state in globals
@@ -31,7 +33,7 @@ class _Launch(ctypes.Structure):
         ("block", ctypes.c_uint * 3),
         ("cluster_blocks", ctypes.c_uint),
         ("shared_bytes", ctypes.c_uint),
-        ("overlaps", ctypes.c_bool),
+        ("pdl", ctypes.c_bool),
         ("arrays", ctypes.c_void_p),
         ("array_count", ctypes.c_size_t),
     )
@@ -48,15 +50,15 @@ class _Function(Function):
         self._entry = ctypes.cast(library[f"{name}_entry"], ctypes.c_void_p)
         self._cluster_blocks = library[f"{name}_cluster_blocks"]()
 
-    def submitter(self, grid, block, shared_bytes, overlaps):
-        return functools.partial(self._run, grid, block, shared_bytes, overlaps)
+    def submitter(self, shape):
+        return functools.partial(self._run, *shape)
 
-    def _run(self, grid, block, shared_bytes, overlaps, stream, packed):
+    def _run(self, grid, block, shared_bytes, pdl, stream, packed):
         if grid[0] % self._cluster_blocks:
             raise KernelFaultError(f"{self.name}: the grid {grid} holds no whole clusters")
         arrays = np.array(sorted(self._executor.allocations.copy().items()), np.uintp)
-        shape = grid, block, self._cluster_blocks, shared_bytes, overlaps
-        launch = _Launch(self._entry, packed, *shape, arrays.ctypes.data, len(arrays))
+        shape = grid, block, self._cluster_blocks, shared_bytes, pdl
+        launch = _Launch(self._entry, bytes(packed), *shape, arrays.ctypes.data, len(arrays))
         with _ONE_LAUNCH:
             fault = self._executor.compiler.core.executor_run(ctypes.byref(launch))
         self._executor.launched.append((self.name, stream))
@@ -64,34 +66,42 @@ class _Function(Function):
             raise KernelFaultError(f"{self.name}: {fault.decode()}")
 
 
+class _Arrays(Library):
+    def __init__(self, executor):
+        self._executor = executor
+
+    def device(self, index):
+        return self._executor
+
+
 class Executor(Device):
     """Its arrays are a subclass of NumPy's, so views of them are its arrays too."""
 
-    def __init__(self, compiler, capability=90, replaced_headers=None):
-        super().__init__("the CPU executor", capability, multiprocessors=2)
+    def __init__(self, compiler, capability=90, replaced_headers=None, sm_count=2):
+        super().__init__("the CPU executor", capability, sm_count)
         self.compiler = compiler
         self.allocations = {}  # first address -> end
         self.launched = []  # (kernel, stream)
         self.capturing = False
         self._replaced_headers = replaced_headers or {}
         self._array_type = type("ExecutorArray", (np.ndarray,), {})
-        ADAPTERS[self._array_type] = lambda array: describe_numpy(array, self)
+        READERS[self._array_type] = _Arrays(self).read
 
     def array(self, host):
-        array = self._allocate(host.shape, host.dtype)
-        array[...] = host
-        return array
+        copy = self._allocate(host.shape, host.dtype)
+        copy[...] = host
+        return copy
 
     def on(self, stream):
         return contextlib.nullcontext(0 if stream is None else stream_handle(stream))
 
-    def empty(self, layout):
-        tensor = describe_numpy(self._allocate(layout.shape, layout.dtype), self)
-        tensor.layout = layout
-        return tensor
+    def empty(self, shape, dtype):
+        x = self._allocate(shape, dtype)
+        return x.ctypes.data, x
 
-    def upload(self, array):
-        return describe_numpy(self.array(array), self)
+    def upload(self, host):
+        x = self.array(host)
+        return x.ctypes.data, x
 
     def is_capturing(self):
         return self.capturing
@@ -106,7 +116,8 @@ class Executor(Device):
         padding = (0,) * (5 - len(shape.sizes))
         axes = shape.sizes, (shape.item_bytes, *shape.strides), shape.box
         fields = [n for axis in axes for n in (*axis, *padding)]
-        return struct.pack("=13Q5I4x", address, shape.item_bytes, len(shape.sizes), *fields)
+        packed = struct.pack("=13Q5I4x", address, shape.item_bytes, len(shape.sizes), *fields)
+        return array.array("q", packed)
 
     def _allocate(self, shape, dtype):
         size = math.prod(shape) * dtype.itemsize
@@ -117,6 +128,6 @@ class Executor(Device):
         weakref.finalize(memory, self.allocations.pop, start)
         return np.ndarray.__new__(self._array_type, shape, dtype, memory, skip)
 
-    def _compile(self, program):
+    def load(self, program):
         library = self.compiler.library(program, self._replaced_headers)
         return {name: _Function(self, library, name) for name in program.kernels}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
-from dragonrt.runtime.launch import Kernel
+from dragonrt.runtime.module import Kernel
 from dragonrt.runtime.render import KERNELS, render_text
 from tests.comparisons import more
 from tests.executor import KernelFaultError

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dragonrt.bench.dragon_inputs import ATTENTION, RWKV8, Shape
+from dragonrt.inputs.dragon import ATTENTION, RWKV8, Shape
 from dragonrt.reference import recurrent
 from tests.ops.dragon.cases import both
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dragonrt
-from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.inputs.gdn import Generator
 from dragonrt.runtime import arrays
 from dragonrt.runtime.dtypes import FLOAT16
 

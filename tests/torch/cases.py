@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dragonrt.torch
 from dragonrt import lowbit
 from dragonrt.reference.accuracy import error_limit, gradient_error_limit
-from dragonrt.torch.device import numpy_dtype
+from dragonrt.runtime.dtypes import dtype_from_torch
 
 _DECAYS = {"g": "decay", "beta": "decay", "decay": "channel decay"}
 
@@ -143,9 +143,9 @@ def error(result, reference):
 def assert_within_limits(found, expected, dtype=torch.float32):
     assert found.keys() == expected.keys()
     for name, x in found.items():
-        limit = gradient_error_limit("highest", numpy_dtype(dtype), _DECAYS.get(name, "input"))
+        limit = gradient_error_limit("highest", dtype_from_torch(dtype), _DECAYS.get(name, "input"))
         if name.startswith("result"):
-            limit = error_limit(numpy_dtype(dtype))
+            limit = error_limit(dtype_from_torch(dtype))
         assert error(x, expected[name]) <= limit, name
 
 

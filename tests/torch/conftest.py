@@ -32,7 +32,7 @@ def stand_in(executor, monkeypatch):
     from tests.torch.stand_in import stand_in_for
 
     device = stand_in_for(executor)
-    monkeypatch.setattr("dragonrt.torch.device.device_at", lambda _: device)
+    monkeypatch.setattr("dragonrt.torch.device.READERS", device.readers)
     yield executor
     device.forget_tensors()
 

@@ -4,42 +4,48 @@ import functools
 
 import torch
 
-from dragonrt.torch.device import TorchDevice
+from dragonrt.torch.device import TensorReaders, Tensors, TorchDevice
 
 
 class _StandIn(TorchDevice):
     def __init__(self, executor):
         super().__init__(executor, torch.device("cpu"))
+        self.readers = TensorReaders(_TensorsOn(self))
         self._storages = []
 
     def on(self, stream):
-        return self._card.on(stream)
+        return self.card.on(stream)
 
-    def describe(self, x):
-        return super().describe(self._admit(x))
+    def current_stream(self):
+        return None
 
-    def upload(self, array):
-        return self.describe(torch.tensor(array))
-
-    def is_capturing(self):
-        return self._card.is_capturing()
+    def empty(self, shape, dtype):
+        address, x = super().empty(shape, dtype)
+        x.untyped_storage().fill_(0xFF)  # reads as NaN
+        return address, self.admit(x)
 
     def forget_tensors(self):
         for storage in self._storages:
-            self._card.allocations.pop(storage.data_ptr(), None)
+            self.card.allocations.pop(storage.data_ptr(), None)
         self._storages.clear()
 
-    def _allocate(self, shape, dtype):
-        x = super()._allocate(shape, dtype)
-        x.untyped_storage().fill_(0xFF)  # reads as NaN
-        return self._admit(x)
-
-    def _admit(self, x):
+    def admit(self, x):
         """The executor refuses memory that it has not heard of."""
         storage = x.untyped_storage()
         self._storages.append(storage)
-        self._card.allocations[storage.data_ptr()] = storage.data_ptr() + storage.nbytes()
+        self.card.allocations[storage.data_ptr()] = storage.data_ptr() + storage.nbytes()
         return x
+
+
+class _TensorsOn(Tensors):
+    def __init__(self, stand_in):
+        self._stand_in = stand_in
+
+    def read(self, x):
+        return super().read(self._stand_in.admit(x))
+
+    def device(self, index):
+        return self._stand_in
 
 
 stand_in_for = functools.cache(_StandIn)

@@ -1,162 +1,171 @@
 """The GDN kernels as `dragonrt compile` and `dragonrt arch` list them."""
 
-import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from dragonrt.ops.gdn import configs
-from dragonrt.ops.gdn.backward.gradients import write_script
-from dragonrt.ops.gdn.backward.steps import Arrays, Options
-from dragonrt.ops.gdn.configs import (
-    ChunkMma,
-    ChunkMmaScan,
-    Gather,
-    JoinPieces,
-    NormGate,
-    Problem,
-    ZeroTail,
+from dragonrt.ops.gdn import choose, delta_rule, recurrence
+from dragonrt.ops.gdn.backward import arguments as backward
+from dragonrt.ops.gdn.backward.gradients import DELTA_RULE_BACKWARD
+from dragonrt.ops.gdn.serving import conv, gates, step, step_kernel
+from dragonrt.runtime.arch import Target
+from dragonrt.runtime.declaration import NoOptions
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
+from dragonrt.runtime.layout import Layout, Scalar, dense
+from dragonrt.runtime.script import Script
+
+_EPS = Scalar("eps")
+
+
+class Example(NamedTuple):
+    element: DType
+    key_size: int = 128
+    value_size: int = 128
+    normalize: bool = False  # and beta has the type of the rows
+    heads: int = 48
+    tokens: int = 64
+
+    def arrays(self) -> dict[str, Layout]:
+        rows = 1, self.tokens, self.heads
+        q, k = (dense(name, (*rows, self.key_size), self.element) for name in "qk")
+        v, g = dense("v", (*rows, self.value_size), self.element), dense("g", rows, FLOAT32)
+        beta = dense("beta", rows, self.element if self.normalize else FLOAT32)
+        return {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+
+
+_EXAMPLES = (
+    Example(BFLOAT16),
+    Example(FLOAT32),
+    Example(FLOAT16, normalize=True),
+    Example(BFLOAT16, 256, 256, normalize=True),
 )
-from dragonrt.ops.gdn.planes import PlanesScan
-from dragonrt.ops.gdn.serving.configs import Conv, Gates, Step
-from dragonrt.ops.script import refs
-from dragonrt.runtime.arch import Arch
-from dragonrt.runtime.arrays import dense_layout
-from dragonrt.runtime.device import KernelConfig
-from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-
-_PROBLEMS = (
-    Problem(BFLOAT16, FLOAT32, FLOAT32, BFLOAT16, 128, 128, normalize=False),
-    Problem(FLOAT32, FLOAT32, FLOAT32, FLOAT32, 128, 128, normalize=False),
-    Problem(FLOAT16, FLOAT32, FLOAT16, FLOAT16, 128, 128, normalize=True),
-    Problem(BFLOAT16, FLOAT32, BFLOAT16, BFLOAT16, 256, 256, normalize=True),
-)
-_OTHER_HEAD_SIZES = (64, 64), (96, 192), (45, 70)
-_BACKWARD_CALLS = (BFLOAT16, 128, 128), (FLOAT32, 128, 128), (FLOAT16, 45, 70), (FLOAT32, 256, 256)
 
 
-def _configure(
-    algorithm: str, arch: Arch, x: Problem, precision: str = "fast"
-) -> list[KernelConfig]:
-    sizes, out = (x.key_size, x.value_size), dense_layout(None, (1, x.value_size), x.output)
-    if configs.obstacle(algorithm, arch, x.element, precision, sizes):
-        return []
-    config = configs.configure(algorithm, arch, x, out)
-    if configs.on_planes(algorithm, arch, x.element, sizes):
-        config = PlanesScan.of(x, precision, out, None)
-    return (
-        [config.preparation, config] if isinstance(config, ChunkMmaScan | PlanesScan) else [config]
-    )
+def _misaligned(x: Layout) -> Layout:
+    return x.view(x.shape, x.strides, x.dtype.itemsize)
 
 
-def _on_planes(arch: Arch) -> Iterator[KernelConfig]:
-    """Beyond "fast" without the layer, which is among the algorithms."""
-    x = _PROBLEMS[1]
-    if configs.on_planes("chunk_mma", arch, x.element, (x.key_size, x.value_size)):
-        yield from _configure("chunk_mma", arch, dataclasses.replace(x, normalize=True), "highest")
-        yield PlanesScan(**vars(x), limbs=1, vectorized=True, layer=True)
-        yield PlanesScan(
-            **vars(x), limbs=2, vectorized=False, layer=True, gamma=BFLOAT16, silu=True
+def forward_script(target: Target, x: Example, **more: Any) -> Script:
+    """`more` has options, and arrays to add or to replace."""
+    arrays = {name: more.pop(name) for name in list(more) if isinstance(more[name], Layout)}
+    options = delta_rule.Options(normalize_qk=x.normalize, **more)
+    return delta_rule.DELTA_RULE.script(target, options, **x.arrays() | arrays)
+
+
+def backward_script(target: Target, x: Example, algorithm: str = "auto") -> Script:
+    arrays, options = x.arrays(), backward.Options(algorithm=algorithm, normalize_qk=x.normalize)
+    return DELTA_RULE_BACKWARD.script(target, options, **arrays, grad_output=arrays["v"])
+
+
+def _forwards(target: Target) -> Iterator[Script]:
+    plain, wide = _EXAMPLES[:2]
+    for algorithm in choose.ALGORITHMS:
+        for x in _EXAMPLES:
+            if not choose.obstacle(algorithm, target.arch, x.element, "fast", x[1:3]):
+                yield forward_script(target, x, algorithm=algorithm, precision="fast")
+    yield forward_script(target, plain, cu_seqlens=dense("cu_seqlens", (2,), INT32))
+    if target.arch.features["mma"]:
+        for sizes in (64, 64), (96, 192), (45, 70):
+            yield forward_script(target, Example(BFLOAT16, *sizes))
+    if target.arch.features["wgmma"]:
+        yield forward_script(target, plain._replace(heads=4, tokens=2**15), split_sequence=True)
+        for x in (plain, _EXAMPLES[2]):
+            yield forward_script(target, x._replace(heads=4))
+        yield forward_script(
+            target, wide._replace(normalize=True), q=_misaligned(wide.arrays()["q"])
         )
 
 
-def _steps() -> Iterator[Step]:
-    for x, state, keys_dense, whole, fused in (
-        (_PROBLEMS[0], FLOAT32, False, True, False),
-        (_PROBLEMS[2], BFLOAT16, True, True, True),
-        (_PROBLEMS[3], FLOAT32, False, True, True),
-        (_PROBLEMS[1], BFLOAT16, False, False, False),
-    ):
-        flags: dict[str, Any] = {
-            "keys_dense": keys_dense,
-            "vectorized_pool": whole,
-            "vectorized_keys": whole,
-        }
-        flags |= dict.fromkeys(("logits", "gated", "silu"), fused)
-        yield Step(**(vars(x) | flags), state=state)
-
-
-def _backward(
-    arch: Arch, element: DType, key_size: int, value_size: int, algorithm: str = "auto"
-) -> list[KernelConfig]:
-    """With `normalize_qk` for float16 alone."""
-    keys, values = (dense_layout(None, (1, 1, 1, n), element) for n in (key_size, value_size))
-    gates = dense_layout(None, (1, 1, 1), FLOAT32)
-    inputs = {"q": keys, "k": keys, "v": values, "g": gates, "beta": gates}
-    x = refs(
-        inputs | {f"{name}_gradient": y for name, y in inputs.items()} | {"grad_output": values}
-    )
-    options = Options(1.0, element == FLOAT16, False, "highest", algorithm)
-    return list(
-        write_script(arch, 2, Arrays._make(x[name] for name in Arrays._fields), options).configs
+def _recurrence(
+    target: Target, element: DType, gamma: DType, aligned: bool, **options: str
+) -> Script:
+    z, gate = dense("z", (64, 48, 128), element), dense("g", (64, 48), FLOAT32)
+    return recurrence.RECURRENCE.script(
+        target,
+        recurrence.Options(**options),
+        state=dense("state", (128, 48, 128), FLOAT32),
+        h=dense("h", (64, 80 * 128), element),
+        g=gate,
+        beta=gate,
+        z=z if aligned else _misaligned(z),
+        gamma=dense("gamma", (128,), gamma),
+        eps=_EPS,
     )
 
 
-def kernels(arch: Arch) -> Iterator[KernelConfig]:
-    """Every kernel, in configurations that between them reach all of its code."""
-    for algorithm in configs.ALGORITHMS:
-        for x in _PROBLEMS:
-            yield from _configure(algorithm, arch, x)
-    for key_size, value_size in _OTHER_HEAD_SIZES:
-        x = dataclasses.replace(_PROBLEMS[0], key_size=key_size, value_size=value_size)
-        yield from _configure("chunk_mma", arch, x)
-    for call in _BACKWARD_CALLS:
-        yield from _backward(arch, *call)
-    if arch.features["mma"]:
-        yield from _backward(arch, FLOAT32, 128, 128, "chunk_fma")
-    if arch.features["wgmma"]:
-        yield from _backward(arch, FLOAT16, 128, 128)
-        yield ChunkMma(**vars(_PROBLEMS[0]), tiled_output=False, scan_pass="Transitions")
-        yield JoinPieces()
-        for x in (_PROBLEMS[0], _PROBLEMS[2]):
-            yield ChunkMma(**vars(x), tiled_output=True, has_producer_block=True)
-    yield from _on_planes(arch)
-    yield from _steps()
-    yield Conv(
-        BFLOAT16, BFLOAT16, BFLOAT16, taps=4, head_size=128, vectorized=True, dense_history=True
+def _step(
+    target: Target, x: Example, pool: DType, layout: str, aligned: bool, fused: bool
+) -> Script:
+    arrays = x._replace(tokens=1).arrays()
+    arrays["state"] = dense("state", (1, x.heads, x.key_size, x.value_size), pool)
+    if not aligned:
+        arrays |= {name: _misaligned(arrays[name]) for name in ("q", "state")}
+    if fused:
+        by_head, gamma = dense("a", (x.heads,), FLOAT32), dense("gamma", (x.value_size,), FLOAT32)
+        arrays |= {"a_log": by_head, "dt_bias": by_head, "z": arrays["v"], "gamma": gamma}
+    options = step_kernel.Options(state_layout=layout, normalize_qk=x.normalize)
+    return step.STEP.script(target, options, **arrays, eps=_EPS)
+
+
+def _conv(
+    target: Target, element: DType, kept: DType, taps: int, size: int, by_token: bool
+) -> Script:
+    channels = 4 * size
+    history = dense("history", (channels, taps - 1), kept)
+    if by_token:
+        history = dense("history", (taps - 1, channels), kept).transposed()
+    x, weight = dense("x", (64, channels), element), dense("weight", (channels, taps), kept)
+    options = conv.Options(key_heads=1, head_size=size)
+    return conv.CONV.script(target, options, x=x, weight=weight, history=history, eps=_EPS)
+
+
+def _gates(target: Target, logits: Layout) -> Script:
+    by_head = dense("a_log", logits.shape[-1:], FLOAT32)
+    return gates.GATES.script(
+        target, NoOptions(), a=logits, b=logits, a_log=by_head, dt_bias=by_head
     )
-    yield Conv(
-        FLOAT32, FLOAT32, FLOAT32, taps=4, head_size=256, vectorized=True, dense_history=False
-    )
-    yield Conv(
-        FLOAT16, FLOAT32, FLOAT32, taps=3, head_size=45, vectorized=False, dense_history=False
-    )
-    yield Gates(BFLOAT16, BFLOAT16, dense=False)
-    yield Gates(FLOAT32, FLOAT32, dense=True)
-    yield Gather(FLOAT32, FLOAT16)
-    yield Gather(FLOAT32, FLOAT32)
-    yield Gather(BFLOAT16, BFLOAT16)
-    yield NormGate(FLOAT32, FLOAT32, FLOAT32, 128, silu=False)
-    yield NormGate(BFLOAT16, BFLOAT16, BFLOAT16, 128, silu=True)
-    yield ZeroTail(BFLOAT16)
 
 
-def _automatic(arch: Arch, dtype: DType, size: int, precision: str) -> str:
-    algorithm = configs.resolve("auto", arch, dtype, (size, size), precision)
-    problem = Problem(dtype, FLOAT32, FLOAT32, dtype, size, size, normalize=False)
-    return ", ".join(config.name for config in _configure(algorithm, arch, problem, precision))
+def scripts(target: Target) -> Iterator[Script]:
+    yield from _forwards(target)
+    for x in (*_EXAMPLES[:2], Example(FLOAT16, 45, 70), Example(FLOAT32, 256, 256)):
+        yield backward_script(target, x)
+    yield backward_script(target, Example(FLOAT32), "chunk_fma")
+    yield _recurrence(target, FLOAT32, FLOAT32, True, algorithm="token_fast")
+    yield _recurrence(target, BFLOAT16, BFLOAT16, True, gate="silu")
+    if target.arch.features["wgmma"]:
+        yield backward_script(target, _EXAMPLES[2])
+        yield _recurrence(target, FLOAT32, FLOAT32, True, precision="fast")
+        yield _recurrence(target, FLOAT32, BFLOAT16, False, gate="silu")
+    yield _step(target, _EXAMPLES[0], FLOAT32, "kv", aligned=True, fused=False)
+    yield _step(target, _EXAMPLES[2], BFLOAT16, "vk", aligned=True, fused=True)
+    yield _step(target, _EXAMPLES[3], FLOAT32, "kv", aligned=True, fused=True)
+    yield _step(target, _EXAMPLES[1], BFLOAT16, "kv", aligned=False, fused=False)
+    yield _conv(target, BFLOAT16, BFLOAT16, taps=4, size=128, by_token=False)
+    yield _conv(target, FLOAT32, FLOAT32, taps=4, size=256, by_token=True)
+    yield _conv(target, FLOAT16, FLOAT32, taps=3, size=45, by_token=False)
+    yield _gates(target, dense("a", (48, 48), BFLOAT16).transposed())
+    yield _gates(target, dense("a", (48, 48), FLOAT32))
 
 
-def backward_kernels(arch: Arch, dtype: DType, key_size: int, value_size: int) -> str:
-    """The names of those that "auto" picks."""
-    return ", ".join(dict.fromkeys(x.name for x in _backward(arch, dtype, key_size, value_size)))
-
-
-def choices(arch: Arch) -> dict[str, str]:
+def choices(target: Target) -> dict[str, str]:
     """What "auto" picks."""
     calls = {
-        "16-bit, head size 128": (BFLOAT16, 128, "highest"),
-        "16-bit, other head sizes": (BFLOAT16, 64, "highest"),
-        'float32 "fast", head size 128': (FLOAT32, 128, "fast"),
-        'float32 "highest", head size 128': (FLOAT32, 128, "highest"),
-        'float32 "highest", other head sizes': (FLOAT32, 64, "highest"),
+        "16-bit, head size 128": (Example(BFLOAT16), "highest"),
+        "16-bit, other head sizes": (Example(BFLOAT16, 64, 64), "highest"),
+        'float32 "fast", head size 128': (Example(FLOAT32), "fast"),
+        'float32 "highest", head size 128': (Example(FLOAT32), "highest"),
+        'float32 "highest", other head sizes': (Example(FLOAT32, 64, 64), "highest"),
     }
-    return {
-        **{f"gated_delta_rule, gdn_recurrence: {x}": _automatic(arch, *calls[x]) for x in calls},
-        **{
-            f"gated_delta_rule_backward: {name}": backward_kernels(arch, dtype, size, size)
-            for name, (dtype, size, precision) in calls.items()
-            if precision == "highest"
-        },
+    forwards = {
+        f"gated_delta_rule, gdn_recurrence: {name}": forward_script(target, x, precision=precision)
+        for name, (x, precision) in calls.items()
+    }
+    backwards = {
+        f"gated_delta_rule_backward: {name}": backward_script(target, x)
+        for name, (x, precision) in calls.items()
+        if precision == "highest"
+    }
+    return {call: script.kernel_names for call, script in (forwards | backwards).items()} | {
         "gated_delta_rule_step": "step",
         "gdn_conv": "conv",
         "gdn_gates": "gates",

@@ -1,45 +1,25 @@
 """`dragonrt.gated_delta_rule`."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dragonrt.ops import checks
-from dragonrt.ops.call import take
-from dragonrt.ops.gdn import configs, validate
-from dragonrt.ops.gdn.plan import Layouts, Plan
-from dragonrt.ops.host import deliver, working_type
+from dragonrt.ops.gdn import choose, validate
+from dragonrt.ops.gdn.forward.launches import forward
+from dragonrt.ops.gdn.params import Sequences
+from dragonrt.ops.gdn.problem import Rule
 from dragonrt.reference import gdn as reference
-from dragonrt.runtime.arrays import Array, Layout, Tensor, dense_layout
-from dragonrt.runtime.device import Device, Stream, cached_plan
-
-_WRITTEN = {"out": "v", "state_out": "initial_state"}
+from dragonrt.runtime.declaration import Result
+from dragonrt.runtime.layout import Array, Layout, Scalar, working_type
+from dragonrt.runtime.operation import Operation
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.streams import Stream
 
 
 class DeltaRuleResult(NamedTuple):
     output: Array
     state: Array
-
-
-class _Options(NamedTuple):
-    normalize_qk: bool
-    head_map: str
-    state_layout: str
-    precision: str
-    algorithm: str
-    split_sequence: bool
-    return_state: bool
-
-
-@dataclass(frozen=True)
-class _Checked:
-    """What follows from a call's layouts and options alone."""
-
-    device: Device | None
-    out: Layout
-    state: Layout
-    plan: Plan | None
 
 
 def gated_delta_rule(
@@ -89,127 +69,85 @@ def gated_delta_rule(
         out, state_out: arrays to write to. They may be v and initial_state.
         stream: CuPy's current stream by default. The call only enqueues.
     """
-    validate.options(head_map, precision, algorithm)
-    checks.one_of("state_layout", state_layout, validate.STATE_LAYOUTS)
-    tensors = take(
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
-        out=out,
-        initial_state=initial_state,
-        state_out=state_out,
-    )
-    inputs = tensors["q"], tensors["k"], tensors["v"], tensors["g"], tensors["beta"]
-    output, state_in, final = map(tensors.get, ("out", "initial_state", "state_out"))
-    offsets, host_offsets, offsets_layout = validate.offsets(cu_seqlens, inputs[0].layout)
-    options = _Options(
-        bool(normalize_qk),
-        head_map,
-        state_layout,
-        precision,
-        algorithm,
-        bool(split_sequence),
-        bool(return_state),
-    )
-    checked = _check(
-        options,
-        *[x.layout for x in inputs],
-        output and output.layout,
-        state_in and state_in.layout,
-        final and final.layout,
-        offsets_layout,
-    )
-    key_size = inputs[0].layout.shape[3]
-    scale = key_size**-0.5 if scale is None else checks.finite_number("scale", scale)
-    if offsets is not None:
-        tensors["cu_seqlens"] = offsets
-    checks.apart(tensors, _WRITTEN)
-
-    device, plan = checked.device, checked.plan
-    if device is None or plan is None:
-        return _on_host(checked, options, inputs, output, state_in, final, host_offsets, scale)
-    with device.on(stream) as handle:
-        if host_offsets is not None:
-            offsets = validate.uploaded(device, host_offsets)
-        output = output or device.empty(checked.out)
-        if final is None and return_state:
-            final = device.empty(checked.state)
-        plan.enqueue(handle, inputs, output, state_in, final, offsets, scale)
-    return DeltaRuleResult(output.array, final and final.array)
+    offsets = None if cu_seqlens is None else validate.offsets_array(cu_seqlens)
+    arguments = q, k, v, g, beta, initial_state, offsets, scale, out, state_out
+    flags = bool(normalize_qk), bool(split_sequence), bool(return_state)
+    options = head_map, state_layout, precision, algorithm, *flags
+    return DeltaRuleResult(*DELTA_RULE.run(arguments, options, stream))
 
 
-@cached_plan
-def _check(
-    options: _Options,
-    q: Layout,
-    k: Layout,
-    v: Layout,
-    g: Layout,
-    beta: Layout,
-    out: Layout | None,
-    state_in: Layout | None,
-    state_out: Layout | None,
-    offsets: Layout | None,
-) -> _Checked:
-    states = {"initial_state": state_in, "state_out": state_out}
-    device = checks.common_device(
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta, "out": out, "cu_seqlens": offsets, **states}
-    )
-    validate.sequences(q, k, v, g, beta)
-    swapped = options.state_layout == "vk"
-    state_shape = validate.states(states, q, v, offsets, swapped)
-    if state_out is not None:
-        if not options.return_state:
-            raise ValueError("state_out: expected None with return_state=False, got an array")
-        checks.not_broadcast("state_out", state_out)
-    if out is not None:
-        checks.output("out", out, q.dtype, "B,T,Hv,V", v.shape)
-
-    out = out or dense_layout(device, v.shape, v.dtype)
-    state = state_out or dense_layout(device, state_shape, working_type(q, state_in))
-    if device is None:
-        return _Checked(None, out, state, None)
-    algorithm = configs.resolve(
-        options.algorithm, device.arch, q.dtype, (q.shape[3], v.shape[3]), options.precision
-    )
-    kv_in, kv_out = (
-        x.transposed() if x and swapped else x
-        for x in (state_in, state if options.return_state else None)
-    )
-    layouts = Layouts(q, k, v, g, beta, out, kv_in, kv_out, offsets)
-    plan = Plan(
-        device,
-        layouts,
-        algorithm,
-        options.normalize_qk,
-        options.head_map == "cyclic",
-        options.precision,
-        may_split=options.split_sequence,
-    )
-    return _Checked(device, out, state, plan)
+class Arguments(NamedTuple):
+    q: Layout
+    k: Layout
+    v: Layout
+    g: Layout
+    beta: Layout
+    initial_state: Layout | None
+    cu_seqlens: Layout | None
+    scale: Scalar | None
+    out: Layout
+    state_out: Layout | None
 
 
-def _on_host(
-    checked: _Checked,
-    options: _Options,
-    inputs: tuple[Tensor, ...],
-    out: Tensor | None,
-    state_in: Tensor | None,
-    state_out: Tensor | None,
-    offsets: np.ndarray[Any, Any] | None,
-    scale: float,
-) -> DeltaRuleResult:
-    checks.writeable("out", out)
-    checks.writeable("state_out", state_out)
-    output, state = reference.gated_delta_rule(
-        *(x.array for x in inputs),
-        scale=scale,
-        initial_state=state_in and state_in.array,
-        cu_seqlens=offsets,
-        normalize_qk=options.normalize_qk,
-        head_map=options.head_map,
-        state_layout=options.state_layout,
-        dtype=working_type(checked.out, checked.state),
-    )
-    return DeltaRuleResult(
-        deliver(output, out, checked.out.dtype),
-        deliver(state, state_out, checked.state.dtype) if options.return_state else None,
-    )
+class Options(NamedTuple):
+    head_map: str = "grouped"
+    state_layout: str = "kv"
+    precision: str = "highest"
+    algorithm: str = "auto"
+    normalize_qk: bool = False
+    split_sequence: bool = False
+    return_state: bool = True
+
+
+class _DeltaRule(Operation[Arguments, Options]):
+    arguments, options = Arguments, Options
+    results = "out", "state_out"
+    in_place = {"out": "v", "state_out": "initial_state"}
+    uploads = ("cu_seqlens",)
+
+    def shapes(self, x: Arguments, options: Options) -> Sequence[Result | None]:
+        axes, shape = validate.state_shape(x.q, x.v, x.cu_seqlens, options.state_layout)
+        dtype = x.state_out.dtype if x.state_out else working_type(x.q, x.initial_state)
+        state = Result(axes, shape, dtype) if options.return_state else None
+        return Result("B,T,Hv,V", x.v.shape, x.v.dtype), state
+
+    def check(self, x: Arguments, options: Options) -> None:
+        head_map, state_layout, precision, algorithm = options[:4]
+        validate.options(head_map, precision, algorithm, state_layout)
+        validate.rows(x.q, x.k, x.v, x.g, x.beta)
+        validate.states(x.q, x.v, x.cu_seqlens, state_layout, x.initial_state, x.state_out)
+
+    def host_indices(self, indices: np.ndarray[Any, Any], x: Arguments) -> np.ndarray[Any, Any]:
+        return validate.host_offsets(indices, x.q)
+
+    def launches(self, script: Script, x: Arguments, options: Options) -> None:
+        first, last = x.initial_state, x.state_out
+        if options.state_layout == "vk":
+            first, last = first and first.transposed(), last and last.transposed()
+        sizes, sequences = (x.q.shape[3], x.v.shape[3]), Sequences.of(x.q, x.cu_seqlens)
+        scale, cyclic = x.scale or sizes[0] ** -0.5, options.head_map == "cyclic"
+        rule = Rule(*x[:5], x.out, first, last, sequences, scale, options.normalize_qk, cyclic)
+        design = choose.design(
+            script.target,
+            x.q.dtype,
+            sizes,
+            options.algorithm,
+            options.precision,
+            may_split=(rule.heads, sequences.tokens) if options.split_sequence else None,
+        )
+        forward(script, design, rule, options.precision)
+
+    def on_host(self, x: Any, options: Options) -> Sequence[Array]:
+        return reference.gated_delta_rule(
+            *x[:5],
+            scale=x.scale,
+            initial_state=x.initial_state,
+            cu_seqlens=x.cu_seqlens,
+            normalize_qk=options.normalize_qk,
+            head_map=options.head_map,
+            state_layout=options.state_layout,
+            dtype=working_type(x.q, x.initial_state if x.state_out is None else x.state_out),
+        )
+
+
+DELTA_RULE = _DeltaRule()

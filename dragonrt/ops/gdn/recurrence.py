@@ -1,19 +1,21 @@
 """`dragonrt.gdn_recurrence`: the packed layer, from the convolution's output to the gated norm."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from dragonrt.ops import checks
-from dragonrt.ops.call import NamedLayouts, layouts_of, take
-from dragonrt.ops.gdn import validate
-from dragonrt.ops.gdn.layer import Launches, Layouts, Options
-from dragonrt.ops.host import deliver, working_type
+from dragonrt.ops.gdn import choose, stages, validate
+from dragonrt.ops.gdn.choose import Kernels
+from dragonrt.ops.gdn.forward.launches import forward, tensor_core_type
+from dragonrt.ops.gdn.params import Sequences
+from dragonrt.ops.gdn.problem import Rule
 from dragonrt.reference import gdn as reference
-from dragonrt.runtime.arrays import Array, dense_layout
-from dragonrt.runtime.device import Stream, cached_plan
+from dragonrt.runtime import checks
+from dragonrt.runtime.declaration import Result
 from dragonrt.runtime.dtypes import FLOAT16
-
-_WRITTEN = dict.fromkeys(("out", "out16", "state"))
+from dragonrt.runtime.layout import Array, Layout, Scalar, working_type
+from dragonrt.runtime.operation import Operation
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.streams import Stream
 
 
 class RecurrenceResult(NamedTuple):
@@ -53,67 +55,98 @@ def gdn_recurrence(
         head_map, precision, algorithm, stream: as in `gated_delta_rule`.
         out, out16: arrays to receive y and y16.
     """
-    validate.options(head_map, precision, algorithm)
-    checks.one_of("gate", gate, validate.GATES)
-    eps = validate.epsilon(eps)
-    required = {"state": state, "h": h, "g": g, "beta": beta, "z": z, "gamma": gamma}
-    tensors = take(required, out=out, out16=out16)
-    checked = _check(layouts_of(tensors), Options(gate, head_map, precision, algorithm))
-    checks.apart(tensors, _WRITTEN)
+    arguments = state, h, g, beta, z, gamma, eps, out, out16
+    options = gate, head_map, precision, algorithm
+    return RecurrenceResult(*RECURRENCE.run(arguments, options, stream))
 
-    if checked.launches is None:
-        for name in _WRITTEN:
-            checks.writeable(name, tensors.get(name))
-        dtype = checked.layouts.out.dtype
-        y, state[...] = reference.gdn_recurrence(
-            state, h, g, beta, z, gamma, eps=eps, gate=gate, head_map=head_map, dtype=dtype
+
+class Arguments(NamedTuple):
+    state: Layout
+    h: Layout
+    g: Layout
+    beta: Layout
+    z: Layout
+    gamma: Layout
+    eps: Scalar
+    out: Layout
+    out16: Layout
+
+
+class Options(NamedTuple):
+    gate: str = "sigmoid"
+    head_map: str = "cyclic"
+    precision: str = "highest"
+    algorithm: str = "auto"
+
+
+class _Recurrence(Operation[Arguments, Options]):
+    arguments, options = Arguments, Options
+    results = "out", "out16"
+    updates = ("state",)
+    number_checks = {"eps": validate.epsilon}
+
+    def shapes(self, x: Arguments, options: Options) -> Sequence[Result]:
+        size, heads, _ = checks.rank(x.state, "S,Hv,S")
+        rows = checks.rank(x.h, "T,(2*Hk+Hv)*S")[0], heads, size
+        return [Result("T,Hv,S", rows, dtype) for dtype in (working_type(x.h, x.state), FLOAT16)]
+
+    def check(self, x: Arguments, options: Options) -> None:
+        validate.options(options.head_map, options.precision, options.algorithm)
+        checks.one_of("gate", options.gate, validate.GATES)
+        (size, heads, _), (tokens, width) = x.state.shape, x.h.shape
+        checks.state_dtype(x.state)
+        checks.shape(x.state, "S,Hv,S", (size, heads, size))
+        validate.head_size("state", size)
+        checks.floating(x.h)
+        key_heads, rest = divmod(width - heads * size, 2 * size)
+        if rest or key_heads < 1:
+            raise ValueError(
+                f"h: expected a width of (2*Hk + {heads}) * {size} for this state, got {width}"
+            )
+        validate.head_counts("state", key_heads, heads)
+        validate.token_count("h (tokens times heads)", tokens * heads)
+        validate.gates(x.g, x.beta, "T,Hv", (tokens, heads))
+        checks.floating(x.gamma)
+        checks.shape(x.gamma, "S", (size,))
+        checks.dtype(x.z, x.h.dtype)
+        checks.shape(x.z, "T,Hv,S", (tokens, heads, size))
+
+    def launches(self, script: Script, x: Arguments, options: Options) -> None:
+        size, precision = x.state.shape[0], options.precision
+        design = choose.design(script.target, x.h.dtype, (size, size), options.algorithm, precision)
+        norm = stages.GatedNorm(x.z, x.gamma, x.out16, x.eps, options.gate == "silu")
+        if design.kernels is Kernels.SM90_FP32:
+            forward(script, design, _rule(x, x.out, size**-0.5, options), precision, norm)
+            return
+        # The raw output waits for its norm in y or, from tensor cores, in the memory of y16, which
+        # halves its bytes. It stays unscaled until then, so that float16 keeps its small values.
+        raw = x.out
+        if design.kernels is not Kernels.MULTIPLY_ADD:
+            raw = x.out16._replace(dtype=tensor_core_type(x.h.dtype))
+        forward(script, design, _rule(x, raw, 1.0, options), precision)
+        stages.norm_gate(script, raw, size**-0.5, norm, x.out)
+
+    def on_host(self, x: Any, options: Options) -> Sequence[Array]:
+        y, x.state[...] = reference.gdn_recurrence(
+            *x[:6],
+            eps=x.eps,
+            gate=options.gate,
+            head_map=options.head_map,
+            dtype=working_type(x.h, x.state),
         )
-        return RecurrenceResult(
-            deliver(y, tensors.get("out"), dtype), deliver(y, tensors.get("out16"), FLOAT16)
-        )
-    device = checked.launches.device
-    with device.on(stream) as handle:
-        y = tensors.pop("out", None) or device.empty(checked.layouts.out)
-        y16 = tensors.pop("out16", None) or device.empty(checked.layouts.out16)
-        checked.launches.enqueue(handle, y=y, y16=y16, eps=eps, **tensors)
-    return RecurrenceResult(y.array, y16.array)
+        return y, y
 
 
-@dataclass(frozen=True)
-class _Checked:
-    layouts: Layouts
-    launches: Launches | None  # None on the host
+def _rule(x: Arguments, out: Layout, scale: float, options: Options) -> Rule:
+    """The delta rule on views of h and of the state."""
+    (tokens, heads, size), (by_token, by_channel) = x.z.shape, x.h.strides
+    all_heads = x.h.shape[1] // size
+    key_heads = (all_heads - heads) // 2
+    h = x.h.view((1, tokens, all_heads, size), (0, by_token, size * by_channel, by_channel))
+    q, k, v = (h.sliced(2, i * key_heads, n) for i, n in enumerate((key_heads, key_heads, heads)))
+    state = x.state.permuted(1, 0, 2).batched()
+    arrays = q, k, v, x.g.batched(), x.beta.batched(), out.batched(), state, state
+    return Rule(*arrays, Sequences.of(q, None), scale, False, options.head_map == "cyclic")
 
 
-@cached_plan
-def _check(named: NamedLayouts, options: Options) -> _Checked:
-    given = dict(named)
-    device = checks.common_device(given)
-    state, h, g, beta, z, gamma = (given[name] for name in Layouts._fields[:6])
-    checks.state_dtype("state", state)
-    size, heads, _ = checks.rank("state", state, "S,Hv,S")
-    checks.shape("state", state, "S,Hv,S", (size, heads, size))
-    checks.not_broadcast("state", state)
-    validate.head_size("state", size)
-    checks.floating("h", h)
-    tokens, width = checks.rank("h", h, "T,(2*Hk+Hv)*S")
-    key_heads, rest = divmod(width - heads * size, 2 * size)
-    if rest or key_heads < 1:
-        raise ValueError(
-            f"h: expected a width of (2*Hk + {heads}) * {size} for this state, got {width}"
-        )
-    validate.head_counts("state", key_heads, heads)
-    validate.token_count("h (tokens times heads)", tokens * heads)
-    validate.gates(g, beta, "T,Hv", (tokens, heads))
-    checks.floating("gamma", gamma)
-    checks.shape("gamma", gamma, "S", (size,))
-
-    rows, wide = (tokens, heads, size), working_type(h, state)
-    out = given.get("out") or dense_layout(device, rows, wide)
-    out16 = given.get("out16") or dense_layout(device, rows, FLOAT16)
-    checks.dtype("z", z, h.dtype)
-    checks.shape("z", z, "T,Hv,S", rows)
-    checks.output("out", out, wide, "T,Hv,S", rows)
-    checks.output("out16", out16, FLOAT16, "T,Hv,S", rows)
-    layouts = Layouts(state, h, g, beta, z, gamma, out, out16)
-    return _Checked(layouts, Launches(device, layouts, options, key_heads) if device else None)
+RECURRENCE = _Recurrence()

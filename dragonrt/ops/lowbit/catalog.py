@@ -2,67 +2,91 @@
 
 from collections.abc import Iterator
 
-from dragonrt.ops.lowbit import configs, contraction, gradients
-from dragonrt.ops.lowbit.forward import DECODER, LOWRANK
-from dragonrt.ops.matmul.catalog import MULTIPROCESSORS
-from dragonrt.ops.matmul.choose import Target
-from dragonrt.ops.matmul.product import split_kernels
-from dragonrt.runtime.arch import Arch
-from dragonrt.runtime.arrays import dense_layout
-from dragonrt.runtime.device import KernelConfig
-from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, INT8
+from dragonrt.ops.lowbit import forward, gradients, quantize, state, words
+from dragonrt.runtime.arch import Target
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, INT8, INT32
+from dragonrt.runtime.layout import Layout, Scalar, dense
+from dragonrt.runtime.script import Script
 
+_SCALE = Scalar("scale")
 _COMPACT = {"b": 8, "h": 4, "t": 128, "e": 256, "d": 256, "l": 128, "_": 1}
 _FULL = _COMPACT | {"t": 512, "l": 8192}
 
 
-def _product(
-    arch: Arch,
-    axes: contraction.Contraction,
+def _codes(axes: str, sizes: dict[str, int]) -> Layout:
+    return dense(axes, tuple(sizes[letter] for letter in axes), INT8)
+
+
+def _forward(
+    target: Target, product: forward.Product, sizes: dict[str, int], algorithm: str = "auto"
+) -> Script:
+    """With a prepared weight."""
+    a, b = ("bhtl", "hdl") if product.sums_heads else ("bhte", "hle")
+    operands = {"a": _codes(a, sizes), "b": _codes(b, sizes).transposed()}
+    options = forward.Options(algorithm, prepared=True)
+    return product.script(target, options, **operands, a_scale=_SCALE, b_scale=_SCALE)
+
+
+def _gradient(
+    target: Target,
+    gradient: gradients.Gradient,
+    axes: tuple[str, str],
     sizes: dict[str, int],
-    algorithm: str = "auto",
-    limbs: int = 0,
-) -> tuple[KernelConfig, ...]:
-    """A forward product with a prepared weight or, with `limbs`, a gradient."""
-    a_shape, b_shape, c_shape = (tuple(sizes[letter] for letter in x) for x in axes[:3])
-    b = dense_layout(None, b_shape, INT8)
-    if not limbs:
-        b = dense_layout(None, b.transposed().shape, INT8).transposed()
-    a = dense_layout(None, a_shape, FLOAT32 if limbs else INT8)
-    x, c = axes.arrange(a, b, dense_layout(None, c_shape, FLOAT32))
-    method = contraction.Method(algorithm, "Gradient" if limbs else "Forward", limbs or 1)
-    config, splits = contraction.configure(Target(arch, MULTIPROCESSORS), x, c, method)
-    return split_kernels(config) if splits > 1 else (config,)
+    options: gradients.Options,
+) -> Script:
+    grad = dense("grad", _codes(axes[0], sizes).shape, FLOAT32)
+    return gradient.script(target, options, grad=grad, codes=_codes(axes[1], sizes), scale=_SCALE)
 
 
-def kernels(arch: Arch) -> Iterator[KernelConfig]:
-    yield configs.Measure(False, FLOAT32, dense=True)
-    yield configs.Measure(True, BFLOAT16, dense=False)
-    yield configs.Settle(False)
-    yield configs.Encode(FLOAT32, True, "kNearest")
-    yield configs.Encode(BFLOAT16, False, "kTernary")
-    yield configs.Decode(True, "kPowerOfTwo")
-    yield configs.Decode(False, "kAnyLength")
-    yield configs.PackState(FLOAT32, True, run_lanes=8)
-    yield configs.PackState(FLOAT32, False, run_lanes=0)
-    yield configs.Words(True, pack=True)
-    yield configs.Words(False, pack=False)
-    yield configs.Relayout()
-    yield configs.RAW_DP4A
-    yield from _product(arch, LOWRANK.axes, _COMPACT)
-    yield from _product(arch, LOWRANK.axes, _FULL)
-    yield from _product(arch, LOWRANK.axes, _FULL, "dp4a")
-    yield from _product(arch, DECODER.axes, _FULL)
-    yield from _product(arch, gradients.LOWRANK_SHARED_INPUT, _FULL, limbs=3)
-    yield from _product(arch, gradients.LOWRANK_WEIGHT, _FULL, limbs=3)
-    yield from _product(arch, gradients.DECODER_INPUT, _COMPACT, limbs=2)
-    if arch.features["wgmma"]:
-        yield from _product(arch, gradients.DECODER_INPUT, _FULL, limbs=3)
-    yield from _product(arch, gradients.DECODER_INPUT, _FULL, "fma", limbs=3)
+def _decoder_gradient(
+    target: Target, sizes: dict[str, int], precision: str = "highest", algorithm: str = "auto"
+) -> Script:
+    options = gradients.Options(precision, algorithm, sizes["h"], prepared=True)
+    return _gradient(target, gradients.DECODER_INPUT, ("b_td", "hld"), sizes, options)
 
 
-def choices(arch: Arch) -> dict[str, str]:
+def _elementwise(target: Target) -> Iterator[Script]:
+    floats, codes = dense("x", (64, 64), FLOAT32), dense("codes", (4096,), INT8)
+    strided = dense("x", (64, 64), BFLOAT16).transposed()
+    yield quantize.QUANTIZE.script(target, quantize.Options("int8", "mean"), x=floats)
+    yield quantize.QUANTIZE.script(target, quantize.Options("int8", "max"), x=strided)
+    yield quantize.QUANTIZE.script(
+        target, quantize.Options("ternary", "mean"), x=strided, scale=_SCALE
+    )
+    for block, rho, packed in (
+        (32, floats, codes),
+        (48, floats.transposed(), codes.view((4096,), (2,))),
+    ):
+        scales, options = (
+            dense("scales", (-(-4096 // block),), FLOAT32),
+            state.Options(block, (4096,)),
+        )
+        yield state.PACK_STATE.script(target, options, rho=rho)
+        yield state.UNPACK_STATE.script(target, options, codes=packed, scales=scales)
+    yield words.PACK_WORDS.script(target, words.Options(0, None), source=codes)
+    packed_words = dense("words", (64, 64), INT32).transposed()
+    yield words.UNPACK_WORDS.script(target, words.Options(0, 256), source=packed_words)
+
+
+def scripts(target: Target) -> Iterator[Script]:
+    yield from _elementwise(target)
+    scales = {"a_scale": _SCALE, "b_scale": _SCALE}
+    for algorithm, dtype in (("auto", INT8), ("raw", INT32)):
+        a, b = dense("x", (8, 4, 128, 256), dtype), dense("w", (4, 256, 128), dtype)
+        yield forward.LOWRANK.script(target, forward.Options(algorithm), a=a, b=b, **scales)
+    yield _forward(target, forward.LOWRANK, _FULL)
+    yield _forward(target, forward.LOWRANK, _FULL, "dp4a")
+    yield _forward(target, forward.DECODER, _FULL)
+    yield _gradient(target, gradients.LOWRANK_INPUT, ("bhtl", "hel"), _FULL, gradients.Options())
+    yield _gradient(target, gradients.LOWRANK_WEIGHT, ("bhtl", "bhte"), _FULL, gradients.Options())
+    yield _decoder_gradient(target, _COMPACT, "fast")
+    if target.arch.features["wgmma"]:
+        yield _decoder_gradient(target, _FULL)
+    yield _decoder_gradient(target, _FULL, algorithm="fma")
+
+
+def choices(target: Target) -> dict[str, str]:
     return {
-        "lowbit: forward products": _product(arch, LOWRANK.axes, _COMPACT)[0].name,
-        "lowbit: gradients": _product(arch, gradients.DECODER_INPUT, _COMPACT, limbs=3)[0].name,
+        "lowbit: forward products": _forward(target, forward.LOWRANK, _COMPACT).configs[0].name,
+        "lowbit: gradients": _decoder_gradient(target, _COMPACT).configs[0].name,
     }

@@ -1,16 +1,15 @@
 """Every low-bit product as one tiled matrix product, its axes named by letters."""
 
-import struct
 from typing import NamedTuple
 
 from dragonrt.ops.lowbit.configs import RAW_DP4A
-from dragonrt.ops.lowbit.operands import ONE, Scale
 from dragonrt.ops.matmul import choose
-from dragonrt.ops.matmul.configs import Tiled, Types
-from dragonrt.ops.matmul.product import SplitProduct, split_count
-from dragonrt.runtime.arrays import Layout
-from dragonrt.runtime.device import Device
+from dragonrt.ops.matmul.configs import Types
+from dragonrt.ops.matmul.product import split_count, split_product
 from dragonrt.runtime.dtypes import INT8
+from dragonrt.runtime.layout import Layout
+from dragonrt.runtime.params import Packed, Struct
+from dragonrt.runtime.script import Script
 
 LONGEST_INTEGER_SUM = 131_071  # one more product of -128 and -128 would wrap int32
 # Tensor cores truncate as they accumulate, which biases a sum by up to 3e-9 a term.
@@ -19,7 +18,7 @@ _LONGEST_FLOAT_SUM = 8192
 
 class Method(NamedTuple):
     algorithm: str
-    epilogue: str = "Forward"  # of kernels/lowbit/epilogue.cuh
+    epilogue: Struct  # of kernels/lowbit/epilogue.cuh
     limbs: int = 1
 
 
@@ -44,8 +43,8 @@ class Contraction(NamedTuple):
         # Batch rows and tokens are interchangeable; tiles are fuller along the longer of the two.
         swap = str.maketrans("bt", "tb") if sizes["b"] > sizes["t"] else {}
         outer, inner, addend, row, column, term = list(self.roles.translate(swap))
-        lead = outer + inner
-        orders = lead + addend + row + term, lead + addend + column + term, lead + row + column
+        batch = outer + inner
+        orders = batch + addend + row + term, batch + addend + column + term, batch + row + column
         views = []
         for (letters, layout), order in zip(named, orders, strict=True):
             axes = zip(letters, layout.shape, layout.strides, strict=True)
@@ -55,13 +54,18 @@ class Contraction(NamedTuple):
         return choose.Operands(views[0], views[1], may_split=True), views[2]
 
 
-def configure(
-    target: choose.Target, x: choose.Operands, c: Layout, method: Method
-) -> tuple[Tiled, int]:
-    """The kernel, and the parts that its sum is cut into."""
-    algorithm, epilogue, limbs = method
+def contract(
+    script: Script,
+    axes: Contraction,
+    arrays: tuple[Layout, Layout, Layout],
+    method: Method,
+    epilogue: Packed,
+) -> None:
+    """`arrays` are a, b and the result."""
+    (x, c), target, algorithm = axes.arrange(*arrays), script.target, method.algorithm
     if algorithm == "raw":
-        return RAW_DP4A, 1
+        split_product(script, RAW_DP4A, x, c, epilogue, splits=1)
+        return
     tensor_cores = target.arch.features["mma"]
     if algorithm == "mma" and not tensor_cores:
         raise ValueError(
@@ -70,23 +74,6 @@ def configure(
         )
     on_tensor_cores = tensor_cores and algorithm in ("auto", "mma")
     kernel = choose.tensor_core_kernel if on_tensor_cores else choose.multiply_add_kernel
-    config = kernel(target, Types(x.a.dtype, INT8, c.dtype, f"lowbit::{epilogue}", limbs), x)
+    config = kernel(target, Types(x.a.dtype, INT8, c.dtype, method.epilogue, method.limbs), x)
     longest = LONGEST_INTEGER_SUM if x.a.dtype == INT8 else _LONGEST_FLOAT_SUM
-    return config, split_count(config, x, target.multiprocessors, longest)
-
-
-def plan(
-    device: Device,
-    axes: Contraction,
-    layouts: tuple[Layout, Layout, Layout],
-    method: Method,
-) -> SplitProduct:
-    x, c = axes.arrange(*layouts)
-    target = choose.Target.of(device)
-    config, splits = configure(target, x, c, method)
-    return SplitProduct(device, config, x, c, splits)
-
-
-def epilogue(first: Scale, second: Scale = ONE, relu_threshold: float | None = None) -> bytes:
-    """As lowbit::Rescale."""
-    return first.pack() + second.pack() + struct.pack("=f4x", relu_threshold or 0.0)
+    split_product(script, config, x, c, epilogue, split_count(config, x, target.sm_count, longest))

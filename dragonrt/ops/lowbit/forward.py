@@ -1,40 +1,35 @@
 """The two forward products, on codes and on packed words."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dragonrt.ops import checks
-from dragonrt.ops.host import deliver
-from dragonrt.ops.lowbit import contraction
-from dragonrt.ops.lowbit.contraction import LONGEST_INTEGER_SUM, Contraction, Method
-from dragonrt.ops.lowbit.operands import Quantized, Scale, take_quantized
-from dragonrt.ops.lowbit.weights import (
-    PreparedWeight,
-    TermsDense,
-    Weight,
-    split_heads,
-    take_decoder_weight,
-    take_lowrank_weight,
+from dragonrt.ops.lowbit import configs, weights
+from dragonrt.ops.lowbit.contraction import LONGEST_INTEGER_SUM, Contraction, Method, contract
+from dragonrt.ops.lowbit.operands import (
+    Quantized,
+    Scale,
+    check_scale,
+    codes_and_scale,
+    host_scale,
+    scale_number,
+    scale_param,
 )
-from dragonrt.ops.matmul.product import MAX_SIZE, SplitProduct
+from dragonrt.ops.lowbit.weights import PreparedWeight
+from dragonrt.ops.matmul.product import MAX_SIZE
 from dragonrt.reference import lowbit as reference
-from dragonrt.runtime.arrays import Array, Layout, Tensor, as_tensor, dense_layout
-from dragonrt.runtime.device import Stream, cached_plan
-from dragonrt.runtime.dtypes import FLOAT32, FLOAT64, GPU_FLOATS, INT32, DType
+from dragonrt.runtime import checks
+from dragonrt.runtime.declaration import Result
+from dragonrt.runtime.dtypes import FLOAT32, GPU_FLOATS, HOST_FLOATS, INT8, INT32, DType
+from dragonrt.runtime.layout import Array, Layout, Scalar, Shape
+from dragonrt.runtime.operation import Operation
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.streams import Stream
 
 ALGORITHMS = ("auto", "dp4a", "mma")
-
-
-class Forward(NamedTuple):
-    names: tuple[str, str]
-    axes: Contraction
-    reference: Callable[[Array, Array], Array]
-
-
-LOWRANK = Forward(("x", "w"), Contraction("bhte", "hel", "bhtl", "bh_tle"), reference.lowrank)
-DECODER = Forward(("y", "u"), Contraction("bhtl", "hld", "b_td", "b_htdl"), reference.decoder_tail)
+_LOWRANK_AXES = Contraction("bhte", "hel", "bhtl", "bh_tle")
+_DECODER_AXES = Contraction("bhtl", "hld", "b_td", "b_htdl")
 
 
 def lowrank_projection(
@@ -54,10 +49,9 @@ def lowrank_projection(
     `out` or `out_dtype` says otherwise.
     """
     checks.one_of("algorithm", algorithm, ALGORITHMS)
-    if relu_threshold is not None:
-        relu_threshold = checks.finite_number("relu_threshold", relu_threshold)
-    operands = take_quantized("x", x), take_lowrank_weight(w)
-    return _run(LOWRANK, *operands, algorithm, out, out_dtype, stream, relu_threshold)
+    codes, scale, _ = weights.opened("w", w, "lowrank")
+    arguments = *codes_and_scale("x", x), codes, scale, relu_threshold, out
+    return LOWRANK.run(arguments, (algorithm, _out_dtype(out_dtype)), stream)[0]
 
 
 def decoder_tail(
@@ -74,10 +68,9 @@ def decoder_tail(
     y is [B,H,T,L] and u [H*L,D]. The keywords are those of `lowrank_projection`.
     """
     checks.one_of("algorithm", algorithm, ALGORITHMS)
-    left = take_quantized("y", y)
-    heads = checks.integer("y's heads", checks.rank("y", left[0].layout, "B,H,T,L")[1], 1, MAX_SIZE)
-    weight = take_decoder_weight(u, heads)
-    return _run(DECODER, left, weight, algorithm, out, out_dtype, stream)
+    codes, scale, prepared = weights.opened("u", u, "decoder")
+    arguments = *codes_and_scale("y", y), codes, scale, None, out
+    return DECODER.run(arguments, (algorithm, _out_dtype(out_dtype), prepared), stream)[0]
 
 
 def lowrank_dp4a(
@@ -88,14 +81,7 @@ def lowrank_dp4a(
     The words are `pack_i8x4` along E: [B,1 or H,T,ceil(E/4)] and [H,ceil(E/4),L]. `sa` and `sw`
     are their scales, and the result is float32 [B,H,T,L].
     """
-    left, weight = (
-        _take_words("x_words", x_words, "sa", sa),
-        _take_words("w_words", w_words, "sw", sw),
-    )
-    checks.rank("w_words", weight.codes.layout, "H,E/4,L")
-    return _run(
-        LOWRANK._replace(names=("x_words", "w_words")), left, weight, "raw", out, FLOAT32, stream
-    )
+    return LOWRANK_WORDS.run((x_words, sa, w_words, sw, None, out), ("raw", FLOAT32), stream)[0]
 
 
 def decoder_tail_dp4a(
@@ -106,98 +92,104 @@ def decoder_tail_dp4a(
     The words are `pack_i8x4` along each head's L: [B,H,T,ceil(L/4)] and [H*ceil(L/4),D]. `sa`
     and `sw` are their scales, and the result is float32 [B,1,T,D].
     """
-    left, (words, scale) = (
-        _take_words("y_words", y_words, "sa", sa),
-        _take_words("u_words", u_words, "sw", sw),
-    )
-    heads = checks.rank("y_words", left.codes.layout, "B,H,T,L/4")[1]
-    weight = Weight(split_heads("u_words", words, max(heads, 1)), scale)
-    return _run(
-        DECODER._replace(names=("y_words", "u_words")), left, weight, "raw", out, FLOAT32, stream
-    )
+    return DECODER_WORDS.run((y_words, sa, u_words, sw, None, out), ("raw", FLOAT32), stream)[0]
 
 
-def _take_words(name: str, words: Array, scale_name: str, scale: Any) -> Weight:
-    tensor = as_tensor(name, words)
-    checks.dtype(name, tensor.layout, INT32)
-    return Weight(tensor, Scale.of(scale_name, scale, name, tensor.layout))
+def _out_dtype(dtype: Any) -> DType | None:
+    return None if dtype is None else checks.dtype_argument("out_dtype", dtype, *HOST_FLOATS)
 
 
-def _run(
-    kind: Forward,
-    left: tuple[Tensor, Scale],
-    weight: Weight,
-    algorithm: str,
-    out: Array,
-    out_dtype: Any,
-    stream: Stream,
-    relu_threshold: float | None = None,
-) -> Array:
-    (a, a_scale), (b, b_scale) = left, weight
-    result = None if out is None else as_tensor("out", out)
-    if out_dtype is not None:
-        floats = (*GPU_FLOATS, *([] if a.layout.device else [FLOAT64]))
-        out_dtype = checks.dtype_argument("out_dtype", out_dtype, *floats)
-    method = Method(algorithm, "Forward" if relu_threshold is None else "ForwardRelu")
-    layout, copier, product = _plan(
-        kind, a.layout, b.layout, result and result.layout, out_dtype, method
-    )
-    if result is not None:
-        left_name, right_name = kind.names
-        scales = {f"{left_name}'s scale": a_scale.tensor, f"{right_name}'s scale": b_scale.tensor}
-        arrays = {name: x for name, x in scales.items() if x}
-        checks.apart({left_name: a, right_name: b, **arrays, "out": result}, {"out": None})
-
-    if layout.device is None or product is None:
-        checks.writeable("out", result)
-        codes = [a.array, b.array]
-        if algorithm == "raw":
-            codes = [
-                reference.unpack_i8x4(x, 4 * x.shape[i], i)
-                for x, i in zip(codes, (3, 1), strict=True)
-            ]
-        sums = kind.reference(*(x.astype(np.float64) for x in codes))
-        scaled = reference.rescale(sums, a_scale.on_host(), b_scale.on_host(), relu_threshold)
-        return deliver(scaled, result, layout.dtype)
-    with layout.device.on(stream) as handle:
-        result = result or layout.device.empty(layout)
-        b = copier.enqueue(handle, b.address) if copier else b
-        epilogue = contraction.epilogue(a_scale, b_scale, relu_threshold)
-        product.enqueue(handle, a.address, b.address, result.address, epilogue)
-    return result.array
+class Arguments(NamedTuple):
+    a: Layout
+    a_scale: Scale
+    b: Layout
+    b_scale: Scale
+    relu_threshold: Scalar | None
+    out: Layout
 
 
-@cached_plan
-def _plan(
-    kind: Forward, a: Layout, b: Layout, out: Layout | None, out_dtype: DType | None, method: Method
-) -> tuple[Layout, TermsDense | None, SplitProduct | None]:
-    left, right = kind.names
-    device = checks.common_device({left: a, right: b, "out": out})
-    sums_heads, (heads, terms, columns) = kind.axes == DECODER.axes, b.shape
-    batch, own_heads, tokens, own_terms = checks.rank(
-        left, a, "B,H,T,L" if sums_heads else "B,Hi,T,E"
-    )
-    if own_terms != terms or own_heads not in (1, heads):
-        raise ValueError(
-            f"{left}: expected {'' if sums_heads else '1 or '}{heads} heads and a last axis of "
-            f"{terms} to match {right}, got shape {list(a.shape)}"
+class Options(NamedTuple):
+    algorithm: str = "auto"  # or "raw", on words
+    out_dtype: DType | None = None
+    prepared: bool = False
+
+
+class Product(Operation[Arguments, Options]):
+    """The decoder's product sums over the heads, and the low-rank one keeps them."""
+
+    arguments, options = Arguments, Options
+    results = ("out",)
+    number_checks = {"a_scale": scale_number, "b_scale": scale_number}
+
+    def __init__(self, *, sums_heads: bool, **names: str) -> None:
+        super().__init__(**names)
+        self.sums_heads = sums_heads
+
+    def shapes(self, x: Arguments, options: Options) -> Sequence[Result]:
+        batch, _, tokens, _ = checks.rank(x.a, "B,H,T,L" if self.sums_heads else "B,Hi,T,E")
+        dtype = options.out_dtype or (x.out.dtype if x.out else FLOAT32)
+        if self.sums_heads:
+            columns = weights.weight_shape(x.b, 1, options.prepared)[2]
+            return [Result("B,1,T,D", (batch, 1, tokens, columns), dtype)]
+        heads, _, columns = checks.rank(x.b, "H,E,L")
+        return [Result("B,H,T,L", (batch, heads, tokens, columns), dtype)]
+
+    def check(self, x: Arguments, options: Options) -> None:
+        raw = options.algorithm == "raw"
+        for codes, scale in (x[:2], x[2:4]):
+            checks.dtype(codes, INT32 if raw else INT8)
+            check_scale(scale)
+        if options.out_dtype and not x.a.on_host:
+            checks.dtype_argument("out_dtype", options.out_dtype, *GPU_FLOATS)
+        if x.out:
+            checks.floating(x.out)
+        heads, terms, _ = self._checked_weight(x, options.prepared)
+        if x.a.shape[3] != terms or x.a.shape[1] not in (1, heads):
+            raise ValueError(
+                f"{x.a.name}: expected {'' if self.sums_heads else '1 or '}{heads} heads and a "
+                f"last axis of {terms} to match {x.b.name}, got shape {list(x.a.shape)}"
+            )
+        length = 4 * terms * (heads if self.sums_heads else 1)
+        if raw and length > LONGEST_INTEGER_SUM:
+            raise ValueError(
+                f"{x.a.name}: expected a sum of at most {LONGEST_INTEGER_SUM} terms, which int32 "
+                f"can hold, got {length}"
+            )
+
+    def launches(self, script: Script, x: Arguments, options: Options) -> None:
+        weight = weights.by_head(x.b, x.a.shape[1])
+        if options.algorithm != "raw" and not weight.transposed().tileable:
+            padded = script.scratch(INT8, *weights.padded_shape(*weight.shape))
+            weight = weights.relayout(script, weight, padded)
+        epilogue = configs.FORWARD_RELU if x.relu_threshold else configs.FORWARD
+        first, second = scale_param(x.a_scale), scale_param(x.b_scale)
+        contract(
+            script,
+            _DECODER_AXES if self.sums_heads else _LOWRANK_AXES,
+            (x.a, weight, x.out),
+            Method(options.algorithm, epilogue),
+            epilogue(first=first, second=second, threshold=x.relu_threshold),
         )
-    length = 4 * terms * (heads if sums_heads else 1)
-    if method.algorithm == "raw" and length > LONGEST_INTEGER_SUM:
-        raise ValueError(
-            f"{left}: expected a sum of at most {LONGEST_INTEGER_SUM} terms, which int32 can hold, "
-            f"got {length}"
-        )
-    shape = batch, 1 if sums_heads else heads, tokens, columns
-    out = out or dense_layout(device, shape, out_dtype or FLOAT32)
-    checks.floating("out", out)
-    checks.output("out", out, out_dtype or out.dtype, "B,1,T,D" if sums_heads else "B,H,T,L", shape)
-    if device is None:
-        return out, None, None
-    laid_out = method.algorithm == "raw" or b.transposed().tileable
-    copier = None if laid_out else TermsDense(device, b)
-    return (
-        out,
-        copier,
-        contraction.plan(device, kind.axes, (a, copier.layout if copier else b, out), method),
-    )
+
+    def on_host(self, x: Any, options: Options) -> Sequence[Array]:
+        a, b = x.a, weights.host_by_head(x.b, x.a.shape[1])
+        if options.algorithm == "raw":
+            a = reference.unpack_i8x4(a, 4 * a.shape[3], 3)
+            b = reference.unpack_i8x4(b, 4 * b.shape[1], 1)
+        product = reference.decoder_tail if self.sums_heads else reference.lowrank
+        sums = product(a.astype(np.float64), b.astype(np.float64))
+        scales = host_scale(x.a_scale), host_scale(x.b_scale)
+        return [reference.rescale(sums, *scales, x.relu_threshold)]
+
+    def _checked_weight(self, x: Arguments, prepared: bool) -> Shape:
+        if not self.sums_heads:
+            return x.b.shape
+        heads = checks.integer(f"{x.a.name}'s heads", x.a.shape[1], 1, MAX_SIZE)
+        weights.check_weight(x.b, heads, prepared)
+        return weights.weight_shape(x.b, heads, prepared)
+
+
+LOWRANK = Product(sums_heads=False, a="x.codes", a_scale="x.scale", b="w.codes", b_scale="w.scale")
+DECODER = Product(sums_heads=True, a="y.codes", a_scale="y.scale", b="u.codes", b_scale="u.scale")
+LOWRANK_WORDS = Product(sums_heads=False, a="x_words", a_scale="sa", b="w_words", b_scale="sw")
+DECODER_WORDS = Product(sums_heads=True, a="y_words", a_scale="sa", b="u_words", b_scale="sw")

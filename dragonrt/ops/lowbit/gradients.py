@@ -1,36 +1,35 @@
 """The straight-through gradients of the two products: a float gradient times int8 codes."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dragonrt.ops import checks
-from dragonrt.ops.host import deliver, working_type
-from dragonrt.ops.lowbit import contraction
-from dragonrt.ops.lowbit.contraction import Contraction, Method
-from dragonrt.ops.lowbit.operands import Quantized, Scale, take_quantized
-from dragonrt.ops.lowbit.weights import PreparedWeight, take_decoder_weight, take_lowrank_weight
-from dragonrt.ops.matmul.product import MAX_SIZE, SplitProduct
+from dragonrt.ops.lowbit import configs, weights
+from dragonrt.ops.lowbit.contraction import Contraction, Method, contract
+from dragonrt.ops.lowbit.operands import (
+    Quantized,
+    Scale,
+    check_scale,
+    codes_and_scale,
+    host_scale,
+    scale_number,
+    scale_param,
+)
+from dragonrt.ops.lowbit.weights import PreparedWeight
+from dragonrt.ops.matmul.product import MAX_SIZE
 from dragonrt.reference import lowbit as reference
-from dragonrt.runtime.arrays import Array, Layout, Shape, Tensor, as_tensor, dense_layout
-from dragonrt.runtime.device import Stream, cached_plan
-from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from dragonrt.runtime import checks
+from dragonrt.runtime.declaration import Result
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
+from dragonrt.runtime.layout import Array, Layout, Shape, working_type
+from dragonrt.runtime.operation import Operation
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.streams import Stream
 
 ALGORITHMS = ("auto", "fma", "mma")
-# The gradient is always operand a.
-LOWRANK_INPUT = Contraction("bhtl", "hel", "bhte", "bh_tel")
-LOWRANK_SHARED_INPUT = Contraction("bhtl", "hel", "b_te", "b_htel")
-LOWRANK_WEIGHT = Contraction("bhtl", "bhte", "hel", "_hblet")
-DECODER_INPUT = Contraction("b_td", "hld", "bhtl", "bh_tld")
-DECODER_WEIGHT = Contraction("b_td", "bhtl", "hld", "_hbdlt")
-
-
-class _Options(NamedTuple):
-    precision: str
-    algorithm: str
-    stream: Stream
+_EXACT_LIMBS = {BFLOAT16: 1, FLOAT16: 2, FLOAT32: 3}  # the bfloat16 numbers that hold an element
 
 
 def lowrank_grad_input(
@@ -47,15 +46,9 @@ def lowrank_grad_input(
     grad is [B,H,T,L] and w [H,E,L]. `precision="fast"` rounds a float32 gradient to 16 bits of
     mantissa, with bfloat16's range. `algorithm` is "auto", "fma" or "mma".
     """
-    gradient, (codes, scale) = _take_gradient(grad, "B,H,T,L"), take_lowrank_weight(w)
-    (batch, _, tokens, _), (heads, size, latent) = gradient.layout.shape, codes.layout.shape
-    checks.shape("grad", gradient.layout, "B,H,T,L", (batch, heads, tokens, latent))
-    if checks.integer("input_heads", input_heads, 1, MAX_SIZE) not in (1, heads):
-        raise ValueError(f"input_heads: expected 1 or {heads}, got {input_heads}")
-    axes = LOWRANK_SHARED_INPUT if input_heads == 1 else LOWRANK_INPUT
-    on_host = partial(reference.lowrank_grad_input, input_heads=input_heads)
-    shape, options = (batch, int(input_heads), tokens, size), _Options(precision, algorithm, stream)
-    return _run(axes, gradient, "w", codes, scale, shape, on_host, options)
+    heads = checks.integer("input_heads", input_heads, 1, MAX_SIZE)
+    codes, scale, _ = weights.opened("w", w, "lowrank")
+    return LOWRANK_INPUT.run((grad, codes, scale), (precision, algorithm, heads), stream)[0]
 
 
 def lowrank_grad_weight(
@@ -67,14 +60,7 @@ def lowrank_grad_weight(
     stream: Stream = None,
 ) -> Array:
     """x.scale * sum_{b,t} x grad as float32 [H,E,L], for x [B,1 or H,T,E] and grad [B,H,T,L]."""
-    gradient, (codes, scale) = _take_gradient(grad, "B,H,T,L"), take_quantized("x", x)
-    batch, heads, tokens, latent = gradient.layout.shape
-    _, own_heads, _, size = checks.rank("x", codes.layout, "B,Hi,T,E")
-    checks.shape(
-        "x", codes.layout, "B,1 or H,T,E", (batch, 1 if own_heads == 1 else heads, tokens, size)
-    )
-    shape, options = (heads, size, latent), _Options(precision, algorithm, stream)
-    return _run(LOWRANK_WEIGHT, gradient, "x", codes, scale, shape, _grad_weight, options)
+    return LOWRANK_WEIGHT.run((grad, *codes_and_scale("x", x)), (precision, algorithm), stream)[0]
 
 
 def decoder_tail_grad_input(
@@ -87,20 +73,10 @@ def decoder_tail_grad_input(
     stream: Stream = None,
 ) -> Array:
     """u.scale * sum_d grad u as float32 [B,H,T,L], for grad [B,1,T,D] and u [H*L,D]."""
-    gradient, (codes, scale) = _take_gradient(grad, "B,1,T,D"), take_decoder_weight(u, heads)
-    (batch, _, tokens, _), (heads, latent, size) = gradient.layout.shape, codes.layout.shape
-    checks.shape("grad", gradient.layout, "B,1,T,D", (batch, 1, tokens, size))
-    shape, options = (batch, heads, tokens, latent), _Options(precision, algorithm, stream)
-    return _run(
-        DECODER_INPUT,
-        gradient,
-        "u",
-        codes,
-        scale,
-        shape,
-        reference.decoder_tail_grad_input,
-        options,
-    )
+    heads = checks.integer("heads", heads, 1, MAX_SIZE)
+    codes, scale, prepared = weights.opened("u", u, "decoder")
+    options = precision, algorithm, heads, prepared
+    return DECODER_INPUT.run((grad, codes, scale), options, stream)[0]
 
 
 def decoder_tail_grad_weight(
@@ -112,65 +88,143 @@ def decoder_tail_grad_weight(
     stream: Stream = None,
 ) -> Array:
     """y.scale * sum_{b,t} y grad as float32 [H*L,D], for y [B,H,T,L] and grad [B,1,T,D]."""
-    gradient, (codes, scale) = _take_gradient(grad, "B,1,T,D"), take_quantized("y", y)
-    batch, heads, tokens, latent = checks.rank("y", codes.layout, "B,H,T,L")
-    size = gradient.layout.shape[3]
-    checks.shape("grad", gradient.layout, "B,1,T,D", (batch, 1, tokens, size))
-    shape, options = (heads, latent, size), _Options(precision, algorithm, stream)
-    by_head = _run(DECODER_WEIGHT, gradient, "y", codes, scale, shape, _grad_weight, options)
-    return by_head.reshape(heads * latent, size)
+    return DECODER_WEIGHT.run((grad, *codes_and_scale("y", y)), (precision, algorithm), stream)[0]
 
 
-def limbs_for(gradient: Layout, precision: str) -> int:
-    """The bfloat16 numbers that each element becomes on tensor cores."""
-    exact = {BFLOAT16: 1, FLOAT16: 2, FLOAT32: 3}[gradient.dtype]
-    return min(exact, 2) if precision == "fast" else exact
+class Arguments(NamedTuple):
+    grad: Layout
+    codes: Layout
+    scale: Scale
+    out: Layout
 
 
-def _grad_weight(grad: Array, codes: Array) -> Array:
-    """With the gradient first, as `_run` passes it."""
-    return reference.grad_weight(codes, grad)
+class Options(NamedTuple):
+    precision: str = "highest"
+    algorithm: str = "auto"
+    heads: int = 1  # of the product's input, for that input's gradient
+    prepared: bool = False
 
 
-def _take_gradient(grad: Array, axes: str) -> Tensor:
-    tensor = as_tensor("grad", grad)
-    checks.floating("grad", tensor.layout)
-    checks.rank("grad", tensor.layout, axes)
-    return tensor
+class Gradient(Operation[Arguments, Options]):
+    arguments, options = Arguments, Options
+    results = ("out",)
+    number_checks = {"scale": scale_number}
 
+    @abstractmethod
+    def shape(self, x: Arguments, options: Options) -> Shape:
+        """The result's."""
 
-def _run(
-    axes: Contraction,
-    gradient: Tensor,
-    name: str,
-    codes: Tensor,
-    scale: Scale,
-    shape: Shape,
-    on_host: Callable[[Array, Array], Array],
-    options: _Options,
-) -> Array:
-    checks.one_of("precision", options.precision, checks.PRECISIONS)
-    checks.one_of("algorithm", options.algorithm, ALGORITHMS)
-    device = checks.common_device({"grad": gradient.layout, name: codes.layout})
-    if device is None:
-        sums = on_host(gradient.array.astype(np.float64), codes.array.astype(np.float64))
+    @abstractmethod
+    def check_shapes(self, x: Arguments, options: Options) -> None: ...
+
+    @abstractmethod
+    def operands(self, x: Arguments, options: Options) -> tuple[Contraction, Layout, Layout]:
+        """The axes, in which the gradient is operand a, and the codes and the result to match."""
+
+    @abstractmethod
+    def sums(self, grad: Array, codes: Array, options: Options) -> Array:
+        """On the host."""
+
+    def shapes(self, x: Arguments, options: Options) -> Sequence[Result]:
+        return [Result("...", self.shape(x, options), working_type(x.grad))]
+
+    def check(self, x: Arguments, options: Options) -> None:
+        checks.one_of("precision", options.precision, checks.PRECISIONS)
+        checks.one_of("algorithm", options.algorithm, ALGORITHMS)
+        checks.floating(x.grad)
+        checks.dtype(x.codes, INT8)
+        check_scale(x.scale)
+        self.check_shapes(x, options)
+
+    def launches(self, script: Script, x: Arguments, options: Options) -> None:
+        axes, codes, out = self.operands(x, options)
+        limbs = min(_EXACT_LIMBS[x.grad.dtype], 2 if options.precision == "fast" else 3)
+        method = Method(options.algorithm, configs.GRADIENT, limbs)
+        first, second = scale_param(x.scale), scale_param(1.0)
+        epilogue = configs.GRADIENT(first=first, second=second, threshold=None)
+        contract(script, axes, (x.grad, codes, out), method, epilogue)
+
+    def on_host(self, x: Any, options: Options) -> Sequence[Array]:
+        sums = self.sums(x.grad.astype(np.float64), x.codes.astype(np.float64), options)
         with np.errstate(invalid="ignore"):
-            sums = sums * scale.on_host()
-        return deliver(sums, None, working_type(gradient.layout))
-    layout = dense_layout(device, shape, FLOAT32)
-    product = _plan(axes, gradient.layout, codes.layout, layout, *options[:2])
-    with device.on(options.stream) as handle:
-        result = device.empty(layout)
-        addresses = gradient.address, codes.address, result.address
-        product.enqueue(handle, *addresses, contraction.epilogue(scale))
-    return result.array
+            return [sums * host_scale(x.scale)]
 
 
-@cached_plan
-def _plan(
-    axes: Contraction, a: Layout, b: Layout, c: Layout, precision: str, algorithm: str
-) -> SplitProduct:
-    assert c.device is not None
-    return contraction.plan(
-        c.device, axes, (a, b, c), Method(algorithm, "Gradient", limbs_for(a, precision))
-    )
+class _LowrankInput(Gradient):
+    def shape(self, x: Arguments, options: Options) -> Shape:
+        batch, _, tokens, _ = checks.rank(x.grad, "B,H,T,L")
+        return batch, options.heads, tokens, checks.rank(x.codes, "H,E,L")[1]
+
+    def check_shapes(self, x: Arguments, options: Options) -> None:
+        (batch, _, tokens, _), (heads, _, latent) = x.grad.shape, x.codes.shape
+        checks.shape(x.grad, "B,H,T,L", (batch, heads, tokens, latent))
+        if options.heads not in (1, heads):
+            raise ValueError(f"input_heads: expected 1 or {heads}, got {options.heads}")
+
+    def operands(self, x: Arguments, options: Options) -> tuple[Contraction, Layout, Layout]:
+        if options.heads == 1:
+            return Contraction("bhtl", "hel", "b_te", "b_htel"), x.codes, x.out
+        return Contraction("bhtl", "hel", "bhte", "bh_tel"), x.codes, x.out
+
+    def sums(self, grad: Array, codes: Array, options: Options) -> Array:
+        return reference.lowrank_grad_input(grad, codes, options.heads)
+
+
+class _LowrankWeight(Gradient):
+    def shape(self, x: Arguments, options: Options) -> Shape:
+        _, heads, _, latent = checks.rank(x.grad, "B,H,T,L")
+        return heads, checks.rank(x.codes, "B,Hi,T,E")[3], latent
+
+    def check_shapes(self, x: Arguments, options: Options) -> None:
+        (batch, heads, tokens, _), (_, own_heads, _, size) = x.grad.shape, x.codes.shape
+        checks.shape(x.codes, "B,1 or H,T,E", (batch, 1 if own_heads == 1 else heads, tokens, size))
+
+    def operands(self, x: Arguments, options: Options) -> tuple[Contraction, Layout, Layout]:
+        return Contraction("bhtl", "bhte", "hel", "_hblet"), x.codes, x.out
+
+    def sums(self, grad: Array, codes: Array, options: Options) -> Array:
+        return reference.grad_weight(codes, grad)
+
+
+class _DecoderInput(Gradient):
+    def shape(self, x: Arguments, options: Options) -> Shape:
+        batch, _, tokens, _ = checks.rank(x.grad, "B,1,T,D")
+        heads, latent, _ = weights.weight_shape(x.codes, options.heads, options.prepared)
+        return batch, heads, tokens, latent
+
+    def check_shapes(self, x: Arguments, options: Options) -> None:
+        weights.check_weight(x.codes, options.heads, options.prepared)
+        batch, _, tokens, _ = x.grad.shape
+        checks.shape(x.grad, "B,1,T,D", (batch, 1, tokens, x.codes.shape[-1]))
+
+    def operands(self, x: Arguments, options: Options) -> tuple[Contraction, Layout, Layout]:
+        codes = weights.by_head(x.codes, options.heads)
+        return Contraction("b_td", "hld", "bhtl", "bh_tld"), codes, x.out
+
+    def sums(self, grad: Array, codes: Array, options: Options) -> Array:
+        return reference.decoder_tail_grad_input(grad, weights.host_by_head(codes, options.heads))
+
+
+class _DecoderWeight(Gradient):
+    def shape(self, x: Arguments, options: Options) -> Shape:
+        size = checks.rank(x.grad, "B,1,T,D")[3]
+        _, heads, _, latent = checks.rank(x.codes, "B,H,T,L")
+        return heads * latent, size
+
+    def check_shapes(self, x: Arguments, options: Options) -> None:
+        batch, _, tokens, _ = x.codes.shape
+        checks.shape(x.grad, "B,1,T,D", (batch, 1, tokens, x.grad.shape[3]))
+
+    def operands(self, x: Arguments, options: Options) -> tuple[Contraction, Layout, Layout]:
+        (_, heads, _, latent), (by_row, by_column) = x.codes.shape, x.out.strides
+        out = x.out.view((heads, latent, x.out.shape[1]), (latent * by_row, by_row, by_column))
+        return Contraction("b_td", "bhtl", "hld", "_hbdlt"), x.codes, out
+
+    def sums(self, grad: Array, codes: Array, options: Options) -> Array:
+        return reference.grad_weight(codes, grad)
+
+
+LOWRANK_INPUT = _LowrankInput(codes="w.codes", scale="w.scale")
+LOWRANK_WEIGHT = _LowrankWeight(codes="x.codes", scale="x.scale")
+DECODER_INPUT = _DecoderInput(codes="u.codes", scale="u.scale")
+DECODER_WEIGHT = _DecoderWeight(codes="y.codes", scale="y.scale")

@@ -1,17 +1,20 @@
 """Four codes to an int32 word, as dp4a takes them."""
 
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from dragonrt.ops import checks
-from dragonrt.ops.call import Plan, take
-from dragonrt.ops.flat import Flat
-from dragonrt.ops.lowbit.configs import Words
-from dragonrt.ops.script import Pointer, Ref, Script, wide
-from dragonrt.ops.sizes import ceil_div
+from dragonrt.ops.lowbit import configs
+from dragonrt.ops.params import Flat
 from dragonrt.reference import lowbit as reference
-from dragonrt.runtime.arrays import Array, Layout, dense_layout
-from dragonrt.runtime.device import Device, Stream, cached_plan
+from dragonrt.runtime import checks
+from dragonrt.runtime.declaration import Result
 from dragonrt.runtime.dtypes import INT8, INT32
+from dragonrt.runtime.layout import Array, Layout
+from dragonrt.runtime.operation import Operation
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.sizes import ceil_div
+from dragonrt.runtime.streams import Stream
 
 
 def pack_i8x4(codes: Array, axis: int = -1, *, stream: Stream = None) -> Array:
@@ -19,49 +22,64 @@ def pack_i8x4(codes: Array, axis: int = -1, *, stream: Stream = None) -> Array:
 
     Code 4p + j, clamped to +-127, is byte j of word p. The last word is padded with zeros.
     """
-    tensors = take({"codes": codes})
-    layout = tensors["codes"].layout
-    checks.dtype("codes", layout, INT8)
-    axis = _axis("codes", layout, axis)
-    plan = _plan("codes", layout, axis, layout.shape[axis])
-    return plan.execute(tensors, stream, lambda _: [reference.pack_i8x4(codes, axis)])[0]
+    return PACK_WORDS.run((codes,), (checks.index("axis", axis), None), stream)[0]
 
 
 def unpack_i8x4(words: Array, length: int, axis: int = -1, *, stream: Stream = None) -> Array:
     """The first int8 codes [...,length,...] of the int32 words [...,W,...], along `axis`."""
-    tensors = take({"words": words})
-    layout = tensors["words"].layout
-    checks.dtype("words", layout, INT32)
-    axis = _axis("words", layout, axis)
-    length = checks.integer("length", length, 0, 4 * layout.shape[axis])
-    plan = _plan("words", layout, axis, length)
-    return plan.execute(tensors, stream, lambda _: [reference.unpack_i8x4(words, length, axis)])[0]
+    options = checks.index("axis", axis), checks.index("length", length)
+    return UNPACK_WORDS.run((words,), options, stream)[0]
 
 
-def _axis(name: str, layout: Layout, axis: int) -> int:
-    rank = len(layout.shape)
-    if rank == 0:
-        raise ValueError(f"{name}: expected at least one axis, got shape []")
-    return checks.integer("axis", axis, -rank, rank - 1) % rank
+class Arguments(NamedTuple):
+    source: Layout
+    out: Layout
 
 
-@cached_plan
-def _plan(name: str, source: Layout, axis: int, codes: int) -> Plan:
-    """From "codes" to words, or from "words" to so many codes."""
-    shape, pack = source.shape, name == "codes"
-    words = ceil_div(codes, 4) if pack else shape[axis]
-    out_shape = (*shape[:axis], words if pack else codes, *shape[axis + 1 :])
-    out = dense_layout(source.device, out_shape, INT32 if pack else INT8)
+class Options(NamedTuple):
+    axis: int
+    length: int | None  # the codes to unpack; None to pack
 
-    def write(_: Device) -> Script:
-        script, flat = Script(), Flat(name, source)
-        config = Words(flat.dense, pack)
-        script.launch(
-            config,
-            ceil_div(out.size, config.threads),
-            *(Pointer(Ref(name, source)), flat.axes, Pointer(Ref("out", out))),
-            *map(wide, (out.size, codes, words, math.prod(shape[axis + 1 :]))),
+
+class _Words(Operation[Arguments, Options]):
+    arguments, options = Arguments, Options
+    results = ("out",)
+
+    def shapes(self, x: Arguments, options: Options) -> Sequence[Result]:
+        shape, axis, length = list(x.source.shape), _axis(x.source, options), options.length
+        shape[axis] = ceil_div(shape[axis], 4) if length is None else length
+        return [Result("...", tuple(shape), INT32 if length is None else INT8)]
+
+    def check(self, x: Arguments, options: Options) -> None:
+        checks.dtype(x.source, INT8 if options.length is None else INT32)
+        if options.length is not None:
+            checks.integer("length", options.length, 0, 4 * x.source.shape[options.axis])
+
+    def launches(self, script: Script, x: Arguments, options: Options) -> None:
+        flat, axis, pack = Flat(x.source), _axis(x.source, options), options.length is None
+        codes, words = (x.source, x.out) if pack else (x.out, x.source)
+        config = configs.Words(flat.dense, pack)
+        call = configs.WORDS(
+            source=flat.packed,
+            target=x.out,
+            count=x.out.size,
+            codes=codes.shape[axis],
+            words=words.shape[axis],
+            inner=math.prod(x.out.shape[axis + 1 :]),
         )
-        return script
+        script.launch(config, ceil_div(x.out.size, config.threads), call)
 
-    return Plan.of(source.device, {"out": out}, write)
+    def on_host(self, x: Any, options: Options) -> Sequence[Array]:
+        if options.length is None:
+            return [reference.pack_i8x4(x.source, options.axis)]
+        return [reference.unpack_i8x4(x.source, options.length, options.axis)]
+
+
+def _axis(x: Layout, options: Options) -> int:
+    rank = len(x.shape)
+    if rank == 0:
+        raise ValueError(f"{x.name}: expected at least one axis, got shape []")
+    return checks.integer("axis", options.axis, -rank, rank - 1) % rank
+
+
+PACK_WORDS, UNPACK_WORDS = _Words(source="codes"), _Words(source="words")

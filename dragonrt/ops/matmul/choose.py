@@ -18,11 +18,10 @@ from dragonrt.ops.matmul.configs import (
     TiledWgmma,
     Types,
 )
-from dragonrt.ops.sizes import ceil_div, round_up
-from dragonrt.runtime.arch import HOPPER, Arch
-from dragonrt.runtime.arrays import Layout
-from dragonrt.runtime.device import Device
+from dragonrt.runtime.arch import HOPPER, Target
 from dragonrt.runtime.dtypes import FLOAT32, INT8
+from dragonrt.runtime.layout import Layout
+from dragonrt.runtime.sizes import ceil_div, round_up
 
 SKINNY_ROWS = 16
 # Tiles from the largest to the smallest, with their stages.
@@ -30,17 +29,9 @@ _WGMMA_TILES = {(128, 256): 4, (128, 128): 6, (64, 64): 6}
 _MIXED_TILES = {(128, 256): 3, (64, 64): 4}
 _FEWEST_USES_OF_A_STRIP = 3
 _LOADED_TILES = [(128, 128), (64, 64)]
-# Bytes of terms for each tile row: in a part, and in a sum that is worth a kernel to add it up.
+# For each row of a tile, the fewest bytes of terms in one part of a split sum, and in a sum that is
+# worth the extra kernel which adds the parts up.
 _PART_BYTES_PER_ROW, _SPLIT_BYTES_PER_ROW = 16, 64
-
-
-class Target(NamedTuple):
-    arch: Arch
-    multiprocessors: int
-
-    @classmethod
-    def of(cls, device: Device) -> "Target":
-        return cls(device.arch, device.multiprocessors)
 
 
 class Operands(NamedTuple):
@@ -55,20 +46,20 @@ class Operands(NamedTuple):
             return outers * inners * sum(top // columns + 1 for top in range(0, all_rows, rows))
         return outers * inners * ceil_div(all_rows, rows) * ceil_div(self.b.shape[3], columns)
 
-    def splits(self, rows: int, columns: int, places: int) -> int:
-        """Enough to give each of the card's places for a block a tile, if the sum is that long."""
+    def splits(self, rows: int, columns: int, resident: int) -> int:
+        """Enough to give a tile to each of the card's resident blocks, if the sum is that long."""
         term_bytes = self.a.shape[2] * self.a.shape[4] * self.a.dtype.itemsize
         if not self.may_split or term_bytes < _SPLIT_BYTES_PER_ROW * rows:
             return 1
         most = term_bytes // (_PART_BYTES_PER_ROW * rows)
-        return max(1, min(most, places // max(self.tiles(rows, columns), 1)))
+        return max(1, min(most, resident // max(self.tiles(rows, columns), 1)))
 
-    def largest_tile(self, tiles: list[tuple[int, int]], multiprocessors: int) -> tuple[int, int]:
-        """The first that is more than half used and still gives most multiprocessors work."""
+    def largest_tile(self, tiles: list[tuple[int, int]], sm_count: int) -> tuple[int, int]:
+        """The first that is more than half used and still gives most SMs work."""
         for rows, columns in tiles:
             used = 2 * self.a.shape[3] > rows and 2 * self.b.shape[3] > columns
-            blocks = self.tiles(rows, columns) * self.splits(rows, columns, multiprocessors)
-            if used and 4 * blocks >= 3 * multiprocessors:
+            blocks = self.tiles(rows, columns) * self.splits(rows, columns, sm_count)
+            if used and 4 * blocks >= 3 * sm_count:
                 return rows, columns
         return tiles[-1]
 
@@ -98,10 +89,10 @@ def tensor_core_kernel(target: Target, types: Types, x: Operands) -> Tiled:
         tileable(m) or tileable(m.transposed()) for m in x[:2]
     ):
         if types.left == types.right != FLOAT32 and not (types.left == INT8 and any(by_rows)):
-            tile = x.largest_tile(list(_WGMMA_TILES), target.multiprocessors)
+            tile = x.largest_tile(list(_WGMMA_TILES), target.sm_count)
             return TiledWgmma(*types, *tile, _WGMMA_TILES[tile], *by_rows)
         if (types.left, types.right) == (FLOAT32, INT8):
-            tile = x.largest_tile(list(_MIXED_TILES), target.multiprocessors)
+            tile = x.largest_tile(list(_MIXED_TILES), target.sm_count)
             kind = MixedStrips if _strips_pay(target, x, *tile) else MixedWgmma
             return kind(*types, *tile, _MIXED_TILES[tile], *by_rows)
     return _loaded_kernel(TiledMma, target, types, x)
@@ -111,7 +102,7 @@ def _strips_pay(target: Target, x: Operands, rows: int, columns: int) -> bool:
     """Whether a block can keep its columns of b, and use them for several tiles."""
     outers, _, addends, all_rows, terms = x.a.shape
     shared = outers == 1 or x.b.strides[0] == 0
-    uses = min(outers * ceil_div(all_rows, rows), x.tiles(rows, columns) // target.multiprocessors)
+    uses = min(outers * ceil_div(all_rows, rows), x.tiles(rows, columns) // target.sm_count)
     fits = columns == 256 and addends == 1 and terms <= MixedStrips.most_terms
     return fits and shared and uses >= _FEWEST_USES_OF_A_STRIP
 
@@ -138,13 +129,13 @@ def matmul_kernel(target: Target, types: Types, x: Operands) -> Tiled:
     tuned = tensor_cores and set(accesses) == {Access.VECTORS}
     # Every block reads all of a, so with more rows it pays to have half as many blocks.
     tiles = [(16, 32), (16, 16)] if tuned and rows == 16 else [(8, 16)]
-    _, columns = x.largest_tile(tiles, target.multiprocessors)
+    _, columns = x.largest_tile(tiles, target.sm_count)
     return Skinny(*types, rows, columns, *accesses, 2 if tuned and rows == 8 else 1)
 
 
 def _loaded_kernel(kind: type[Loaded], target: Target, types: Types, x: Operands) -> Loaded:
     accesses = access(x.a), access(x.b)
-    tile = x.largest_tile(_LOADED_TILES, target.multiprocessors)
+    tile = x.largest_tile(_LOADED_TILES, target.sm_count)
     # Loads of single elements, floats and limbs need the registers of two blocks; so does the
     # compiler's schedule for cards after Hopper.
     lean = set(accesses) == {Access.VECTORS} and types.left == types.right != FLOAT32

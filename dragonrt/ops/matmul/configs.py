@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import ClassVar, NamedTuple
 
-from dragonrt.ops.sizes import round_up
-from dragonrt.runtime.device import KernelConfig
+from dragonrt.ops.matmul.params import KEEP, add_splits_call, product_call
+from dragonrt.runtime.config import Parameters, PdlConfig
 from dragonrt.runtime.dtypes import BFLOAT16, INT8, DType
+from dragonrt.runtime.params import TENSOR_MAP, Struct
+from dragonrt.runtime.sizes import round_up
 
 _UNLOADER_BYTES = 4 * 16 * 32
 
@@ -23,7 +25,7 @@ class Types(NamedTuple):
     left: DType
     right: DType
     output: DType
-    epilogue: str  # "family::Name", declared in kernels/family/epilogue.cuh
+    epilogue: Struct  # named "family::Name", and defined in kernels/family/epilogue.cuh
     limbs: int = 1  # the bfloat16 numbers that a float becomes where tensor cores cannot take it
 
 
@@ -36,17 +38,20 @@ class Box(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tiled(KernelConfig):
+class Tiled(PdlConfig):
     """A block owns `rows` by `columns` of the result."""
 
-    overlaps = True
     left: DType
     right: DType
     output: DType
-    epilogue: str
+    epilogue: Struct
     limbs: int
     rows: int
     columns: int
+
+    @property
+    def parameters(self) -> Parameters:
+        return product_call(self.epilogue), *[TENSOR_MAP] * len(self.boxes)
 
     @property
     def step_terms(self) -> int:
@@ -54,12 +59,12 @@ class Tiled(KernelConfig):
 
     @property
     def resident(self) -> int:
-        """The blocks that a multiprocessor holds at a time."""
+        """The blocks that an SM holds at a time."""
         return 1
 
     @property
     def boxes(self) -> tuple[Box, ...]:
-        """Of a and b, for the kernels that use TMA. Their blocks stay resident."""
+        """Of a and b, for the kernels that use TMA. Their blocks are persistent."""
         return ()
 
 
@@ -198,13 +203,16 @@ class Gram(Tiled):
         return self.stages * 6 * 64 * 128 + 1024
 
 
-GRAM = Gram(BFLOAT16, BFLOAT16, BFLOAT16, "matmul::Keep", limbs=1, rows=128, columns=512, stages=4)
+GRAM = Gram(BFLOAT16, BFLOAT16, BFLOAT16, KEEP, limbs=1, rows=128, columns=512, stages=4)
 
 
 @dataclass(frozen=True)
-class AddSplits(KernelConfig):
+class AddSplits(PdlConfig):
     template = "matmul/add_splits"
-    overlaps = True
     sum: DType
     output: DType
-    epilogue: str
+    epilogue: Struct
+
+    @property
+    def parameters(self) -> Parameters:
+        return (add_splits_call(self.epilogue),)

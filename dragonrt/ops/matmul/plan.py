@@ -1,26 +1,26 @@
 """`dragonrt.MatmulPlan`."""
 
-import struct
 import weakref
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dragonrt.ops import checks
-from dragonrt.ops.host import deliver
 from dragonrt.ops.matmul import choose
 from dragonrt.ops.matmul.configs import Types
-from dragonrt.ops.matmul.product import MAX_SIZE, Product
+from dragonrt.ops.matmul.params import BLEND
+from dragonrt.ops.matmul.product import MAX_SIZE, product
 from dragonrt.reference import matmul as reference
-from dragonrt.runtime.arrays import RECORDINGS, Array, Layout, as_tensor, dense_layout
-from dragonrt.runtime.device import Stream, cached_plan
+from dragonrt.runtime import checks
+from dragonrt.runtime.arch import Target
+from dragonrt.runtime.declaration import Result
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from dragonrt.runtime.errors import GpuUnavailableError
-from dragonrt.runtime.install import current_gpu
+from dragonrt.runtime.layout import Array, Layout, Scalar, dense
+from dragonrt.runtime.operation import Operation, precompile
+from dragonrt.runtime.recording import RECORDINGS
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.streams import Stream
 
-EPILOGUE = "matmul::Blend"
-_BLEND = struct.Struct("=2f")
 _REMEMBERED_CALLS = 1024
 
 
@@ -40,17 +40,14 @@ class MatmulPlan:
         self.dtype = checks.dtype_argument("dtype", dtype, BFLOAT16, FLOAT16)
         out_dtype = self.dtype if out_dtype is None else out_dtype
         self.out_dtype = checks.dtype_argument("out_dtype", out_dtype, self.dtype, FLOAT32)
-        self._problem = self.m, self.n, self.k, self.dtype, self.out_dtype
-        # Packed launches by the identity of their arrays, forgotten when one of those dies.
-        # ops/shortcut.py reads each array's layout, which takes longer than this whole call may.
-        self._calls: dict[tuple[object, ...], tuple[Any, ...]] = {}
-        with suppress(GpuUnavailableError):
-            device = current_gpu()
-            a, b = (dense_layout(device, (rows, self.k), self.dtype) for rows in (self.m, self.n))
-            _check(*self._problem, a, b, dense_layout(device, (self.m, self.n), self.out_dtype))
+        self._options = Options(self.m, self.n, self.k, self.dtype, self.out_dtype)
+        # Packed launches by the identity of their arrays, forgotten when one of those dies. Reading
+        # three arrays' layouts would take longer than this whole call may.
+        self._calls: dict[tuple[object, ...], tuple[Callable[[Stream], None], object]] = {}
+        precompile(lambda target: dense_script(target, self._options))
 
     def __repr__(self) -> str:
-        return "MatmulPlan({}, {}, {}, dtype='{}', out_dtype='{}')".format(*self._problem)
+        return "MatmulPlan({}, {}, {}, dtype='{}', out_dtype='{}')".format(*self._options)
 
     def execute(
         self,
@@ -73,55 +70,66 @@ class MatmulPlan:
             if not RECORDINGS:  # a graph must hear of the arrays
                 enqueue(stream)
                 return
-        self._execute_anew(a, b, c, alpha, beta, stream)
-
-    def _execute_anew(
-        self, a: Array, b: Array, c: Array, alpha: float, beta: float, stream: Stream
-    ) -> None:
-        left, right, result = as_tensor("a", a), as_tensor("b", b), as_tensor("c", c)
-        alpha, beta = checks.finite_number("alpha", alpha), checks.finite_number("beta", beta)
-        product = _check(*self._problem, left.layout, right.layout, result.layout)
-        checks.apart({"a": left, "b": right, "c": result}, {"c": None})
-        device = result.layout.device
-        if product is None or device is None:
-            checks.writeable("c", result)
-            deliver(reference.matmul(a, b, c, alpha, beta, np.float32), result, self.out_dtype)
-            return
-        addresses = left.address, right.address, result.address
-        packed = product.launch.pack(product.arguments(*addresses, _BLEND.pack(alpha, beta)))
-        with device.on(stream) as handle:
-            product.launch.submit(handle, packed)
-
-        # Another library's array may move to other memory, so only CuPy's are remembered.
-        if left.array is a and right.array is b and result.array is c:
+        arguments = a, b, alpha, beta, c
+        MATMUL.run(arguments, self._options, stream)
+        if frozen := MATMUL.freeze(arguments, self._options):
             calls, key = self._calls, (id(a), id(b), id(c), alpha, beta)
             if len(calls) >= _REMEMBERED_CALLS:
                 calls.clear()
-            watchers = [weakref.ref(x, lambda _: calls.pop(key, None)) for x in (a, b, c)]
-            calls[key] = device.repeater(product.launch, packed), watchers
+            calls[key] = frozen, [weakref.ref(x, lambda _: calls.pop(key, None)) for x in (a, b, c)]
 
 
-@cached_plan
-def _check(
-    m: int, n: int, k: int, dtype: DType, out_dtype: DType, a: Layout, b: Layout, c: Layout
-) -> Product | None:
-    """None on the host."""
-    device = checks.common_device({"a": a, "b": b, "c": c})
-    for name, layout, axes, shape, expected in (
-        ("a", a, "m,k", (m, k), dtype),
-        ("b", b, "n,k", (n, k), dtype),
-        ("c", c, "m,n", (m, n), out_dtype),
-    ):
-        checks.dtype(name, layout, expected)
-        checks.shape(name, layout, axes, shape)
-    checks.not_broadcast("c", c)
-    if device is None:
-        return None
-    x = as_operands(a, b)
-    target = choose.Target.of(device)
-    config = choose.matmul_kernel(target, Types(dtype, dtype, out_dtype, EPILOGUE), x)
-    return Product(device, config, x, c.batched(3))
+class Arguments(NamedTuple):
+    a: Layout
+    b: Layout
+    alpha: Scalar
+    beta: Scalar
+    c: Layout
 
 
-def as_operands(a: Layout, b: Layout) -> choose.Operands:
-    return choose.Operands(a.batched(3), b.batched(3))
+class Options(NamedTuple):
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    out_dtype: DType
+
+
+class _Matmul(Operation[Arguments, Options]):
+    arguments, options = Arguments, Options
+    results = ()
+    updates = ("c",)
+
+    def shapes(self, x: Arguments, options: Options) -> Sequence[Result]:
+        return ()
+
+    def check(self, x: Arguments, options: Options) -> None:
+        m, n, k, dtype, out_dtype = options
+        for array, axes, shape, expected in (
+            (x.a, "m,k", (m, k), dtype),
+            (x.b, "n,k", (n, k), dtype),
+            (x.c, "m,n", (m, n), out_dtype),
+        ):
+            checks.dtype(array, expected)
+            checks.shape(array, axes, shape)
+
+    def launches(self, script: Script, x: Arguments, options: Options) -> None:
+        operands = choose.Operands(x.a.batched(3), x.b.batched(3))
+        types = Types(x.a.dtype, x.b.dtype, x.c.dtype, BLEND)
+        config = choose.matmul_kernel(script.target, types, operands)
+        product(script, config, operands, x.c.batched(3), BLEND(alpha=x.alpha, beta=x.beta))
+
+    def on_host(self, x: Any, options: Options) -> Sequence[Array]:
+        result = reference.matmul(x.a, x.b, x.c, x.alpha, x.beta, np.float32)
+        with np.errstate(over="ignore"):  # out of range becomes infinite, as on the GPU
+            x.c[...] = result
+        return ()
+
+
+MATMUL = _Matmul()
+
+
+def dense_script(target: Target, options: Options) -> Script:
+    m, n, k, dtype, out_dtype = options
+    a, b, c = dense("a", (m, k), dtype), dense("b", (n, k), dtype), dense("c", (m, n), out_dtype)
+    return MATMUL.script(target, options, a=a, b=b, c=c, alpha=Scalar("alpha"), beta=Scalar("beta"))

@@ -1,18 +1,18 @@
 """`dragonrt.recurrent_attention` and its backward pass."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from dragonrt.ops import checks
-from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
-from dragonrt.ops.matmul.choose import Target
-from dragonrt.ops.recurrent import arguments, backward, forward, sweep
-from dragonrt.ops.recurrent.steps import Setting
-from dragonrt.ops.script import Ref, Script, refs
+from dragonrt.ops.recurrent import backward, common, forward, sweep
+from dragonrt.ops.recurrent.steps import Setting, Steps
 from dragonrt.reference import recurrent as reference
-from dragonrt.runtime.arrays import Array, Layout
-from dragonrt.runtime.device import Device, Stream, cached_plan
+from dragonrt.runtime import checks
+from dragonrt.runtime.declaration import Result, like
 from dragonrt.runtime.dtypes import FLOAT32
+from dragonrt.runtime.layout import Array, Layout
+from dragonrt.runtime.operation import Operation
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.streams import Stream
 
 
 class AttentionResult(NamedTuple):
@@ -53,16 +53,8 @@ def recurrent_attention(
         out, rho_out: arrays to write to. `rho_out` may be `rho`.
         stream: CuPy's current stream by default. The call only enqueues.
     """
-    checks.one_of("precision", precision, checks.PRECISIONS)
-    tensors = take({"query": query, "value": value}, decay=decay, rho=rho, out=out, rho_out=rho_out)
-    in_place = (
-        rho is not None
-        and rho_out is not None
-        and tensors["rho"].address == tensors["rho_out"].address
-    )
-    plan = _plan_forward(layouts_of(tensors), precision, bool(return_state), in_place)
-    checks.apart(tensors, arguments.WRITTEN)
-    return AttentionResult(*plan.execute(tensors, stream, _forward_on_host))
+    arrays, options = (query, value, decay, rho, out, rho_out), (precision, bool(return_state))
+    return AttentionResult(*ATTENTION.run(arrays, options, stream))
 
 
 def recurrent_attention_backward(
@@ -82,58 +74,90 @@ def recurrent_attention_backward(
     `grad_context` [B,H,T,E] and `grad_rho` [B,H,L,E], zeros by default, are those of its results.
     An argument left as None has the gradient None.
     """
-    checks.one_of("precision", precision, checks.PRECISIONS)
-    required = {"query": query, "value": value, "grad_context": grad_context}
-    tensors = take(required, decay=decay, rho=rho, grad_rho=grad_rho)
-    plan = _plan_backward(layouts_of(tensors), precision)
-    return AttentionGradients(*plan.execute(tensors, stream, _backward_on_host))
+    arrays = query, value, grad_context, decay, rho, grad_rho
+    return AttentionGradients(*ATTENTION_BACKWARD.run(arrays, (precision,), stream))
 
 
-def _check(layouts: Mapping[str, Layout], return_state: bool = True) -> arguments.Problem:
-    problem = arguments.problem(layouts, return_state)
-    if "decay" in layouts:
-        checks.shape("decay", layouts["decay"], "H", (problem.heads,))
-    return problem
+class Options(NamedTuple):
+    precision: str = "highest"
+    return_state: bool = True
 
 
-def _setting(device: Device, query: Ref, decay: Ref | None, precision: str) -> Setting:
-    exact = query.layout.dtype == FLOAT32 and precision == "highest"
-    return Setting(Target.of(device), query.layout.dtype, exact, decay)
+class BackwardOptions(NamedTuple):
+    precision: str = "highest"
 
 
-@cached_plan
-def _plan_forward(named: NamedLayouts, precision: str, return_state: bool, in_place: bool) -> Plan:
-    layouts = dict(named)
-    problem = _check(layouts, return_state)
-    results = problem.outputs(layouts, ("rho",), return_state)
-
-    def script(device: Device) -> Script:
-        x = refs(layouts | results)
-        after = x["rho"] if in_place else x["rho_out"]
-        arrays = sweep.Arrays(x["query"], x["value"], x["out"], x["rho"], after)
-        return forward.script(_setting(device, x["query"], x["decay"], precision), arrays)
-
-    return Plan.of(problem.device, results, script)
+class _ForwardArguments(NamedTuple):
+    query: Layout
+    value: Layout
+    decay: Layout | None
+    rho: Layout | None
+    out: Layout
+    rho_out: Layout | None
 
 
-@cached_plan
-def _plan_backward(named: NamedLayouts, precision: str) -> Plan:
-    layouts = dict(named)
-    problem = _check(layouts)
-    results = problem.gradients(layouts, AttentionGradients._fields)
+class _Forward(Operation[_ForwardArguments, Options]):
+    arguments, options = _ForwardArguments, Options
+    results = "out", "rho_out"
+    in_place = {"rho_out": "rho"}
 
-    def script(device: Device) -> Script:
-        x = refs(layouts | results)
-        arrays = backward.Arrays._make(x[name] for name in backward.Arrays._fields)
-        return backward.script(_setting(device, x["query"], x["decay"], precision), arrays)
+    def shapes(self, x: _ForwardArguments, options: Options) -> Sequence[Result | None]:
+        context = common.context(x.query, x.value)
+        rho = common.rho(x.query, x.value, common.state_type(x.rho_out, x.query, x.rho))
+        return context, rho if options.return_state else None
 
-    return Plan.of(problem.device, results, script)
+    def check(self, x: _ForwardArguments, options: Options) -> None:
+        common.check_rows(x.query, x.value, None, options.precision)
+        common.check_states(common.rho(x.query, x.value, FLOAT32), x.rho, x.rho_out)
+        _check_decay(x.decay, x.query)
+
+    def launches(self, script: Script, x: _ForwardArguments, options: Options) -> None:
+        steps = Steps(script, Setting.of(x.query.dtype, options.precision, x.decay))
+        forward.launch(steps, sweep.Arrays(x.query, x.value, x.out, x.rho, x.rho_out))
+
+    def on_host(self, x: Any, options: Options) -> Sequence[Array]:
+        return reference.chunk_form(*common.on_host(x, "query", "value", "decay", "rho"))
 
 
-def _forward_on_host(arrays: Mapping[str, Array]) -> tuple[Array, ...]:
-    return reference.chunk_form(*arguments.on_host(arrays, "query", "value", "decay", "rho"))
+class _BackwardArguments(NamedTuple):
+    query: Layout
+    value: Layout
+    grad_context: Layout
+    decay: Layout | None
+    rho: Layout | None
+    grad_rho: Layout | None
+    query_gradient: Layout
+    value_gradient: Layout
+    decay_gradient: Layout | None
+    rho_gradient: Layout | None
 
 
-def _backward_on_host(arrays: Mapping[str, Array]) -> tuple[Array, ...]:
-    names = *AttentionGradients._fields, "grad_context", "grad_rho"
-    return reference.backward(*arguments.on_host(arrays, *names))
+class _Backward(Operation[_BackwardArguments, BackwardOptions]):
+    arguments, options = _BackwardArguments, BackwardOptions
+    results = _BackwardArguments._fields[6:]
+
+    def shapes(self, x: _BackwardArguments, options: BackwardOptions) -> Sequence[Result | None]:
+        return like(x.query), like(x.value), like(x.decay), like(x.rho)
+
+    def check(self, x: _BackwardArguments, options: BackwardOptions) -> None:
+        common.check_rows(x.query, x.value, x.grad_context, options.precision)
+        common.check_states(common.rho(x.query, x.value, FLOAT32), x.rho, x.grad_rho)
+        _check_decay(x.decay, x.query)
+
+    def launches(self, script: Script, x: _BackwardArguments, options: BackwardOptions) -> None:
+        steps = Steps(script, Setting.of(x.query.dtype, options.precision, x.decay))
+        arrays = backward.Arrays._make([getattr(x, name) for name in backward.Arrays._fields])
+        backward.launch(steps, arrays)
+
+    def on_host(self, x: Any, options: BackwardOptions) -> Sequence[Array]:
+        names = *AttentionGradients._fields, "grad_context", "grad_rho"
+        return reference.backward(*common.on_host(x, *names))
+
+
+def _check_decay(decay: Layout | None, query: Layout) -> None:
+    if decay:
+        checks.floating(decay)
+        checks.shape(decay, "H", query.shape[1:2])
+
+
+ATTENTION, ATTENTION_BACKWARD = _Forward(), _Backward()

@@ -13,6 +13,8 @@ before each chunk and a second takes the chunks from last to first.
 import functools
 from typing import NamedTuple
 
+from dragonrt.ops.params import any_floats
+from dragonrt.ops.recurrent import params
 from dragonrt.ops.recurrent.chunking import (
     FROM_START,
     Ramp,
@@ -22,44 +24,44 @@ from dragonrt.ops.recurrent.chunking import (
     to_end,
     token_shifts,
 )
-from dragonrt.ops.recurrent.configs import SlopeTotal
+from dragonrt.ops.recurrent.configs import DecayGrad, DecayGradTotal
 from dragonrt.ops.recurrent.panels import Panel, Panels
-from dragonrt.ops.recurrent.steps import Setting, Steps
-from dragonrt.ops.script import Ref, any_floats, wide
+from dragonrt.ops.recurrent.steps import Steps
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from dragonrt.runtime.layout import Layout
 
 
 class Arrays(NamedTuple):
-    query: Ref
-    value: Ref
-    grad_context: Ref
-    query_gradient: Ref
-    value_gradient: Ref
-    rho: Ref | None
-    grad_rho: Ref | None
-    rho_gradient: Ref | None
-    decay_gradient: Ref | None
+    query: Layout
+    value: Layout
+    grad_context: Layout
+    query_gradient: Layout
+    value_gradient: Layout
+    rho: Layout | None
+    grad_rho: Layout | None
+    rho_gradient: Layout | None
+    decay_gradient: Layout | None
 
 
-def script(setting: Setting, x: Arrays) -> Steps:
-    steps, panels = Steps(setting), Panels(x.query, x.value.shape[3])
-    (batch, heads), at_once = x.query.shape[:2], panels.serve(setting)
-    slots = None
+def launch(steps: Steps, x: Arrays) -> None:
+    panels = Panels(x.query, x.value.shape[3])
+    (batch, heads), at_once = x.query.shape[:2], panels.serve(steps)
+    partials = None
     if x.decay_gradient:
         matrices = panels.all[0].matrices if at_once else 0
-        slots = steps.scratch(FLOAT32, max(batch, matrices), heads, SlopeTotal.slots)
-        steps.weigh(None, slots.ranked(4))
+        partials = steps.scratch(FLOAT32, max(batch, matrices), heads, DecayGrad.partials)
+        steps.weigh(None, partials.ranked(4))
     if at_once:
-        _all_chunks_at_once(steps, panels, x, slots)
+        _all_chunks_at_once(steps, panels, x, partials)
     else:
-        _chunk_after_chunk(steps, x, slots)
-    if slots:
-        fields = slots, *any_floats(x.decay_gradient), wide(slots.shape[0])
-        steps.launch(SlopeTotal(), heads, *fields)
-    return steps
+        _chunk_after_chunk(steps, x, partials)
+    if partials:
+        out, batches = any_floats(x.decay_gradient), partials.shape[0]
+        total = params.DECAY_GRAD_TOTAL(partials=partials, out=out, batches=batches)
+        steps.script.launch(DecayGradTotal(), heads, total)
 
 
-def _all_chunks_at_once(steps: Steps, panels: Panels, x: Arrays, slots: Ref | None) -> None:
+def _all_chunks_at_once(steps: Steps, panels: Panels, x: Arrays, partials: Layout | None) -> None:
     (batch, heads, tokens, channels), columns = x.query.shape, x.value.shape[3]
     # Side by side, so that one product gives dQ both of its terms with a state.
     rows = steps.scratch(BFLOAT16, batch, heads, tokens, 2 * columns)
@@ -73,58 +75,59 @@ def _all_chunks_at_once(steps: Steps, panels: Panels, x: Arrays, slots: Ref | No
     def chunks_of(inner: Steps, panel: Panel) -> None:
         own = *(panel.rows(array, heads) for array in x[:4]), panel.rows(x.value_gradient)
         arrays = Arrays._make((*own, panel.states(rho), panel.states(later), None, None))
-        _chunk(inner, arrays, slots, (panel.rows(rows), panel.states(states)))
+        _chunk(inner, arrays, partials, (panel.rows(rows), panel.states(states)))
 
     panels.each(steps, chunks_of)
 
 
-def _halves(x: Ref) -> tuple[Ref, Ref]:
+def _halves(x: Layout) -> tuple[Layout, Layout]:
     left = x.shaped(*x.shape[:-1], x.shape[-1] // 2)
-    return left, left._replace(offset=x.offset + left.shape[-1] * x.layout.strides[-1])
+    return left, left.view(left.shape, left.strides, left.shape[-1] * x.strides[-1])
 
 
-def _chunk_after_chunk(steps: Steps, x: Arrays, slots: Ref | None) -> None:
+def _chunk_after_chunk(steps: Steps, x: Arrays, partials: Layout | None) -> None:
     (batch, heads, tokens, channels), columns = x.query.shape, x.value.shape[3]
-    setting, state_shape = steps.setting, (batch, heads, channels, columns)
-    length = chunk_length(tokens, channels, columns)
-    pieces = list(chunks(tokens, length)) if batch else []
+    state_shape, length = (batch, heads, channels, columns), chunk_length(tokens, channels, columns)
+    ranges = list(chunks(tokens, length)) if batch else []
     # It holds the state in the first pass and the state's gradient in the second.
-    carried = x.rho_gradient or steps.scratch(FLOAT32, *state_shape) if len(pieces) > 1 else None
-    kept = [steps.scratch(setting.operand, *state_shape) for _ in pieces[1:]]
+    carried = x.rho_gradient or steps.scratch(FLOAT32, *state_shape) if len(ranges) > 1 else None
+    kept = [steps.scratch(steps.setting.operand, *state_shape) for _ in ranges[1:]]
+    # The chunks share their steps, in which this name stands for each one's entry of `kept`.
+    own = kept[0]._replace(name="kept", offset=0) if kept else None
 
     @functools.cache
-    def forward(size: int, before: Ref | None, after: Ref) -> Steps:
-        inner = Steps(setting, steps)
-        query, value = (first_tokens(array, size, heads) for array in x[:2])
-        inner.advance(before, after, query, value, to_end(size))
+    def forward(before: Layout | None, after: Layout) -> Steps:
+        assert own is not None
+        inner = steps.nested()
+        query, value = (first_tokens(array, length, heads) for array in x[:2])
+        inner.advance(before, after, query, value, to_end(length))
+        inner.weigh(after, own)
         return inner
 
     @functools.cache
-    def backward(size: int, rho: Ref | None, after: Ref | None, before: Ref | None) -> Steps:
+    def backward(
+        size: int, rho: Layout | None, after: Layout | None, before: Layout | None
+    ) -> Steps:
         rows = [first_tokens(array, size, heads) for array in x[:4]]
         like = backward(length, rho, after, before) if size < length < tokens else None
-        inner, value_gradient = Steps(setting, steps, like), first_tokens(x.value_gradient, size)
-        _chunk(inner, Arrays._make((*rows, value_gradient, rho, after, before, None)), slots)
+        inner, value_gradient = steps.nested(like), first_tokens(x.value_gradient, size)
+        _chunk(inner, Arrays._make((*rows, value_gradient, rho, after, before, None)), partials)
         return inner
 
-    for (start, size), copy in zip(pieces, kept, strict=False):
-        assert carried is not None
-        steps.include(
-            forward(size, carried if start else x.rho, carried), token_shifts(start, *x[:2])
-        )
-        steps.weigh(carried, copy)
-    for index, (start, size) in reversed(list(enumerate(pieces))):
-        rho, before, moves = x.rho, x.rho_gradient, token_shifts(start, *x[:5])
+    for (start, _), copy in zip(ranges, kept, strict=False):
+        moves = {**token_shifts(start, *x[:2]), "kept": (copy.name, copy.offset)}
+        steps.script.include(forward(carried if start else x.rho, carried).script, moves)
+    for index, (start, size) in reversed(list(enumerate(ranges))):
+        rho, before, moves = x.rho, x.rho_gradient, dict(token_shifts(start, *x[:5]))
         if index:
-            copy = kept[index - 1]
-            rho, before = Ref("kept", copy.layout), carried
-            moves = {**moves, rho.name: (copy.name, copy.offset)}
+            rho, before = own, carried
+            moves["kept"] = kept[index - 1].name, kept[index - 1].offset
         after = carried if start + size < tokens else x.grad_rho
-        steps.include(backward(size, rho, after, before), moves)
+        steps.script.include(backward(size, rho, after, before).script, moves)
 
 
 def _chunk(
-    steps: Steps, x: Arrays, slots: Ref | None, joined: tuple[Ref, Ref] | None = None
+    steps: Steps, x: Arrays, partials: Layout | None, joined: tuple[Layout, Layout] | None = None
 ) -> None:
     """Here `rho`, `grad_rho` and `rho_gradient` are those at the chunk's own two ends.
 
@@ -132,28 +135,33 @@ def _chunk(
     """
     query, value, grad, tokens = x.query, x.value, x.grad_context, x.query.shape[2]
     if tokens:
-        weights, mixing = steps.mask(query, steps.parts(grad, value, lower=True), slots)
-        rho, later = (steps.operand(state) if state else None for state in (x.rho, x.grad_rho))
-        # This one is large, so it is widened only where a term might pass the type's range.
+        weights, mixing = steps.mask(query, steps.parts(grad, value, lower=True), partials)
+        rho, later = x.rho and steps.operand(x.rho), x.grad_rho and steps.operand(x.grad_rho)
+
+        # The query's gradient is large, so it is widened only where a term might leave its range.
         wide = steps.setting.element == FLOAT16 and bool(rho or later)
-        with steps.summed(x.query_gradient, wide=wide) as total:
-            steps.multiply(mixing, query.transposed(), total)
-            if joined:
-                steps.multiply(*joined, total, add=True)
-            if later and not joined:
-                steps.multiply(steps.operand(value, to_end(tokens)), later, total, add=True)
-            if rho and not joined:
-                steps.multiply(steps.operand(grad, FROM_START), rho, total, add=True)
-        with steps.summed(x.value_gradient, wide=bool(later)) as total:
-            if later:
-                sent = steps.parts(query, later.transposed())
-                steps.weigh(sent, total, to_end(tokens))
-                if slots:
-                    steps.slope(sent, value, to_end(tokens), slots)
-            steps.multiply(weights.transposed(), grad.transposed(), total, add=bool(later))
-        if rho and slots:
-            steps.slope(steps.parts(query, rho.transposed()), grad, FROM_START, slots)
+        total = steps.accumulator(x.query_gradient, wide=wide)
+        steps.multiply(mixing, query.transposed(), total)
+        if joined:
+            steps.multiply(*joined, total, add=True)
+        if later and not joined:
+            steps.multiply(steps.operand(value, to_end(tokens)), later, total, add=True)
+        if rho and not joined:
+            steps.multiply(steps.operand(grad, FROM_START), rho, total, add=True)
+        steps.round_into(total, x.query_gradient)
+
+        total = steps.accumulator(x.value_gradient, wide=bool(later))
+        if later:
+            sent = steps.parts(query, later.transposed())
+            steps.weigh(sent, total, to_end(tokens))
+            if partials:
+                steps.decay_grad(sent, value, to_end(tokens), partials)
+        steps.multiply(weights.transposed(), grad.transposed(), total, add=bool(later))
+        steps.round_into(total, x.value_gradient)
+
+        if rho and partials:
+            steps.decay_grad(steps.parts(query, rho.transposed()), grad, FROM_START, partials)
             if x.grad_rho:
-                steps.slope(x.grad_rho, rho, Ramp(tokens), slots)
+                steps.decay_grad(x.grad_rho, rho, Ramp(tokens), partials)
     if x.rho_gradient:
         steps.advance(x.grad_rho, x.rho_gradient, query, grad, FROM_START)

@@ -2,57 +2,50 @@
 
 from collections.abc import Iterator
 
-from dragonrt.ops.matmul.catalog import MULTIPROCESSORS
-from dragonrt.ops.matmul.choose import Target
-from dragonrt.ops.recurrent import backward, forward, sweep
-from dragonrt.ops.recurrent.steps import Setting
-from dragonrt.ops.script import Ref, Script
-from dragonrt.runtime.arch import Arch
-from dragonrt.runtime.arrays import dense_layout
-from dragonrt.runtime.device import KernelConfig
+from dragonrt.ops.recurrent.attention import ATTENTION, ATTENTION_BACKWARD, BackwardOptions, Options
+from dragonrt.runtime.arch import Target
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from dragonrt.runtime.layout import dense
+from dragonrt.runtime.script import Script
 
 
 def script(
-    arch: Arch,
+    target: Target,
     element: DType,
     tokens: int,
     gradients: bool = False,
     columns: int = 256,
     states: bool = True,
 ) -> Script:
-    """For BDH's sizes, with a state in and out unless `states` is false."""
-
-    def array(dtype: DType, *shape: int) -> Ref:
-        return Ref("any", dense_layout(None, shape, dtype))
-
-    query, value = (array(element, 8, 4, tokens, size) for size in (8192, columns))
-    state, decay = array(FLOAT32, 8, 4, 8192, columns) if states else None, array(FLOAT32, 4)
-    setting = Setting(Target(arch, MULTIPROCESSORS), element, element == FLOAT32, decay)
-    if not gradients:
-        return forward.script(setting, sweep.Arrays(query, value, value, state, state))
-    arrays = backward.Arrays(query, value, value, query, value, state, state, state, decay)
-    return backward.script(setting, arrays)
+    """For BDH's sizes, with a state carried in place unless `states` is false."""
+    query, value = (dense("rows", (8, 4, tokens, size), element) for size in (8192, columns))
+    rho = dense("rho", (8, 4, 8192, columns), FLOAT32) if states else None
+    x = {"query": query, "value": value, "decay": dense("decay", (4,), FLOAT32), "rho": rho}
+    if gradients:
+        return ATTENTION_BACKWARD.script(
+            target, BackwardOptions(), **x, grad_context=value, grad_rho=rho
+        )
+    return ATTENTION.script(target, Options(return_state=states), **x, rho_out=rho)
 
 
-def kernels(arch: Arch) -> Iterator[KernelConfig]:
-    yield from script(arch, FLOAT32, 1).configs
-    yield from script(arch, FLOAT16, 1, columns=255).configs
-    yield from script(arch, FLOAT32, 128).configs
-    yield from script(arch, BFLOAT16, 128).configs
-    yield from script(arch, BFLOAT16, 512, gradients=True).configs
-    if arch.features["wgmma"]:
-        yield from script(arch, BFLOAT16, 2048, gradients=True).configs
-        # Elsewhere the forward pass has shown float32's products.
-        yield from script(arch, FLOAT32, 512, gradients=True).configs
+def scripts(target: Target) -> Iterator[Script]:
+    yield script(target, FLOAT32, 1)
+    yield script(target, FLOAT16, 1, columns=255)
+    yield script(target, FLOAT32, 128)
+    yield script(target, BFLOAT16, 128)
+    yield script(target, BFLOAT16, 512, gradients=True)
+    if target.arch.features["wgmma"]:
+        yield script(target, BFLOAT16, 2048, gradients=True)
+        # On other cards the forward pass has already shown float32's products.
+        yield script(target, FLOAT32, 512, gradients=True)
 
 
-def choices(arch: Arch) -> dict[str, str]:
+def choices(target: Target) -> dict[str, str]:
     calls = {
-        "recurrent_attention: one token": script(arch, FLOAT32, 1),
-        "recurrent_attention: float32": script(arch, FLOAT32, 512),
-        "recurrent_attention: bfloat16": script(arch, BFLOAT16, 512),
-        "recurrent_attention_backward: float32": script(arch, FLOAT32, 512, gradients=True),
-        "recurrent_attention_backward: bfloat16": script(arch, BFLOAT16, 512, gradients=True),
+        "recurrent_attention: one token": script(target, FLOAT32, 1),
+        "recurrent_attention: float32": script(target, FLOAT32, 512),
+        "recurrent_attention: bfloat16": script(target, BFLOAT16, 512),
+        "recurrent_attention_backward: float32": script(target, FLOAT32, 512, gradients=True),
+        "recurrent_attention_backward: bfloat16": script(target, BFLOAT16, 512, gradients=True),
     }
-    return {call: next(iter(steps.configs)).name for call, steps in calls.items()}
+    return {call: steps.configs[0].name for call, steps in calls.items()}

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dragonrt.ops.script import Moves, Ref
+from dragonrt.runtime.layout import Layout
+from dragonrt.runtime.script import Moves
 
 _LONGEST_CHUNK = 512
 
@@ -34,9 +35,9 @@ def chunks(tokens: int, length: int) -> Iterator[tuple[int, int]]:
     return ((start, min(length, tokens - start)) for start in range(0, max(tokens, 1), length))
 
 
-def first_tokens(array: Ref, tokens: int, heads: int | None = None) -> Ref:
+def first_tokens(array: Layout, tokens: int, heads: int | None = None) -> Layout:
     return array.shaped(array.shape[0], heads or array.shape[1], tokens, array.shape[3])
 
 
-def token_shifts(start: int, *arrays: Ref) -> Moves:
-    return {x.name: (x.name, start * x.layout.strides[2]) for x in arrays if start}
+def token_shifts(start: int, *arrays: Layout) -> Moves:
+    return {x.name: (x.name, start * x.strides[2]) for x in arrays if start}

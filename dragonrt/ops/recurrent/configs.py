@@ -4,20 +4,23 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from dragonrt.ops.matmul.configs import TiledWgmma
-from dragonrt.runtime.device import OverlappingConfig
+from dragonrt.ops.recurrent import params
+from dragonrt.runtime.config import Parameters, PdlConfig
 from dragonrt.runtime.dtypes import DType
 
 
 @dataclass(frozen=True)
-class Weigh(OverlappingConfig):
+class Weigh(PdlConfig):
     template = "recurrent/weigh"
+    parameters = (params.WEIGH,)
     source: DType
     target: DType
 
 
 @dataclass(frozen=True)
-class Mask(OverlappingConfig):
+class Mask(PdlConfig):
     template = "recurrent/causal_mask"
+    parameters = (params.MASK,)
     side: ClassVar[int] = 32
     shared_bytes = 4 * (4 * 32 + 32 * 33 + 8)
     element: DType
@@ -25,17 +28,20 @@ class Mask(OverlappingConfig):
 
 
 @dataclass(frozen=True)
-class SlopeTotal(OverlappingConfig):
-    template = "recurrent/decay_grad_total"
+class DecayGrad(PdlConfig):
+    template = "recurrent/decay_grad"
+    parameters = (params.DECAY_GRAD,)
     shared_bytes = 32
-    slots: ClassVar[int] = 256
+    partials: ClassVar[int] = 256  # of a head's gradient, so that no two blocks add to the same
+    source: DType
+    element: DType
 
 
 @dataclass(frozen=True)
-class Slope(SlopeTotal):
-    template = "recurrent/decay_grad"
-    source: DType
-    element: DType
+class DecayGradTotal(PdlConfig):
+    template = "recurrent/decay_grad_total"
+    parameters = (params.DECAY_GRAD_TOTAL,)
+    shared_bytes = 32
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,10 @@ class StateScan(TiledWgmma):
 
 
 @dataclass(frozen=True)
-class Sweep(OverlappingConfig):
+class Sweep(PdlConfig):
     """A block owns `columns` of the state, and a run of channels that is a multiple of `step`."""
 
+    parameters: ClassVar[Parameters] = (params.SWEEP,)
     columns: ClassVar[int]
     step: ClassVar[int]
     resident: ClassVar[int]
@@ -75,8 +82,9 @@ class FusedChunk(Sweep):
 
 
 @dataclass(frozen=True)
-class Finish(OverlappingConfig):
+class Finish(PdlConfig):
     template = "recurrent/finish"
+    parameters: ClassVar[Parameters] = (params.FINISH,)
     threads = 1024
     columns: ClassVar[int] = 256
     shared_bytes = 16 * 1024 + 512 + 16

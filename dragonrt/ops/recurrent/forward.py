@@ -1,7 +1,6 @@
 """The launches of `recurrent_attention`: all chunks at once, or one after another."""
 
-import functools
-
+from dragonrt.ops.recurrent import sweep
 from dragonrt.ops.recurrent.chunking import (
     FROM_START,
     chunk_length,
@@ -12,64 +11,66 @@ from dragonrt.ops.recurrent.chunking import (
 )
 from dragonrt.ops.recurrent.configs import Finish, FusedChunk, OneToken, Sweep
 from dragonrt.ops.recurrent.panels import Panel, Panels
-from dragonrt.ops.recurrent.steps import Setting, Steps
-from dragonrt.ops.recurrent.sweep import Arrays, launch_sweep, whole_states
-from dragonrt.ops.script import Ref
+from dragonrt.ops.recurrent.steps import Steps
+from dragonrt.ops.recurrent.sweep import Arrays
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
+from dragonrt.runtime.layout import Layout
 
 
-def script(setting: Setting, x: Arrays) -> Steps:
-    """A state that is carried in place is one Ref, given twice."""
+def launch(steps: Steps, x: Arrays) -> None:
+    """A state that is carried in place is one Layout, given twice."""
     (batch, heads, tokens, channels), columns = x.query.shape, x.value.shape[3]
-    steps = Steps(setting)
     if batch == 0:
-        return steps
-    sweep = _sweep_kernel(setting, x)
-    if not sweep and (panels := Panels(x.query, columns)).serve(setting):
-        return _all_chunks_at_once(steps, panels, x)
-    length = FusedChunk.tokens if sweep else chunk_length(tokens, channels, columns)
+        return
+    kernel = _sweep_kernel(steps, x)
+    if not kernel and (panels := Panels(x.query, columns)).serve(steps):
+        _all_chunks_at_once(steps, panels, x)
+        return
+    length = FusedChunk.tokens if kernel else chunk_length(tokens, channels, columns)
     carried = x.state_out
     if carried is None and tokens > length:
         carried = steps.scratch(FLOAT32, batch, heads, channels, columns)
+    written: dict[tuple[int, Layout | None, Layout | None], Steps] = {}
 
-    @functools.cache
-    def chunk(size: int, before: Ref | None, after: Ref | None) -> Steps:
-        rows = (first_tokens(array, size, heads) for array in x[:3])
-        like = chunk(length, before, after) if size < length < tokens else None
-        return _chunk(Steps(setting, steps, like), sweep, Arrays._make((*rows, before, after)))
+    def chunk(size: int, before: Layout | None, after: Layout | None) -> Steps:
+        if (size, before, after) not in written:
+            # A sweep has the same kernels for every size.
+            like = chunk(length, before, after) if size < length < tokens and not kernel else None
+            inner = written[size, before, after] = steps.nested(like)
+            query, value, context = [first_tokens(array, size, heads) for array in x[:3]]
+            _chunk(inner, kernel, Arrays(query, value, context, before, after))
+        return written[size, before, after]
 
     for start, size in chunks(tokens, length):
         before = carried if start else x.state_in
         after = carried if start + size < tokens else x.state_out
-        steps.include(chunk(size, before, after), token_shifts(start, *x[:3]))
-    return steps
+        steps.script.include(chunk(size, before, after).script, token_shifts(start, *x[:3]))
 
 
-def _all_chunks_at_once(steps: Steps, panels: Panels, x: Arrays) -> Steps:
+def _all_chunks_at_once(steps: Steps, panels: Panels, x: Arrays) -> None:
     (batch, heads, _, channels), columns = x.query.shape, x.value.shape[3]
     kept = steps.scratch(BFLOAT16, panels.chunks, batch, heads, channels, columns)
-    scan = Steps(steps.setting, steps)
+    scan = steps.nested()
     weighed = scan.scratch(BFLOAT16, *x.context.shape)
     panels.weigh(scan, x.value, weighed, to_end)
     scan.scan((x.state_in, x.state_out), x.query, weighed, kept, panels.length)
-    steps.include(scan, {})
+    steps.script.include(scan.script)
 
     def read(inner: Steps, panel: Panel) -> None:
-        rows = (panel.rows(array, heads) for array in x[:3])
-        _chunk(inner, None, Arrays._make((*rows, panel.states(kept), None)))
+        query, value, context = [panel.rows(array, heads) for array in x[:3]]
+        _chunk(inner, None, Arrays(query, value, context, panel.states(kept), None))
 
     panels.each(steps, read)
-    return steps
 
 
-def _sweep_kernel(setting: Setting, x: Arrays) -> Sweep | None:
+def _sweep_kernel(steps: Steps, x: Arrays) -> Sweep | None:
     """The kernel that passes over the state once, if one can serve and pays."""
-    (*_, tokens, channels), columns = x.query.shape, x.value.shape[3]
-    whole, stateful = whole_states(x), bool(x.state_in or x.state_out)
+    (*_, tokens, channels), columns, setting = x.query.shape, x.value.shape[3], steps.setting
+    vectorized, stateful = sweep.vectorized_states(x), bool(x.state_in or x.state_out)
     if tokens == 1:
-        return OneToken(setting.element, whole)
-    aligned = whole and channels % 8 == 0 and x.query.layout.tileable and x.value.layout.tileable
-    if not (aligned and setting.target.arch.features["wgmma"]) or tokens == 0:
+        return OneToken(setting.element, vectorized)
+    aligned = vectorized and channels % 8 == 0 and x.query.tileable and x.value.tileable
+    if not (aligned and steps.script.target.arch.features["wgmma"]) or tokens == 0:
         return None
     short = tokens <= FusedChunk.tokens
     # bfloat16 is cheap enough to multiply that longer chunks, with fewer passes, win.
@@ -80,18 +81,19 @@ def _sweep_kernel(setting: Setting, x: Arrays) -> Sweep | None:
     return FusedChunk(setting.element, setting.limbs) if pays else None
 
 
-def _chunk(steps: Steps, sweep: Sweep | None, x: Arrays) -> Steps:
-    tokens = x.query.shape[2]
-    if sweep:
-        launch_sweep(steps, steps.setting, (sweep, Finish(sweep.element)), x)
-        return steps
-    if tokens:
+def _chunk(steps: Steps, kernel: Sweep | None, x: Arrays) -> None:
+    if kernel:
+        first, second = sweep.calls(steps.script, steps.setting, kernel, x)
+        steps.script.launch(kernel, *first)
+        steps.script.launch(Finish(kernel.element), *second)
+        return
+    if tokens := x.query.shape[2]:
         (weights,) = steps.mask(x.query)
-        with steps.summed(x.context, wide=bool(x.state_in)) as context:
-            if x.state_in:
-                recalled = steps.parts(x.query, steps.operand(x.state_in).transposed())
-                steps.weigh(recalled, context, FROM_START)
-            steps.multiply(weights, x.value.transposed(), context, add=bool(x.state_in))
+        context = steps.accumulator(x.context, wide=bool(x.state_in))
+        if x.state_in:
+            recalled = steps.parts(x.query, steps.operand(x.state_in).transposed())
+            steps.weigh(recalled, context, FROM_START)
+        steps.multiply(weights, x.value.transposed(), context, add=bool(x.state_in))
+        steps.round_into(context, x.context)
     if x.state_out:
         steps.advance(x.state_in, x.state_out, x.query, x.value, to_end(tokens))
-    return steps

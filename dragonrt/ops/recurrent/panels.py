@@ -10,58 +10,59 @@ from typing import NamedTuple
 
 from dragonrt.ops.matmul import choose
 from dragonrt.ops.recurrent.chunking import Ramp, chunk_length
-from dragonrt.ops.recurrent.steps import Setting, Steps
-from dragonrt.ops.script import Ref
-from dragonrt.ops.sizes import ceil_div
+from dragonrt.ops.recurrent.steps import Steps
 from dragonrt.runtime.dtypes import BFLOAT16
+from dragonrt.runtime.layout import Layout, Shape
+from dragonrt.runtime.sizes import ceil_div
 
 _FEWEST_CHUNKS = 4
 
 
 class Panel(NamedTuple):
-    length: int  # of a whole chunk
+    length: int  # of a full chunk
     tokens: int  # of its own chunks
     first_chunk: int
     first_row: int
     matrices: int  # for each head
     along_chunks: bool
 
-    def rows(self, x: Ref, heads: int | None = None) -> Ref:
+    def rows(self, x: Layout, heads: int | None = None) -> Layout:
         """Its share of [B,H,T,columns]."""
-        x = x.shaped(x.shape[0], heads or x.shape[1], *x.shape[2:])
-        shape = 0, *x.shape[:2], self.tokens, x.shape[3]
-        strides = self.length * x.layout.strides[2], *x.layout.strides
-        return self.states(x._replace(layout=x.layout.view(shape, strides)))
+        batch, own_heads, tokens, columns = x.shape
+        by_row, by_head, by_token, by_column = x.shaped(batch, own_heads, tokens, columns).strides
+        shape = heads or own_heads, self.tokens, columns
+        return self._share(x, shape, self.length * by_token, by_row, by_head, by_token, by_column)
 
-    def states(self, x: Ref) -> Ref:
+    def states(self, x: Layout) -> Layout:
         """Its share of [chunks,B,H,rows,columns]."""
-        by_chunk, by_row, *rest = x.layout.strides
+        return self._share(x, x.shape[2:], *x.strides)
+
+    def _share(self, x: Layout, shape: Shape, by_chunk: int, by_row: int, *rest: int) -> Layout:
         offset = self.first_chunk * by_chunk + self.first_row * by_row
         strides = by_chunk if self.along_chunks else by_row, *rest
-        layout = x.layout.view((self.matrices, *x.shape[2:]), strides, offset)
-        return Ref(x.name, layout, x.offset + offset)
+        return x.view((self.matrices, *shape), strides, offset)
 
 
 class Panels:
-    def __init__(self, query: Ref, columns: int) -> None:
+    def __init__(self, query: Layout, columns: int) -> None:
         batch, _, tokens, channels = query.shape
         self.length = length = chunk_length(tokens, channels, columns)
         self.chunks = ceil_div(tokens, length)
         self._query, self._columns = query, columns
-        whole, rest = divmod(tokens, length)
-        if whole > batch:
-            self.all = [Panel(length, length, 0, row, whole, True) for row in range(batch)]
+        full, rest = divmod(tokens, length)
+        if full > batch:
+            self.all = [Panel(length, length, 0, row, full, True) for row in range(batch)]
         else:
-            self.all = [Panel(length, length, chunk, 0, batch, False) for chunk in range(whole)]
-        self.all += [Panel(length, rest, whole, 0, batch, False)] if rest else []
+            self.all = [Panel(length, length, chunk, 0, batch, False) for chunk in range(full)]
+        self.all += [Panel(length, rest, full, 0, batch, False)] if rest else []
 
-    def serve(self, setting: Setting) -> bool:
+    def serve(self, steps: Steps) -> bool:
         """Whether the scan can run, pays, and keeps scratch within twice the call's arrays."""
-        *_, tokens, channels = self._query.shape
+        (*_, tokens, channels), setting = self._query.shape, steps.setting
         return (
-            setting.target.arch.features["wgmma"]
+            steps.script.target.arch.features["wgmma"]
             and setting.element == BFLOAT16
-            and choose.tileable(self._query.layout.batched())
+            and choose.tileable(self._query.batched())
             and self._columns % 8 == 0
             and self.chunks >= _FEWEST_CHUNKS
             and tokens <= setting.longest_sum
@@ -72,12 +73,12 @@ class Panels:
         """The panels run one after another, in the same scratch memory."""
         first = None
         for panel in self.all:
-            inner = Steps(steps.setting, steps, first)
+            inner = steps.nested(first)
             write(inner, panel)
-            steps.include(inner, {})
+            steps.script.include(inner.script)
             first = first or inner
 
-    def weigh(self, steps: Steps, x: Ref, out: Ref, ramp: Callable[[int], Ramp]) -> None:
+    def weigh(self, steps: Steps, x: Layout, out: Layout, ramp: Callable[[int], Ramp]) -> None:
         """Each chunk's rows, by the ramp for its number of tokens."""
         for panel in self.all:
             steps.weigh(panel.rows(x, out.shape[1]), panel.rows(out), ramp(panel.tokens))

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
 from dragonrt.ops.recurrent.configs import Finish, OneToken
-from dragonrt.ops.sizes import ceil_div
+from dragonrt.ops.rwkv8 import params
 from dragonrt.runtime.arch import Arch
-from dragonrt.runtime.device import OverlappingConfig
+from dragonrt.runtime.config import Parameters, PdlConfig
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
+from dragonrt.runtime.sizes import ceil_div
 
 CHUNK = 16
 SLAB = 32
@@ -16,8 +17,9 @@ _VECTOR = 4 * SLAB
 
 
 @dataclass(frozen=True)
-class Combine(OverlappingConfig):
+class Combine(PdlConfig):
     template = "rwkv8/rwkv8_combine"
+    parameters: ClassVar[Parameters] = (params.COMBINE,)
     element: DType
     part: DType
 
@@ -28,8 +30,8 @@ class Sweep(Combine):
     operands: ClassVar[int]  # in shared memory, for each chunk
     vectors: ClassVar[int]  # its other floats, in 32s
     reads_rows: ClassVar[bool]
-    findings: ClassVar[int]  # blocks for each patch
-    arrays: ClassVar[int]  # whose rows the warps by column read
+    column_reads: ClassVar[int]  # blocks for each patch
+    arrays: ClassVar[int]  # whose rows the column warps read
     limbs: int
     row_limbs: int
     patches: int  # of 32 columns
@@ -45,7 +47,7 @@ class Sweep(Combine):
     def shared_bytes(self) -> int:
         block = 512 * self.limbs
         scores = (self.row_limbs * 5 if self.row_limbs > 1 else 9) * 512
-        reading = self.reads_rows * scores + self.findings * self.patches * 1024
+        reading = self.reads_rows * scores + self.column_reads * self.patches * 1024
         chunk = 2 * block * self.operands + reading + self.vectors * _VECTOR
         stage = self.arrays * self.patches * CHUNK * 32 * self.element.itemsize
         queries = self.chunks * CHUNK * SLAB * self.element.itemsize
@@ -56,20 +58,23 @@ class Sweep(Combine):
 @dataclass(frozen=True)
 class Forward(Sweep):
     template = "rwkv8/rwkv8_forward"
+    parameters = (params.FORWARD,)
     most_patches = 8
-    arrays, operands, vectors, reads_rows, findings = 1, 2, 1, True, 0
+    arrays, operands, vectors, reads_rows, column_reads = 1, 2, 1, True, 0
 
 
 @dataclass(frozen=True)
 class Recall(Sweep):
     template = "rwkv8/rwkv8_recall"
-    arrays, operands, vectors, reads_rows, findings = 2, 1, 1, False, 3
+    parameters = (params.RECALL,)
+    arrays, operands, vectors, reads_rows, column_reads = 2, 1, 1, False, 3
 
 
 @dataclass(frozen=True)
 class Reverse(Sweep):
     template = "rwkv8/rwkv8_reverse"
-    arrays, operands, vectors, reads_rows, findings = 2, 3, 27, True, 2
+    parameters = (params.REVERSE,)
+    arrays, operands, vectors, reads_rows, column_reads = 2, 3, 27, True, 2
 
     @property
     def shared_bytes(self) -> int:
@@ -79,18 +84,20 @@ class Reverse(Sweep):
 @dataclass(frozen=True)
 class Token(OneToken):
     template = "rwkv8/rwkv8_token"
+    parameters = (params.TOKEN,)
 
 
 @dataclass(frozen=True)
 class TokenFinish(Finish):
     template = "rwkv8/rwkv8_token_finish"
+    parameters = (params.TOKEN_FINISH,)
 
 
 Kind = TypeVar("Kind", bound=Sweep)
 
 
 def most_columns(kind: type[Sweep], arch: Arch) -> int:
-    """That a block can have."""
+    """The most that a block can own."""
     patches = kind.most_patches if arch.features["mma"] else Sweep.most_patches
     fits = kind(FLOAT32, FLOAT32, 2, 2, patches, 1, True, 0).shared_bytes <= arch.shared_bytes
     return patches * (32 if fits else 16)
@@ -101,10 +108,13 @@ def configure(
     arch: Arch,
     element: DType,
     columns: int,
-    whole: tuple[bool, bool],
+    vectorized: tuple[bool, bool],
     exact: bool = False,
 ) -> Kind:
-    """`whole` is of the query's rows, then of the others. `exact` asks for float32's accuracy."""
+    """`vectorized` is said of the query, then of the other rows.
+
+    `exact` asks for float32's accuracy.
+    """
     limbs = row_limbs = 2
     if arch.features["mma"]:
         row_limbs = 1 if element == BFLOAT16 else 2 + (exact and kind is not Forward)
@@ -112,11 +122,11 @@ def configure(
         limbs = row_limbs if kind is Forward else max(2, row_limbs)
     part = BFLOAT16 if element == BFLOAT16 else FLOAT32
     patches = ceil_div(min(columns, most_columns(kind, arch)), 32)
-    staged = all(whole) and arch.features["mma"]
+    staged = all(vectorized) and arch.features["mma"]
     # From the best to the smallest. A first stage is worth more than a longer round.
     sizes = [(chunks, stages) for chunks in (4, 2, 1) for stages in ((4, 2, 1) if staged else (0,))]
     configs = (
-        kind(element, part, limbs, row_limbs, patches, chunks, whole[1], stages)
+        kind(element, part, limbs, row_limbs, patches, chunks, vectorized[1], stages)
         for chunks, stages in (*sizes, (1, 0))
     )
     return next(config for config in configs if config.shared_bytes <= arch.shared_bytes)

@@ -4,11 +4,12 @@ The recurrence is linear in its columns, so more than a block can hold are taken
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from dragonrt.ops.matmul.choose import Target
+from dragonrt.ops.params import any_floats
 from dragonrt.ops.recurrent import sweep
 from dragonrt.ops.recurrent.steps import Setting, Steps
+from dragonrt.ops.rwkv8 import params
 from dragonrt.ops.rwkv8.configs import (
     CHUNK,
     SLAB,
@@ -23,159 +24,220 @@ from dragonrt.ops.rwkv8.configs import (
     configure,
     most_columns,
 )
-from dragonrt.ops.script import Field, Pointer, Ref, Script, any_floats, view
-from dragonrt.ops.sizes import ceil_div
 from dragonrt.runtime.dtypes import FLOAT32
+from dragonrt.runtime.layout import Layout
+from dragonrt.runtime.params import Packed
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.sizes import ceil_div
 
-Arrays = dict[str, Any]  # a Ref, or None, by the argument's name
-
-_WITH_COLUMNS = (
-    "value",
-    "out",
-    "grad_context",
-    "value_gradient",
-    "rho",
-    "rho_out",
-    "grad_rho",
-    "rho_gradient",
-)
 _RECALLED = (CHUNK + 2) * SLAB  # floats in rwkv8::Recalled
 _MOST_SUMMANDS = 16
-_BLOCKS_TO_FILL = 2  # for each multiprocessor
+_BLOCKS_TO_FILL = 2  # for each SM
+_WITH_COLUMNS = {"value", "out", "grad_context", "value_gradient"}
+_WITH_COLUMNS |= {"rho", "rho_out", "grad_rho", "rho_gradient"}
 
 
-def forward(target: Target, arrays: Arrays) -> Script:
-    if arrays["query"].shape[2] == 1 and arrays["query"].shape[0] > 0:
-        return _one_token(target, arrays)
-    whole_call = Script()
-    for x, _, last in _passes(arrays, most_columns(Forward, target.arch)):
-        script = _Pass(target, x, whole_call)
-        config = script.configure(Forward)
-        parts = script.parts(config)
-        totals = script.scratch(FLOAT32, *parts.shape[:4])
-        # Every pass reads the old norm, which the new one may overwrite.
-        states = view(x["rho_out"], 4), view(x["rho_norm_out"] if last else None, 3)
-        script.sweep(config, parts.shape[0], *states, parts, totals)
-        script.combine(config, parts, totals, x["out"])
-        whole_call.include(script, {})
-    return whole_call
+class ForwardArguments(NamedTuple):
+    query: Layout
+    value: Layout
+    decay: Layout
+    rho: Layout | None
+    rho_norm: Layout | None
+    out: Layout
+    rho_out: Layout | None
+    rho_norm_out: Layout | None
 
 
-def backward(target: Target, arrays: Arrays, exact: bool) -> Script:
-    whole_call, (batch, heads, tokens, channels) = Script(), arrays["query"].shape
-    decay_parts = whole_call.scratch(FLOAT32, batch, heads, channels)
-    for x, first, last in _passes(arrays, most_columns(Reverse, target.arch)):
-        script, chunks = _Pass(target, x, whole_call), ceil_div(tokens, CHUNK)
-        recalled = script.scratch(FLOAT32, batch, heads, chunks, script.slabs, _RECALLED)
-        records = (
-            Pointer(recalled),
-            Pointer(script.scratch(FLOAT32, batch, heads, chunks, CHUNK**2)),
+class BackwardArguments(NamedTuple):
+    query: Layout
+    value: Layout
+    decay: Layout
+    grad_context: Layout
+    rho: Layout | None
+    rho_norm: Layout | None
+    grad_rho: Layout | None
+    grad_rho_norm: Layout | None
+    query_gradient: Layout
+    value_gradient: Layout
+    decay_gradient: Layout
+    rho_gradient: Layout | None
+    rho_norm_gradient: Layout | None
+
+
+Arguments = TypeVar("Arguments", ForwardArguments, BackwardArguments)
+
+
+def forward(script: Script, arguments: ForwardArguments) -> None:
+    batch, _, tokens, _ = arguments.query.shape
+    if tokens == 1 and batch > 0:
+        _one_token(script, arguments)
+        return
+    for own in _passes(script, arguments, most_columns(Forward, script.target.arch)):
+        x, config = own.x, own.configure(Forward)
+        parts = own.parts(config)
+        totals = own.script.scratch_rows(FLOAT32, *parts.shape[:4])
+        call = params.FORWARD(
+            sweep=own.sweep(parts.shape[0]),
+            rho_out=x.rho_out,
+            # Every pass reads the old norm, which the new one may overwrite.
+            rho_norm_out=x.rho_norm_out if own.last else None,
+            parts=parts,
+            totals=totals,
         )
-        grad, config = x["grad_context"], script.configure(Reverse, exact)
-        script.sweep(script.configure(Recall, exact), script.slabs, grad, *records)
-        summands, parts = script.total(recalled), script.parts(config)
-        gradients = view(x["grad_rho"], 4), view(x["grad_rho_norm"] if first else None, 3)
-        script.sweep(
-            config,
-            parts.shape[0],
-            *(grad, *records, *gradients),
-            *(x["query_gradient"], parts, view(x["rho_gradient"], 4)),
-            *(view(x["rho_norm_gradient"], 3), decay_parts, not first, summands),
-        )
-        script.combine(config, parts, None, x["value_gradient"], decay_parts if last else None)
-        whole_call.include(script, {})
-    return whole_call
+        own.script.launch(config, own.heads * parts.shape[0], call)
+        own.combine(config, parts, totals, x.out)
+        script.include(own.script)
 
 
-def _one_token(target: Target, x: Arrays) -> Script:
-    script, element = Script(), x["query"].layout.dtype
-    value = x["value"].shaped(*x["out"].shape)
-    arrays = sweep.Arrays(x["query"], value, x["out"], x["rho"], x["rho_out"])
-    kernels = Token(element, sweep.whole_states(arrays)), TokenFinish(element)
-    norm, setting = view(x["rho_norm"], 3), Setting(target, element, True, x["decay"])
-    more_fields = (norm,), (x["query"], norm, view(x["rho_norm_out"], 3))
-    sweep.launch_sweep(script, setting, kernels, arrays, more_fields)
-    return script
-
-
-def _passes(arrays: Arrays, width: int) -> Iterator[tuple[Arrays, bool, bool]]:
-    """The arrays cut to each pass's columns, and whether it is the first and the last."""
-    columns = arrays["value"].shape[3]
-    for start in range(0, columns, width):
-        size = min(width, columns - start)
-        cut = {
-            name: x._replace(offset=start * x.layout.strides[3]).shaped(*x.shape[:3], size)
-            for name in _WITH_COLUMNS
-            if (x := arrays[name])
+def backward(script: Script, arguments: BackwardArguments, exact: bool) -> None:
+    batch, heads, tokens, channels = arguments.query.shape
+    decay_parts = script.scratch_rows(FLOAT32, batch, heads, channels)
+    chunks = ceil_div(tokens, CHUNK)
+    for own in _passes(script, arguments, most_columns(Reverse, script.target.arch)):
+        x, config = own.x, own.configure(Reverse, exact, own.x.grad_context)
+        recalled = own.script.scratch(FLOAT32, batch, heads, chunks, own.slabs, _RECALLED)
+        shared = {
+            "grad_context": x.grad_context,
+            "recalled": recalled,
+            "agreements": own.script.scratch(FLOAT32, batch, heads, chunks, CHUNK**2),
         }
-        yield arrays | cut, start == 0, start + size == columns
+        recall = params.RECALL(sweep=own.sweep(own.slabs), **shared)
+        own.script.launch(
+            own.configure(Recall, exact, x.grad_context), own.heads * own.slabs, recall
+        )
+        summands, parts = own.total(recalled), own.parts(config)
+        reverse = params.REVERSE(
+            sweep=own.sweep(parts.shape[0]),
+            **shared,
+            grad_rho=x.grad_rho,
+            grad_rho_norm=x.grad_rho_norm if own.first else None,
+            query_gradient=x.query_gradient,
+            parts=parts,
+            rho_gradient=x.rho_gradient,
+            rho_norm_gradient=x.rho_norm_gradient,
+            decay_parts=decay_parts,
+            adds=not own.first,
+            summands=summands,
+        )
+        own.script.launch(config, own.heads * parts.shape[0], reverse)
+        finished = decay_parts if own.last else None
+        own.combine(config, parts, None, x.value_gradient, finished, x.decay_gradient)
+        script.include(own.script)
 
 
-class _Pass(Script):
-    def __init__(self, target: Target, x: Arrays, outer: Script) -> None:
-        super().__init__(outer)
-        self._target, self._x = target, x
-        self._batch, self._heads, self._tokens, self._channels = x["query"].shape
-        self._columns = x["value"].shape[3]
-        self.slabs: int = ceil_div(self._channels, SLAB)
+def _one_token(script: Script, x: ForwardArguments) -> None:
+    element, value = x.query.dtype, x.value.shaped(*x.out.shape)
+    arrays = sweep.Arrays(x.query, value, x.out, x.rho, x.rho_out)
+    config = Token(element, sweep.vectorized_states(arrays))
+    first, second = sweep.calls(
+        script, Setting.of(element, "highest", _matrix(x.decay)), config, arrays
+    )
+    script.launch(config, first.blocks, params.TOKEN(sweep=first.argument, rho_norm=x.rho_norm))
+    finish = params.TOKEN_FINISH(
+        parts=second.argument, query=x.query, rho_norm=x.rho_norm, rho_norm_out=x.rho_norm_out
+    )
+    script.launch(TokenFinish(element), second.blocks, finish)
 
-    def configure(self, kind: type[Kind], exact: bool = False) -> Kind:
-        rows = [x.layout for name in ("query", "value", "grad_context") if (x := self._x[name])]
-        query, *others = (layout.shape[3] % 8 == 0 and layout.tileable for layout in rows)
-        whole = query, all(others)
-        return configure(kind, self._target.arch, rows[0].dtype, self._columns, whole, exact)
 
-    def total(self, recalled: Ref) -> int:
+def _matrix(decay: Layout) -> Layout:
+    """[H,L], from that or [1,H,L]."""
+    return decay.view(decay.shape[-2:], decay.strides[-2:])
+
+
+class _Pass(Generic[Arguments]):
+    """The launches for some of the columns, which share their scratch memory with the next ones."""
+
+    def __init__(self, outer: Script, x: Arguments, first: bool, last: bool) -> None:
+        self.script, self.first, self.last = outer.nested(), first, last
+        self.x: Arguments = x
+        self._rows, self._channels, self._columns = (
+            x.query.shape[:3],
+            x.query.shape[3],
+            x.value.shape[3],
+        )
+        self.heads = self._rows[0] * self._rows[1]  # of the whole batch
+        self.slabs = ceil_div(self._channels, SLAB)
+
+    def configure(self, kind: type[Kind], exact: bool = False, *more_rows: Layout) -> Kind:
+        rows = self.x.query, self.x.value, *more_rows
+        query, *others = (y.shape[3] % 8 == 0 and y.tileable for y in rows)
+        arch, vectorized = self.script.target.arch, (query, all(others))
+        return configure(kind, arch, rows[0].dtype, self._columns, vectorized, exact)
+
+    def sweep(self, splits: int) -> Packed:
+        x = self.x
+        return params.SWEEP(
+            query=x.query,
+            value=x.value.shaped(*self._rows, self._columns),
+            decay=any_floats(_matrix(x.decay)),
+            rho=x.rho,
+            rho_norm=x.rho_norm,
+            heads=self._rows[1],
+            tokens=self._rows[2],
+            channels=self._channels,
+            columns=self._columns,
+            splits=splits,
+            slabs=self.slabs,
+        )
+
+    def total(self, recalled: Layout) -> int:
         """The slabs whose `sums` every slab must add up. If they are many, the first gets all."""
         if self.slabs <= _MOST_SUMMANDS:
             return self.slabs
-        by_slab = recalled.layout.permuted(3, 0, 1, 2, 4)
-        shape, offset = (*by_slab.shape[:4], 2 * CHUNK), 4 * (_RECALLED - 2 * CHUNK)
-        sums = Ref(recalled.name, by_slab.view(shape, by_slab.strides), recalled.offset + offset)
-        steps = Steps(Setting(self._target, FLOAT32, True, None), self)
-        steps.weigh(sums, sums._replace(layout=by_slab.view(shape[1:], by_slab.strides[1:])))
-        self.include(steps, {})
+        sums = recalled.permuted(3, 0, 1, 2, 4).sliced(4, _RECALLED - 2 * CHUNK, 2 * CHUNK)
+        first = sums.view(sums.shape[1:], sums.strides[1:])
+        Steps(self.script, Setting.of(FLOAT32, "highest", None)).weigh(sums, first)
         return 1
 
-    def parts(self, config: Sweep) -> Ref:
+    def parts(self, config: Sweep) -> Layout:
         """One for each block of a head: enough to fill the card, within the scratch allowed."""
         padded = 32 * config.patches
         allowed = 2 * config.element.itemsize * (self._channels + self._columns)
         affordable = allowed // (config.part.itemsize * padded)
-        filling = ceil_div(
-            _BLOCKS_TO_FILL * self._target.multiprocessors, max(1, self._batch * self._heads)
-        )
+        filling = ceil_div(_BLOCKS_TO_FILL * self.script.target.sm_count, max(1, self.heads))
         # A part in bfloat16 is rounded each time that a slab is added to it.
         least = ceil_div(self.slabs, 4) if config.part != FLOAT32 else 1
         splits = ceil_div(self.slabs, ceil_div(self.slabs, max(least, min(affordable, filling))))
-        return self.scratch(config.part, splits, self._batch, self._heads, self._tokens, padded)
-
-    def sweep(self, config: Sweep, splits: int, *fields: Field) -> None:
-        x, rows = self._x, (self._batch, self._heads, self._tokens)
-        self.launch(
-            config,
-            self._batch * self._heads * splits,
-            *(x["query"], x["value"].shaped(*rows, self._columns), *any_floats(x["decay"])),
-            *(view(x["rho"], 4), view(x["rho_norm"], 3)),
-            *(self._heads, self._tokens, self._channels, self._columns, splits, self.slabs),
-            *fields,
-        )
+        return self.script.scratch(config.part, splits, *self._rows, padded)
 
     def combine(
         self,
         source: Sweep,
-        parts: Ref,
-        totals: Ref | None,
-        out: Ref,
-        decay_parts: Ref | None = None,
+        parts: Layout,
+        totals: Layout | None,
+        out: Layout,
+        decay_parts: Layout | None = None,
+        decay_gradient: Layout | None = None,
     ) -> None:
         config, (batch, heads, tokens, columns) = Combine(source.element, source.part), out.shape
         row_blocks = ceil_div(batch * heads * tokens * ceil_div(columns, 8), config.threads)
-        decay_blocks = self._heads * ceil_div(self._channels, config.threads) if decay_parts else 0
-        decay_fields = view(decay_parts, 3), *any_floats(self._x["decay_gradient"])
-        self.launch(
-            config,
-            row_blocks + decay_blocks,
-            *(parts, view(totals, 4), out, *decay_fields),
-            *(parts.shape[0], self._heads // heads, *out.shape, self._channels, row_blocks),
+        decay_blocks = (
+            self._rows[1] * ceil_div(self._channels, config.threads) if decay_parts else 0
         )
+        call = params.COMBINE(
+            parts=parts,
+            totals=totals,
+            out=out,
+            decay_parts=decay_parts,
+            decay_gradient=decay_gradient and any_floats(_matrix(decay_gradient)),
+            splits=parts.shape[0],
+            heads_in_each=self._rows[1] // heads,
+            batches=batch,
+            heads=heads,
+            tokens=tokens,
+            columns=columns,
+            channels=self._channels,
+            row_blocks=row_blocks,
+        )
+        self.script.launch(config, row_blocks + decay_blocks, call)
+
+
+def _passes(script: Script, x: Arguments, width: int) -> Iterator[_Pass[Arguments]]:
+    columns = x.value.shape[3]
+    for start in range(0, columns, width):
+        size = min(width, columns - start)
+        cut: list[Any] = [
+            y.shaped(*y.shape).sliced(3, start, size) if y and name in _WITH_COLUMNS else y
+            for name, y in zip(x._fields, x, strict=True)
+        ]
+        yield _Pass(script, type(x)(*cut), start == 0, start + size == columns)

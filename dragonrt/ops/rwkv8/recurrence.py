@@ -1,19 +1,20 @@
 """`dragonrt.rwkv8` and its backward pass."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from dragonrt.ops import checks
-from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
-from dragonrt.ops.matmul.choose import Target
-from dragonrt.ops.recurrent import arguments
+from dragonrt.ops.recurrent import common
+from dragonrt.ops.recurrent.attention import BackwardOptions, Options
 from dragonrt.ops.rwkv8 import launches
-from dragonrt.ops.script import Script, refs
+from dragonrt.ops.rwkv8.launches import BackwardArguments, ForwardArguments
 from dragonrt.reference import rwkv8 as reference
-from dragonrt.runtime.arrays import Array, Layout
-from dragonrt.runtime.device import Device, Stream, cached_plan
+from dragonrt.runtime import checks
+from dragonrt.runtime.declaration import Result, like
 from dragonrt.runtime.dtypes import FLOAT32
+from dragonrt.runtime.layout import Array, Layout
+from dragonrt.runtime.operation import Operation
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.streams import Stream
 
 _INPUTS = "query", "value", "decay", "rho", "rho_norm"
 
@@ -63,18 +64,8 @@ def rwkv8(
         out, rho_out, rho_norm_out: arrays to write to. The last two may be the incoming states.
         stream: CuPy's current stream by default. The call only enqueues.
     """
-    checks.one_of("precision", precision, checks.PRECISIONS)
-    tensors = take(
-        {"query": query, "value": value, "decay": decay},
-        rho=rho,
-        rho_norm=rho_norm,
-        out=out,
-        rho_out=rho_out,
-        rho_norm_out=rho_norm_out,
-    )
-    plan = _plan_forward(layouts_of(tensors), bool(return_state))
-    checks.apart(tensors, arguments.WRITTEN)
-    return Rwkv8Result(*plan.execute(tensors, stream, _forward_on_host))
+    arrays = query, value, decay, rho, rho_norm, out, rho_out, rho_norm_out
+    return Rwkv8Result(*RWKV8.run(arrays, (precision, bool(return_state)), stream))
 
 
 def rwkv8_backward(
@@ -96,65 +87,64 @@ def rwkv8_backward(
     `grad_context` [B,H,T,E], `grad_rho` [B,H,L,E] and `grad_rho_norm` [B,H,L] are those of its
     results; the last two are zeros by default. A state left as None has the gradient None.
     """
-    checks.one_of("precision", precision, checks.PRECISIONS)
-    tensors = take(
-        {"query": query, "value": value, "decay": decay, "grad_context": grad_context},
-        rho=rho,
-        rho_norm=rho_norm,
-        grad_rho=grad_rho,
-        grad_rho_norm=grad_rho_norm,
-    )
-    plan = _plan_backward(layouts_of(tensors), precision)
-    return Rwkv8Gradients(*plan.execute(tensors, stream, _backward_on_host))
+    arrays = query, value, decay, grad_context, rho, rho_norm, grad_rho, grad_rho_norm
+    return Rwkv8Gradients(*RWKV8_BACKWARD.run(arrays, (precision,), stream))
 
 
-def _check(layouts: Mapping[str, Layout], return_state: bool = True) -> arguments.Problem:
-    problem, decay = arguments.problem(layouts, return_state), layouts["decay"]
-    shape = problem.heads, problem.channels
-    if decay.shape not in (shape, (1, *shape)):
+class _Forward(Operation[ForwardArguments, Options]):
+    arguments, options = ForwardArguments, Options
+    results = "out", "rho_out", "rho_norm_out"
+    in_place = {"rho_out": "rho", "rho_norm_out": "rho_norm"}
+
+    def shapes(self, x: ForwardArguments, options: Options) -> Sequence[Result | None]:
+        context, inputs = common.context(x.query, x.value), (x.query, x.rho, x.rho_norm)
+        if not options.return_state:
+            return context, None, None
+        rho = common.rho(x.query, x.value, common.state_type(x.rho_out, *inputs))
+        return context, rho, common.rho_norm(x.query, common.state_type(x.rho_norm_out, *inputs))
+
+    def check(self, x: ForwardArguments, options: Options) -> None:
+        common.check_rows(x.query, x.value, None, options.precision)
+        _check_others(x, x.rho_out, x.rho_norm_out)
+
+    def launches(self, script: Script, x: ForwardArguments, options: Options) -> None:
+        launches.forward(script, x)
+
+    def on_host(self, x: Any, options: Options) -> Sequence[Array]:
+        return reference.token_loop(*common.on_host(x, *_INPUTS))
+
+
+class _Backward(Operation[BackwardArguments, BackwardOptions]):
+    arguments, options = BackwardArguments, BackwardOptions
+    results = tuple(f"{name}_gradient" for name in _INPUTS)
+
+    def shapes(self, x: BackwardArguments, options: BackwardOptions) -> Sequence[Result | None]:
+        return [like(getattr(x, name)) for name in _INPUTS]
+
+    def check(self, x: BackwardArguments, options: BackwardOptions) -> None:
+        common.check_rows(x.query, x.value, x.grad_context, options.precision)
+        _check_others(x, x.grad_rho, x.grad_rho_norm)
+
+    def launches(self, script: Script, x: BackwardArguments, options: BackwardOptions) -> None:
+        launches.backward(script, x, x.query.dtype == FLOAT32 and options.precision == "highest")
+
+    def on_host(self, x: Any, options: BackwardOptions) -> Sequence[Array]:
+        names = *_INPUTS, "grad_context", "grad_rho", "grad_rho_norm"
+        return reference.backward(*common.on_host(x, *names))
+
+
+def _check_others(
+    x: ForwardArguments | BackwardArguments, like_rho: Layout | None, like_norm: Layout | None
+) -> None:
+    common.check_states(common.rho(x.query, x.value, FLOAT32), x.rho, like_rho)
+    common.check_states(common.rho_norm(x.query, FLOAT32), x.rho_norm, like_norm)
+    checks.floating(x.decay)
+    shape = x.query.shape[1], x.query.shape[3]
+    if x.decay.shape not in (shape, (1, *shape)):
         raise ValueError(
             f"decay: expected shape [H,L] or [1,H,L] with [H,L] = {list(shape)}, "
-            f"got {list(decay.shape)}"
+            f"got {list(x.decay.shape)}"
         )
-    return problem
 
 
-def _plan(
-    device: Device | None,
-    layouts: Mapping[str, Layout],
-    results: Mapping[str, Layout | None],
-    write: Callable[[Target, launches.Arrays], Script],
-) -> Plan:
-    x = refs({**layouts, **results})
-    for name in ("decay", "decay_gradient"):
-        if array := x[name]:
-            x[name] = array._replace(
-                layout=array.layout.view(array.shape[-2:], array.layout.strides[-2:])
-            )
-    return Plan.of(device, results, lambda card: write(Target.of(card), x))
-
-
-@cached_plan
-def _plan_forward(named: NamedLayouts, return_state: bool) -> Plan:
-    layouts = dict(named)
-    problem = _check(layouts, return_state)
-    results = problem.outputs(layouts, ("rho", "rho_norm"), return_state)
-    return _plan(problem.device, layouts, results, launches.forward)
-
-
-@cached_plan
-def _plan_backward(named: NamedLayouts, precision: str) -> Plan:
-    layouts = dict(named)
-    problem = _check(layouts)
-    exact = layouts["query"].dtype == FLOAT32 and precision == "highest"
-    write = partial(launches.backward, exact=exact)
-    return _plan(problem.device, layouts, problem.gradients(layouts, _INPUTS), write)
-
-
-def _forward_on_host(arrays: Mapping[str, Array]) -> tuple[Array, ...]:
-    return reference.token_loop(*arguments.on_host(arrays, *_INPUTS))
-
-
-def _backward_on_host(arrays: Mapping[str, Array]) -> tuple[Array, ...]:
-    names = *_INPUTS, "grad_context", "grad_rho", "grad_rho_norm"
-    return reference.backward(*arguments.on_host(arrays, *names))
+RWKV8, RWKV8_BACKWARD = _Forward(), _Backward()

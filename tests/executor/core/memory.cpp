@@ -24,7 +24,7 @@ bool in_array(uintptr_t address, size_t bytes) {
 }
 
 void check_order(const char* access) {
-  if (launch->overlaps && !current->waited_for_previous_kernel) {
+  if (launch->pdl && !current->waited_for_previous_kernel) {
     fail("%s before the wait for the previous kernel", access);
   }
 }

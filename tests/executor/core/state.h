@@ -64,7 +64,7 @@ struct Launch {
   const char* arguments;
   Dim3 grid, block;
   unsigned cluster_blocks, shared_bytes;
-  bool overlaps;
+  bool pdl;
   const Range* arrays;  // sorted
   size_t array_count;
 };

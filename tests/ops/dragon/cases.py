@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dragonrt.bench.dragon_inputs import ATTENTION, RWKV8
+from dragonrt.inputs.dragon import ATTENTION, RWKV8
 from dragonrt.reference.accuracy import errors
 from tests import views
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dragonrt.bench.dragon_inputs import ATTENTION, Shape, sawtooth
+from dragonrt.inputs.dragon import ATTENTION, Shape, sawtooth
 from dragonrt.ops.recurrent import catalog
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -151,7 +151,7 @@ def test_a_third_chunk_compiles_nothing(compiler, monkeypatch):
         check(backend, ATTENTION, x, backward=True)
 
     gradients(128)
-    monkeypatch.setattr(backend.device, "_compile", lambda _: pytest.fail("compiled again"))
+    monkeypatch.setattr(backend.device, "load", lambda _: pytest.fail("compiled again"))
     gradients(129)
 
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from dragonrt.bench.dragon_inputs import ATTENTION, RWKV8, Shape
+from dragonrt.inputs.dragon import ATTENTION, RWKV8, Shape
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests import views
 from tests.comparisons import assert_same_bits, more

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dragonrt
-from dragonrt.bench.dragon_inputs import ATTENTION, RWKV8, Shape, sawtooth
+from dragonrt.inputs.dragon import ATTENTION, RWKV8, Shape, sawtooth
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests.ops.dragon.cases import assert_close, both, both_ways, tokens_of
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dragonrt.bench.dragon_inputs import RWKV8, Shape
+from dragonrt.inputs.dragon import RWKV8, Shape
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
 from tests import views
 from tests.comparisons import assert_same_bits, more

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import dragonrt
-from dragonrt.bench.gdn_backward_inputs import BackwardInputs, gradient_limits
-from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.inputs.gdn import Generator
+from dragonrt.inputs.gdn_backward import BackwardInputs, gradient_limits
 from dragonrt.reference import gdn_backward as reference
 from dragonrt.reference.accuracy import errors
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import dragonrt
-from dragonrt.bench.gdn_inputs import Generator
-from dragonrt.ops.gdn import configs
+from dragonrt.inputs.gdn import Generator
+from dragonrt.ops.gdn import choose
 from dragonrt.reference import gdn as reference
 from dragonrt.reference.accuracy import error_limit, errors
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -30,7 +30,7 @@ class Variant(NamedTuple):
 
     def options(self, backend):
         if backend.arch and (
-            reason := configs.obstacle(self.algorithm, backend.arch, self.dtype, self.precision)
+            reason := choose.obstacle(self.algorithm, backend.arch, self.dtype, self.precision)
         ):
             pytest.skip(f"{self.algorithm}: {reason}")
         return {"algorithm": self.algorithm, "precision": self.precision}
@@ -45,7 +45,7 @@ class Variant(NamedTuple):
         return result
 
 
-FMA_ALGORITHMS = configs.ALGORITHMS[:4]
+FMA_ALGORITHMS = choose.ALGORITHMS[:4]
 MMA = Variant("chunk_mma", BFLOAT16)
 MMA_SYNC = Variant("chunk_mma", BFLOAT16, arch="80")
 HIGHEST = Variant("chunk_mma", FLOAT32)

@@ -171,7 +171,7 @@ def test_a_sequence_has_the_same_bits_alone_in_a_batch_and_packed(backend, varia
 @variants(main=[NATIVE, HIGHEST], more=[])
 def test_new_lengths_batches_and_head_counts_compile_nothing(backend, variant, monkeypatch):
     variant.run(backend, variant.inputs(backend, backend.size(64, 1024)))
-    monkeypatch.setattr(backend.device, "_compile", lambda _: pytest.fail("compiled again"))
+    monkeypatch.setattr(backend.device, "load", lambda _: pytest.fail("compiled again"))
     variant.run(backend, variant.inputs(backend, backend.size(65, 1025), heads=(2, 2)), scale=0.5)
     variant.run(backend, variant.inputs(backend, backend.size(1, 512), batch=2))
 

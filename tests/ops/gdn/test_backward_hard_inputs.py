@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dragonrt.bench.gdn_backward_inputs import gradient_limits
+from dragonrt.inputs.gdn_backward import gradient_limits
 from dragonrt.reference.accuracy import errors
 from dragonrt.runtime.dtypes import FLOAT32
 from tests.comparisons import assert_same_bits

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import dragonrt
-from dragonrt.bench.gdn_backward_inputs import BackwardInputs
-from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.inputs.gdn import Generator
+from dragonrt.inputs.gdn_backward import BackwardInputs
 from tests.backends import needs_memory
 from tests.comparisons import assert_same_bits
 from tests.ops.gdn.backward_cases import (

@@ -195,7 +195,7 @@ def test_new_lengths_batches_and_head_counts_compile_nothing(backend, monkeypatc
     for variant in (MMA, Variant("token_fast", FLOAT32)):
         variant.run(backend, inputs(variant.dtype, backend.size(64, 1024)))
         with monkeypatch.context() as patch:
-            patch.setattr(backend.device, "_compile", lambda _: pytest.fail("compiled again"))
+            patch.setattr(backend.device, "load", lambda _: pytest.fail("compiled again"))
             variant.check(backend, inputs(variant.dtype, backend.size(65, 1025), heads=(1, 3)))
             variant.check(
                 backend, inputs(variant.dtype, backend.size(1, 512), batch=2, heads=(1, 1))

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-
-import dragonrt
 from dragonrt.ops.gdn.backward.hopper import share_beside
 from dragonrt.ops.gdn.hopper import is_helped
+
+import dragonrt
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
 from tests.backends import on_executor
 from tests.comparisons import assert_same_bits, more

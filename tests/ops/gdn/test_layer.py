@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dragonrt
-from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.inputs.gdn import Generator
 from dragonrt.reference import gdn as reference
 from dragonrt.reference import gdn_serving
 from dragonrt.reference.accuracy import error_limit

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import dragonrt
-from dragonrt.bench.gdn_inputs import DeltaRuleInputs, Generator
 from dragonrt.bench.timing import captured
+from dragonrt.inputs.gdn import DeltaRuleInputs, Generator
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
 from tests.backends import needs_memory
 from tests.comparisons import assert_same_bits

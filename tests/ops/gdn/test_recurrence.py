@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dragonrt
-from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.inputs.gdn import Generator
 from dragonrt.reference import gdn as reference
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests.comparisons import assert_same_bits

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from dragonrt.runtime.arrays import ADAPTERS, as_tensor
 
 import dragonrt
-from dragonrt.bench.gdn_inputs import Generator
+from dragonrt.inputs.gdn import Generator
 from dragonrt.reference import gdn as reference
 from dragonrt.reference import gdn_serving
 from dragonrt.reference.accuracy import error_limit
-from dragonrt.runtime.arrays import ADAPTERS, as_tensor
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests import views
 from tests.backends import needs_memory

@@ -5,7 +5,7 @@ import pytest
 
 import dragonrt
 from dragonrt import lowbit
-from dragonrt.bench.lowbit_inputs import OPERATIONS, Layer, Sizes
+from dragonrt.inputs.lowbit import OPERATIONS, Layer, Sizes
 from dragonrt.reference import lowbit as reference
 from dragonrt.reference.accuracy import errors, gradient_error_limit
 from tests.backends import needs_memory

@@ -62,7 +62,7 @@ def test_a_weight_that_the_previous_kernel_wrote(cupy, m, in_graph):
 def test_a_plan_has_compiled_its_kernel_and_execute_allocates_nothing(cupy, gpu, monkeypatch):
     a, b, c = normal(cupy, 0, 40, 64), normal(cupy, 1, 24, 64), cupy.empty((40, 24), BFLOAT16)
     plan = dragonrt.MatmulPlan(40, 24, 64)
-    monkeypatch.setattr(gpu.device, "_compile", lambda _: pytest.fail("compiled"))
+    monkeypatch.setattr(gpu.device, "load", lambda _: pytest.fail("compiled"))
     with cupy.cuda.using_allocator(lambda _: pytest.fail("allocated")):
         plan.execute(a, b, c)
     assert errors(c, matmul(a, b)).relative_l2 <= 3e-3

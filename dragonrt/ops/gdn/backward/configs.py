@@ -1,50 +1,69 @@
-"""The configurations of the kernels in kernels/gdn/backward, and the choice of their arithmetic."""
+"""The structure and the configurations of the kernels in kernels/gdn/backward."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from dragonrt.ops.sizes import ceil_div
-from dragonrt.runtime.arch import Arch
-from dragonrt.runtime.device import KernelConfig
-from dragonrt.runtime.dtypes import CUDA_NAMES, FLOAT32, DType
+from dragonrt.ops.gdn.params import CHUNK_INDEX, OFFSETS
+from dragonrt.runtime.config import KernelConfig
+from dragonrt.runtime.dtypes import CUDA_NAMES, DType
+from dragonrt.runtime.params import F32, I32, POINTER, Struct, View
+from dragonrt.runtime.sizes import ceil_div
 
-SPAN = 64
+SEGMENT = 64
 _CHUNK = 16
-_CHUNKS = SPAN // _CHUNK
+_CHUNKS = SEGMENT // _CHUNK
 _PAIRS = _CHUNKS * (_CHUNKS + 1) // 2
 _SHARED_BUDGET = 48 * 1024  # so that two blocks fit every card from 8.0 on
-# Shorter rows all resemble each other, which costs accuracy.
-_LEAST_16_BIT_HEAD = 32
 
-
-def limbs(algorithm: str, arch: Arch, element: DType, head_size: int) -> int:
-    """How many 16-bit numbers stand for each of a product's operands; 0 for multiply-adds."""
-    if algorithm == "chunk_mma" and not arch.features["mma"]:
-        raise ValueError(
-            f"algorithm: 'chunk_mma' cannot serve this call: it needs compute_80, "
-            f"and the architecture is {arch}"
-        )
-    if algorithm not in ("auto", "chunk_mma") or not arch.features["mma"]:
-        return 0
-    return 2 if element == FLOAT32 or head_size < _LEAST_16_BIT_HEAD else 1
+CALL = Struct(
+    "gdn::backward::Call",
+    q=View(4),
+    k=View(4),
+    v=View(4),
+    grad=View(4),
+    g=View(3),
+    beta=View(3),
+    dq=View(4),
+    dk=View(4),
+    dv=View(4),
+    dg=View(3),
+    dbeta=View(3),
+    state=View(4),
+    grad_state=View(4),
+    dstate=View(4),
+    key_segments=POINTER,
+    value_segments=POINTER,
+    offsets=OFFSETS,
+    segment_index=CHUNK_INDEX,
+    tokens=I32,
+    key_heads=I32,
+    value_heads=I32,
+    cyclic_heads=I32,
+    normalize=I32,
+    scale=F32,
+)
 
 
 @dataclass(frozen=True)
 class Shape(KernelConfig):
     """What all five kernels are compiled for."""
 
+    parameters = (CALL,)
     derived: ClassVar[tuple[str, ...]] = ("block",)
     element: DType
     gate: DType
     beta: DType
     key_size: int
     value_size: int
-    limbs: int
+    tensor_cores: bool  # otherwise the products are float32 multiply-adds
+    limbs: int  # an operand takes the room of so many 16-bit numbers
 
     @property
     def block(self) -> str:
-        return ("FloatBlock", f"Block<1, {CUDA_NAMES[self.element]}>", "Block<2>")[self.limbs]
+        if not self.tensor_cores:
+            return "FloatBlock"
+        return f"Block<1, {CUDA_NAMES[self.element]}>" if self.limbs == 1 else "Block<2>"
 
     @property
     def key_blocks(self) -> int:
@@ -56,7 +75,7 @@ class Shape(KernelConfig):
 
     @property
     def tile_bytes(self) -> int:
-        return 512 if self.limbs == 1 else 1024
+        return 512 * self.limbs
 
     @property
     def prepared_bytes(self) -> int:
@@ -64,13 +83,13 @@ class Shape(KernelConfig):
 
     @property
     def key_segment_bytes(self) -> int:
-        return 2 * (_CHUNKS * self.key_blocks + _PAIRS) * self.tile_bytes + 2 * 4 * SPAN
+        return 2 * (_CHUNKS * self.key_blocks + _PAIRS) * self.tile_bytes + 2 * 4 * SEGMENT
 
     @property
     def value_segment_bytes(self) -> int:
         slab = (3 * _CHUNKS + 2 * self.key_blocks) * self.tile_bytes
         gates, paths = 8 + 3 * 4, 4 * (2 * self.key_blocks + _CHUNKS + 1)
-        return _CHUNKS * self.prepared_bytes + self.value_blocks * slab + SPAN * (gates + paths)
+        return _CHUNKS * self.prepared_bytes + self.value_blocks * slab + SEGMENT * (gates + paths)
 
 
 @dataclass(frozen=True)
@@ -82,7 +101,7 @@ class Prepare(Shape):
     @property
     def finer_block(self) -> str:
         """For the triangular solve, whose errors grow where keys repeat."""
-        return f"Block<{self.limbs + 1}>" if self.limbs else self.block
+        return f"Block<{self.limbs + 1}>" if self.tensor_cores else self.block
 
 
 @dataclass(frozen=True)
@@ -98,7 +117,7 @@ class Staged(Shape):
     @property
     def stages(self) -> int:
         """Multiply-adds take far longer than their copies, and must fit the oldest cards."""
-        return max(2, min(8, _SHARED_BUDGET // self.stage_bytes)) if self.limbs else 1
+        return max(2, min(8, _SHARED_BUDGET // self.stage_bytes)) if self.tensor_cores else 1
 
     @property
     def shared_bytes(self) -> int:
@@ -165,6 +184,3 @@ class Across(ByChannel):
 @dataclass(frozen=True)
 class Finish(Shape):
     template = "gdn/backward/backward_finish"
-
-
-KERNELS = Prepare, Scan, Within, Across, Finish

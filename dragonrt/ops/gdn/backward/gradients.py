@@ -1,19 +1,22 @@
 """`dragonrt.gated_delta_rule_backward`."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from dragonrt.ops import checks
-from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
-from dragonrt.ops.gdn import validate
-from dragonrt.ops.gdn.backward import hopper, portable
-from dragonrt.ops.gdn.backward.steps import Arrays, Options
-from dragonrt.ops.host import working_type
-from dragonrt.ops.script import Script, refs
+import numpy as np
+
+from dragonrt.ops.gdn import choose, stages, validate
+from dragonrt.ops.gdn.backward import portable, sm90
+from dragonrt.ops.gdn.backward.arguments import Arguments, Options
+from dragonrt.ops.gdn.choose import Kernels
+from dragonrt.ops.gdn.params import Sequences
 from dragonrt.reference import gdn_backward as reference
-from dragonrt.runtime.arch import Arch
-from dragonrt.runtime.arrays import Array, Layout, dense_layout
-from dragonrt.runtime.device import Device, Stream, cached_plan
+from dragonrt.runtime import checks
+from dragonrt.runtime.declaration import Result, like
+from dragonrt.runtime.layout import Array, working_type
+from dragonrt.runtime.operation import Operation
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.streams import Stream
 
 
 class DeltaRuleGradients(NamedTuple):
@@ -59,73 +62,62 @@ def gated_delta_rule_backward(
 
     The other arguments are the forward call's.
     """
-    validate.options(head_map, precision, algorithm)
-    checks.one_of("state_layout", state_layout, validate.STATE_LAYOUTS)
-    if scale is not None:
-        scale = checks.finite_number("scale", scale)
-    required = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "grad_output": grad_output}
-    tensors = take(required, initial_state=initial_state, grad_state=grad_state)
-    offsets, host_offsets, packed = validate.offsets(cu_seqlens, tensors["q"].layout)
-    flags = bool(normalize_qk), head_map == "cyclic", precision, algorithm
-    plan = _plan(layouts_of(tensors), packed, state_layout == "vk", scale, flags)
-    if plan.device and host_offsets is not None:
-        with plan.device.on(stream):
-            offsets = validate.uploaded(plan.device, host_offsets)
-    if offsets:
-        tensors["cu_seqlens"] = offsets
+    offsets = None if cu_seqlens is None else validate.offsets_array(cu_seqlens)
+    arguments = q, k, v, g, beta, grad_output, initial_state, grad_state, offsets, scale
+    options = head_map, state_layout, precision, algorithm, bool(normalize_qk)
+    return DeltaRuleGradients(*DELTA_RULE_BACKWARD.run(arguments, options, stream))
 
-    def on_host(arrays: Mapping[str, Array]) -> tuple[Array, ...]:
+
+class _Backward(Operation[Arguments, Options]):
+    arguments, options = Arguments, Options
+    results = tuple(f"{name}_gradient" for name in DeltaRuleGradients._fields)
+    uploads = ("cu_seqlens",)
+
+    def shapes(self, x: Arguments, options: Options) -> Sequence[Result | None]:
+        return list(map(like, (*x[:5], x.initial_state)))
+
+    def check(self, x: Arguments, options: Options) -> None:
+        head_map, state_layout, precision, algorithm, _ = options
+        validate.options(head_map, precision, algorithm, state_layout)
+        validate.rows(x.q, x.k, x.v, x.g, x.beta)
+        checks.dtype(x.grad_output, x.q.dtype)
+        checks.shape(x.grad_output, "B,T,Hv,V", x.v.shape)
+        validate.states(x.q, x.v, x.cu_seqlens, state_layout, x.initial_state, x.grad_state)
+
+    def host_indices(self, indices: np.ndarray[Any, Any], x: Arguments) -> np.ndarray[Any, Any]:
+        return validate.host_offsets(indices, x.q)
+
+    def launches(self, script: Script, x: Arguments, options: Options) -> None:
+        element, sizes = x.q.dtype, (x.q.shape[3], x.v.shape[3])
+        design = choose.design(script.target, element, sizes, options.algorithm, backward=True)
+        changes: dict[str, Any] = {
+            name: stages.vector_rows(script, getattr(x, name), element)
+            for name in ("q", "k", "v", "grad_output")
+        }
+        if options.state_layout == "vk":
+            for name in ("initial_state", "grad_state", "initial_state_gradient"):
+                changes[name] = (state := getattr(x, name)) and state.transposed()
+        x = x._replace(**changes)
+        sequences = Sequences.of(x.q, x.cu_seqlens)
+        if design.kernels is Kernels.SM90:
+            sm90.launch(script, x, sequences, options)
+        else:
+            portable.launch(script, x, sequences, options, design.kernels is Kernels.SM80)
+        for gradient in x.q_gradient, x.k_gradient, x.v_gradient, x.g_gradient, x.beta_gradient:
+            stages.zero_tail(script, gradient, sequences)
+
+    def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         return reference.gated_delta_rule_backward(
-            **arrays,
-            scale=scale,
-            cu_seqlens=host_offsets,
-            normalize_qk=bool(normalize_qk),
-            head_map=head_map,
-            state_layout=state_layout,
-            dtype=working_type(*arrays.values()),
+            *x[:6],
+            grad_state=x.grad_state,
+            scale=x.scale,
+            initial_state=x.initial_state,
+            cu_seqlens=x.cu_seqlens,
+            normalize_qk=options.normalize_qk,
+            head_map=options.head_map,
+            state_layout=options.state_layout,
+            dtype=working_type(*x[:8]),
         )
 
-    return DeltaRuleGradients(*plan.execute(tensors, stream, on_host))
 
-
-@cached_plan
-def _plan(
-    named: NamedLayouts,
-    packed: Layout | None,
-    swapped: bool,
-    scale: float | None,
-    flags: tuple[bool, bool, str, str],
-) -> Plan:
-    given = dict(named)
-    device = checks.common_device({**given, "cu_seqlens": packed})
-    q, v, grad = given["q"], given["v"], given["grad_output"]
-    validate.sequences(q, given["k"], v, given["g"], given["beta"])
-    checks.dtype("grad_output", grad, q.dtype)
-    checks.shape("grad_output", grad, "B,T,Hv,V", v.shape)
-    states = {name: given.get(name) for name in ("initial_state", "grad_state")}
-    validate.states(states, q, v, packed, swapped)
-    results = {
-        f"{name}_gradient": (x := given.get(name)) and dense_layout(device, x.shape, x.dtype)
-        for name in DeltaRuleGradients._fields
-    }
-
-    def script(device: Device) -> Script:
-        x = refs({**given, **results, "cu_seqlens": packed})
-        for name in (*states, "initial_state_gradient") if swapped else ():
-            x[name] = x[name] and x[name].transposed()
-        options = Options(q.shape[3] ** -0.5 if scale is None else scale, *flags)
-        return write_script(
-            device.arch,
-            device.multiprocessors,
-            Arrays._make(x[name] for name in Arrays._fields),
-            options,
-        )
-
-    return Plan.of(device, results, script)
-
-
-def write_script(arch: Arch, multiprocessors: int, x: Arrays, options: Options) -> Script:
-    """Picks the design. A sequence's bits must not depend on lengths or the batch."""
-    if hopper.serves(arch, x, options):
-        return hopper.script(multiprocessors, x, options)
-    return portable.script(arch, x, options)
+DELTA_RULE_BACKWARD = _Backward()

@@ -1,43 +1,54 @@
-"""The launches of kernels/gdn/backward/call.cuh, which serve every card and head size."""
-
-import struct
+"""The five launches of kernels/gdn/backward, which serve every card and head size."""
 
 from dragonrt.ops.gdn.backward import configs
-from dragonrt.ops.gdn.backward.configs import SPAN
-from dragonrt.ops.gdn.backward.steps import Arrays, Options, whole_rows, zero_tails
-from dragonrt.ops.gdn.places import Places
-from dragonrt.ops.script import Pointer, Script, view
-from dragonrt.runtime.arch import Arch
-from dragonrt.runtime.dtypes import INT8
+from dragonrt.ops.gdn.backward.arguments import Arguments, Options
+from dragonrt.ops.gdn.backward.configs import CALL, SEGMENT
+from dragonrt.ops.gdn.params import Sequences
+from dragonrt.runtime.dtypes import FLOAT32, INT8
+from dragonrt.runtime.script import Script
+
+# Shorter rows all resemble each other, which costs accuracy unless they get a second limb.
+_LEAST_16_BIT_HEAD = 32
 
 
-def script(arch: Arch, x: Arrays, options: Options) -> Script:
-    (tokens, key_heads, key_size), (heads, value_size) = x.q.shape[1:], x.v.shape[2:]
-    element, sequences = x.q.layout.dtype, x.sequences
-    limbs = configs.limbs(options.algorithm, arch, element, min(key_size, value_size))
-    shape = element, x.g.layout.dtype, x.beta.layout.dtype, key_size, value_size, limbs
-    places = Places.of(x.q.layout, sequences if x.cu_seqlens else None, SPAN)
+def launch(
+    script: Script, x: Arguments, sequences: Sequences, options: Options, tensor_cores: bool
+) -> None:
+    (key_heads, key_size), (heads, value_size) = x.q.shape[2:], x.v.shape[2:]
+    narrow = min(key_size, value_size) < _LEAST_16_BIT_HEAD
+    limbs = 2 if x.q.dtype == FLOAT32 or narrow or not tensor_cores else 1
+    shape = x.q.dtype, x.g.dtype, x.beta.dtype, key_size, value_size, tensor_cores, limbs
     prepare, scan, across = configs.Prepare(*shape), configs.Scan(*shape), configs.Across(*shape)
-
-    steps = Script()
-    # fmt: off
-    call = (
-        *(whole_rows(steps, rows, element) for rows in (x.q, x.k, x.v, x.grad_output)),
-        x.g, x.beta,
-        x.q_gradient, x.k_gradient, x.v_gradient, x.g_gradient, x.beta_gradient,
-        *(view(state, 4) for state in (x.initial_state, x.grad_state, x.initial_state_gradient)),
-        Pointer(steps.scratch(INT8, places.total, key_heads, prepare.key_segment_bytes)),
-        Pointer(steps.scratch(INT8, places.total, heads, prepare.value_segment_bytes)),
-        *x.offsets,
-        *places, tokens, key_heads, heads,
-        options.cyclic, options.normalize, struct.pack("=f", options.scale),
+    segments = sequences.chunks(SEGMENT)
+    call = CALL(
+        q=x.q,
+        k=x.k,
+        v=x.v,
+        grad=x.grad_output,
+        g=x.g,
+        beta=x.beta,
+        dq=x.q_gradient,
+        dk=x.k_gradient,
+        dv=x.v_gradient,
+        dg=x.g_gradient,
+        dbeta=x.beta_gradient,
+        state=x.initial_state,
+        grad_state=x.grad_state,
+        dstate=x.initial_state_gradient,
+        key_segments=script.scratch(INT8, segments, key_heads, prepare.key_segment_bytes),
+        value_segments=script.scratch(INT8, segments, heads, prepare.value_segment_bytes),
+        offsets=sequences.offsets,
+        segment_index=sequences.chunk_index(SEGMENT),
+        tokens=sequences.tokens,
+        key_heads=key_heads,
+        value_heads=heads,
+        cyclic_heads=options.head_map == "cyclic",
+        normalize=options.normalize_qk,
+        scale=x.output_scale,
     )
-    # fmt: on
-    spans = places.total * key_heads
-    steps.launch(prepare, spans, *call)
-    steps.launch(scan, 2 * sequences * heads * scan.parts, *call)
-    steps.launch(configs.Within(*shape), spans, *call)
-    steps.launch(across, spans * across.parts, *call)
-    steps.launch(configs.Finish(*shape), spans, *call)
-    zero_tails(steps, x)
-    return steps
+    jobs = segments * key_heads
+    script.launch(prepare, jobs, call)
+    script.launch(scan, 2 * sequences.number * heads * scan.parts, call)
+    script.launch(configs.Within(*shape), jobs, call)
+    script.launch(across, jobs * across.parts, call)
+    script.launch(configs.Finish(*shape), jobs, call)

@@ -1,18 +1,26 @@
 """`dragonrt.gdn_gates`: from logits to the delta rule's g and beta."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from dragonrt.ops import checks
-from dragonrt.ops.call import NamedLayouts, Plan, layouts_of, take
-from dragonrt.ops.flat import Flat
-from dragonrt.ops.gdn.serving.configs import Gates
-from dragonrt.ops.host import working_type
-from dragonrt.ops.script import Pointer, Script, any_floats, refs, wide
-from dragonrt.ops.sizes import ceil_div
+from dragonrt.ops.params import ANY_FLOATS, FLAT, Flat, any_floats
 from dragonrt.reference import gdn_serving as reference
-from dragonrt.runtime.arrays import Array, Layout, dense_layout
-from dragonrt.runtime.device import Stream, cached_plan
+from dragonrt.runtime import checks
+from dragonrt.runtime.config import PdlConfig
+from dragonrt.runtime.declaration import NoOptions, Result
+from dragonrt.runtime.dtypes import DType
+from dragonrt.runtime.layout import Array, Layout, working_type
+from dragonrt.runtime.operation import Operation
+from dragonrt.runtime.params import I64, POINTER, Struct
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.sizes import ceil_div
+from dragonrt.runtime.streams import Stream
+
+WEIGHTS = Struct("gdn::gates::Weights", a_log=ANY_FLOATS, dt_bias=ANY_FLOATS)
+_CALL = Struct(
+    "gdn::gates::Call", a=FLAT, b=FLAT, g=POINTER, beta=POINTER, weights=WEIGHTS, heads=I64
+)
 
 
 class GatesResult(NamedTuple):
@@ -27,38 +35,53 @@ def gdn_gates(
 
     a and b are [...,Hv], and a_log and dt_bias [Hv], each of any float type.
     """
-    tensors = take({"a": a, "b": b, "a_log": a_log, "dt_bias": dt_bias})
-    return GatesResult(*_plan(layouts_of(tensors)).execute(tensors, stream, _on_host))
+    return GatesResult(*GATES.run((a, b, a_log, dt_bias), (), stream))
 
 
-@cached_plan
-def _plan(named: NamedLayouts) -> Plan:
-    layouts = dict(named)
-    device, shape = checks.common_device(layouts), layouts["a"].shape
-    if not shape:
-        raise ValueError("a: expected shape [...,Hv], got []")
-    for name, layout in named:
-        checks.floating(name, layout)
-    checks.shape("b", layouts["b"], "...,Hv", shape)
-    for name in ("a_log", "dt_bias"):
-        checks.shape(name, layouts[name], "Hv", shape[-1:])
-    result = dense_layout(device, shape, working_type(layouts["a"]))
-    results = dict.fromkeys(GatesResult._fields, result)
-    return Plan.of(device, results, lambda _: _script(layouts | results))
+@dataclass(frozen=True)
+class Gates(PdlConfig):
+    template = "gdn/gates"
+    parameters = (_CALL,)
+    a: DType
+    b: DType
+    dense: bool
 
 
-def _script(layouts: Mapping[str, Layout]) -> Script:
-    x, script = refs(layouts), Script()
-    a, b = (Flat(name, layouts[name]) for name in "ab")
-    config = Gates(layouts["a"].dtype, layouts["b"].dtype, a.dense and b.dense)
-    script.launch(
-        config,
-        ceil_div(a.count, config.threads),
-        *(Pointer(x["a"]), a.axes, Pointer(x["b"]), b.axes, Pointer(x["g"]), Pointer(x["beta"])),
-        *(*any_floats(x["a_log"]), *any_floats(x["dt_bias"]), wide(x["a"].shape[-1])),
-    )
-    return script
+class Arguments(NamedTuple):
+    a: Layout
+    b: Layout
+    a_log: Layout
+    dt_bias: Layout
+    g: Layout
+    beta: Layout
 
 
-def _on_host(arrays: Mapping[str, Array]) -> tuple[Array, Array]:
-    return reference.gates(**arrays)
+class _Gates(Operation[Arguments, NoOptions]):
+    arguments, options = Arguments, NoOptions
+    results = "g", "beta"
+
+    def shapes(self, x: Arguments, options: NoOptions) -> Sequence[Result]:
+        return [Result("...,Hv", x.a.shape, working_type(x.a))] * 2
+
+    def check(self, x: Arguments, options: NoOptions) -> None:
+        if not x.a.shape:
+            raise ValueError("a: expected shape [...,Hv], got []")
+        for array in x[:4]:
+            checks.floating(array)
+        checks.shape(x.b, "...,Hv", x.a.shape)
+        for array in (x.a_log, x.dt_bias):
+            checks.shape(array, "Hv", x.a.shape[-1:])
+
+    def launches(self, script: Script, x: Arguments, options: NoOptions) -> None:
+        a, b = Flat(x.a), Flat(x.b)
+        config = Gates(x.a.dtype, x.b.dtype, a.dense and b.dense)
+        weights = WEIGHTS(a_log=any_floats(x.a_log), dt_bias=any_floats(x.dt_bias))
+        heads = x.a.shape[-1]
+        call = _CALL(a=a.packed, b=b.packed, g=x.g, beta=x.beta, weights=weights, heads=heads)
+        script.launch(config, ceil_div(x.a.size, config.threads), call)
+
+    def on_host(self, x: Any, options: NoOptions) -> Sequence[Array]:
+        return reference.gates(*x[:4])
+
+
+GATES = _Gates()

@@ -1,0 +1,126 @@
+"""The backward pass on wgmma: two scans by chunk_mma, then kernels/gdn/segment_gradients.cuh."""
+
+from dataclasses import dataclass
+
+from dragonrt.ops.gdn.backward.arguments import Arguments, Options
+from dragonrt.ops.gdn.choose import SEQUENCE_PARTS, SM90_HEAD_SIZE, resident_clusters
+from dragonrt.ops.gdn.forward.sm90 import ChunkMma, Schedule, scan, token_window
+from dragonrt.ops.gdn.params import CHUNK_INDEX, OFFSETS, Sequences
+from dragonrt.ops.gdn.problem import Problem, Rule
+from dragonrt.runtime.dtypes import FLOAT32
+from dragonrt.runtime.layout import Layout
+from dragonrt.runtime.params import F32, I32, POINTER, TENSOR_MAP, Struct, View
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.sizes import ceil_div
+
+_SEGMENT = 128
+_FEWEST_CONCURRENT_SEGMENTS = 2  # of a sequence; fewer do not repay a launch
+_MATRIX = SM90_HEAD_SIZE, SM90_HEAD_SIZE
+
+_CALL = Struct(
+    "gdn::sm90_backward::Call",
+    g=View(3),
+    beta=View(3),
+    grad_g=View(3),
+    grad_beta=View(3),
+    states=POINTER,
+    grad_states=POINTER,
+    offsets=OFFSETS,
+    segment_index=CHUNK_INDEX,
+    tokens=I32,
+    key_heads=I32,
+    value_heads=I32,
+    cyclic_heads=I32,
+    scale=F32,
+    jobs=I32,
+)
+_TENSOR_MAPS = Struct(
+    "gdn::sm90_backward::TensorMaps",
+    **dict.fromkeys(("q", "k", "error", "grad_v", "grad_out", "grad_q", "grad_k"), TENSOR_MAP),
+)
+
+
+@dataclass(frozen=True)
+class SegmentGradients(Problem):
+    template = "gdn/segment_gradients"
+    parameters = _CALL, _TENSOR_MAPS
+    pdl = True
+    threads = 384
+    shared_bytes = 7 * 2 * _SEGMENT * SM90_HEAD_SIZE + 3 * 1024
+
+
+def launch(script: Script, x: Arguments, sequences: Sequences, options: Options) -> None:
+    element, key_heads, heads = x.q.dtype, x.q.shape[2], x.v.shape[2]
+    segments = sequences.chunks(_SEGMENT)
+    error = script.scratch(element, *x.v.shape)
+    states = script.scratch(element, segments, heads, *_MATRIX)
+    grad_states = script.scratch(element, segments, heads, *_MATRIX)
+    shared = sequences, x.output_scale, options.normalize_qk, options.head_map == "cyclic"
+    errors = Rule(x.q, x.k, x.v, x.g, x.beta, error, x.initial_state, None, *shared)
+    first, last = x.grad_state, x.initial_state_gradient
+    reverse = Rule(x.q, x.k, x.grad_output, x.g, x.beta, x.v_gradient, first, last, *shared)
+    _scans(script, errors, states, reverse, grad_states)
+
+    jobs = segments * key_heads
+    call = _CALL(
+        g=x.g,
+        beta=x.beta,
+        grad_g=x.g_gradient,
+        grad_beta=x.beta_gradient,
+        states=states,
+        grad_states=grad_states,
+        offsets=sequences.offsets,
+        segment_index=sequences.chunk_index(_SEGMENT),
+        tokens=sequences.tokens,
+        key_heads=key_heads,
+        value_heads=heads,
+        cyclic_heads=errors.cyclic,
+        scale=errors.scale,
+        jobs=jobs,
+    )
+    maps = _TENSOR_MAPS(
+        q=token_window(x.q),
+        k=token_window(x.k),
+        error=token_window(error),
+        grad_v=token_window(x.v_gradient),
+        grad_out=token_window(x.grad_output),
+        grad_q=token_window(x.q_gradient),
+        grad_k=token_window(x.k_gradient),
+    )
+    script.launch(SegmentGradients(*errors.problem), min(jobs, script.target.sm_count), call, maps)
+
+
+def _scans(script: Script, errors: Rule, states: Layout, reverse: Rule, grads: Layout) -> None:
+    """The two passes, which leave the state and its gradient at every segment."""
+    sequences, jobs, sm_count = errors.sequences, errors.heads, script.target.sm_count
+    clusters, problem = resident_clusters(sm_count), errors.problem
+    mean_tokens = sequences.tokens // (max(1, sequences.number) if sequences.offsets else 1)
+    idle_clusters, share = concurrent_share(sm_count, jobs, mean_tokens)
+    errors_pass = ChunkMma(*problem, True, "Errors")
+    if share:
+        midway = None
+        if share < SEQUENCE_PARTS:
+            midway = script.scratch(FLOAT32, sequences.number, errors.v.shape[2], *_MATRIX)
+        schedule = Schedule(jobs, end=share, joined=True, checkpoints=states)
+        scan(script, errors_pass, errors._replace(state_out=midway), schedule, idle_clusters)
+        errors = errors._replace(state_in=midway)
+    schedule = Schedule(jobs, concurrent=share > 0, checkpoints=grads)
+    scan(script, ChunkMma(*problem, True, "Reverse"), reverse, schedule, clusters)
+    if share < SEQUENCE_PARTS:
+        scan(script, errors_pass, errors, Schedule(jobs, begin=share, checkpoints=states), clusters)
+
+
+def concurrent_share(sm_count: int, jobs: int, tokens: int) -> tuple[int, int]:
+    """The two passes are independent, so clusters that "Reverse" leaves idle begin "Errors".
+
+    Returns how many do, and how many 64ths of each sequence they take. Bits do not depend on it.
+    """
+    idle = resident_clusters(sm_count) - jobs
+    if idle <= 0 or not jobs:
+        return 0, 0
+    rounds = ceil_div(jobs, idle)
+    share = SEQUENCE_PARTS // rounds
+    too_short = tokens * share < _FEWEST_CONCURRENT_SEGMENTS * _SEGMENT * SEQUENCE_PARTS
+    if share < SEQUENCE_PARTS and too_short:
+        return 0, 0
+    return ceil_div(jobs, rounds), share

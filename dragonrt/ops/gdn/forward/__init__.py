@@ -1,0 +1,1 @@
+"""The designs of the forward pass: a module of kernels and launches for each."""

@@ -1,0 +1,36 @@
+"""The forward pass's launches, for the design that `choose` picked."""
+
+from dragonrt.ops.gdn import stages
+from dragonrt.ops.gdn.choose import Design, Kernels
+from dragonrt.ops.gdn.forward import multiply_add, sm80, sm90, sm90_fp32, split
+from dragonrt.ops.gdn.problem import Rule
+from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, DType
+from dragonrt.runtime.script import Script
+
+
+def forward(
+    script: Script, design: Design, x: Rule, precision: str, norm: stages.GatedNorm | None = None
+) -> None:
+    """Only the SM90_FP32 kernels take a `norm`, which they apply on the way out."""
+    if design.kernels is Kernels.MULTIPLY_ADD:
+        multiply_add.launch(script, x, design.algorithm)
+    elif design.kernels is Kernels.SM90_FP32:
+        sm90_fp32.launch(script, _with_vector_rows(script, x, FLOAT32), precision, norm)
+    else:
+        x = _with_vector_rows(script, x, tensor_core_type(x.q.dtype))
+        if design.kernels is Kernels.SM80:
+            sm80.launch(script, x)
+        elif design.cut:
+            split.launch(script, x, design.cut)
+        else:
+            sm90.launch(script, x)
+    stages.zero_tail(script, x.out, x.sequences)
+
+
+def tensor_core_type(element: DType) -> DType:
+    return FLOAT16 if element == FLOAT32 else element
+
+
+def _with_vector_rows(script: Script, x: Rule, element: DType) -> Rule:
+    q, k, v = [stages.vector_rows(script, rows, element) for rows in (x.q, x.k, x.v)]
+    return x if q is x.q and k is x.k and v is x.v else x._replace(q=q, k=k, v=v)

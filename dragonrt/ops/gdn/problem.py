@@ -1,0 +1,75 @@
+"""A delta-rule problem as every design is given it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dragonrt.ops.gdn.params import CALL, Sequences
+from dragonrt.runtime.config import KernelConfig, Parameters
+from dragonrt.runtime.dtypes import DType
+from dragonrt.runtime.layout import Layout, Scalar
+from dragonrt.runtime.params import Packed
+
+MAX_HEAD_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Problem(KernelConfig):
+    """What every algorithm is compiled for. Lengths and head counts are not among it."""
+
+    element: DType
+    gate: DType
+    beta: DType
+    output: DType
+    key_size: int
+    value_size: int
+    normalize: bool
+
+    @property
+    def parameters(self) -> Parameters:
+        return (CALL,)
+
+
+class Rule(NamedTuple):
+    """The arrays of one pass of the delta rule. The states are [N,Hv,K,V], with any strides."""
+
+    q: Layout
+    k: Layout
+    v: Layout
+    g: Layout
+    beta: Layout
+    out: Layout
+    state_in: Layout | None
+    state_out: Layout | None
+    sequences: Sequences
+    scale: Scalar | float
+    normalize: bool
+    cyclic: bool
+
+    @property
+    def problem(self) -> tuple[DType, DType, DType, DType, int, int, bool]:
+        """The fields of a Problem."""
+        q, _, v, g, beta, out = self[:6]
+        return q.dtype, g.dtype, beta.dtype, out.dtype, q.shape[3], v.shape[3], self.normalize
+
+    @property
+    def heads(self) -> int:
+        """The value heads of all sequences."""
+        return self.sequences.number * self.v.shape[2]
+
+    def call(self) -> Packed:
+        return CALL(
+            q=self.q,
+            k=self.k,
+            v=self.v,
+            g=self.g,
+            beta=self.beta,
+            out=self.out,
+            state_in=self.state_in,
+            state_out=self.state_out,
+            offsets=self.sequences.offsets,
+            tokens=self.sequences.tokens,
+            key_heads=self.q.shape[2],
+            value_heads=self.v.shape[2],
+            cyclic_heads=self.cyclic,
+            scale=self.scale,
+        )

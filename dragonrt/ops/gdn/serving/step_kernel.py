@@ -1,0 +1,167 @@
+"""The launch of kernels/gdn/step.cuh."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from dragonrt.ops.gdn.problem import Problem
+from dragonrt.ops.gdn.serving.gates import WEIGHTS
+from dragonrt.ops.gdn.serving.pool import SLOTS, slots_in
+from dragonrt.ops.params import ANY_FLOATS, any_floats
+from dragonrt.runtime.dtypes import FLOAT32, DType
+from dragonrt.runtime.layout import ALIGNMENT, Layout, Scalar
+from dragonrt.runtime.params import F32, I32, Struct, View
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.sizes import ceil_div, round_up
+
+_CALL = Struct(
+    "gdn::step::Call",
+    q=View(4),
+    k=View(4),
+    v=View(4),
+    z=View(4),
+    g=View(3),
+    beta=View(3),
+    out=View(4),
+    pool=View(4),
+    raw=View(4),
+    slots=SLOTS,
+    write_slots=SLOTS,
+    logits=WEIGHTS,
+    gamma=ANY_FLOATS,
+    tokens=I32,
+    key_heads=I32,
+    value_heads=I32,
+    cyclic_heads=I32,
+    writes_every_token=I32,
+    prefetches=I32,
+    scale=F32,
+    eps=F32,
+)
+
+
+class Arguments(NamedTuple):
+    q: Layout
+    k: Layout
+    v: Layout
+    g: Layout
+    beta: Layout
+    state: Layout
+    slots: Layout | None
+    write_slots: Layout | None
+    a_log: Layout | None
+    dt_bias: Layout | None
+    z: Layout | None
+    gamma: Layout | None
+    eps: Scalar
+    scale: Scalar | None
+    out: Layout
+
+
+class Options(NamedTuple):
+    gate: str = "silu"
+    head_map: str = "grouped"
+    state_layout: str = "kv"
+    normalize_qk: bool = False
+
+
+@dataclass(frozen=True)
+class Step(Problem):
+    template = "gdn/step"
+    parameters = (_CALL,)
+    pdl = True
+    derived = "column_threads", "column_quads", "resident"
+    raw_floats: ClassVar[int] = 2048  # of outputs that can wait in shared memory for their norm
+    state: DType
+    keys_dense: bool  # the pool's key axis has the smaller stride
+    vectorized_pool: bool  # its dense axis holds aligned quads
+    vectorized_keys: bool  # the same for q and k
+    logits: bool  # it computes g and beta
+    gated: bool  # it applies the norm and the output gate
+    silu: bool
+
+    @property
+    def _lean(self) -> bool:
+        """Whether its keys and its addresses take few registers."""
+        return self.key_size <= 128 and self.vectorized_pool and self.vectorized_keys
+
+    @property
+    def column_quads(self) -> int:
+        """At most 64 registers of state a thread."""
+        return 2 if self._lean else 1
+
+    @property
+    def column_threads(self) -> int:
+        return 16 if self.gated and self.value_size > 32 * self.column_quads else 8
+
+    @property
+    def block_columns(self) -> int:
+        return self.value_size if self.gated else 4 * self.column_quads * self.column_threads
+
+    @property
+    def threads(self) -> int:
+        return 16 * self.column_threads
+
+    @property
+    def resident(self) -> int:
+        """The blocks that an SM should hold at a time."""
+        return (512 if self._lean else 256) // self.threads
+
+    @property
+    def shared_bytes(self) -> int:
+        quads = self.column_quads * self.column_threads
+        return 16 * (33 * quads + 17) + (4 * self.raw_floats if self.gated else 16)
+
+
+def launch(script: Script, x: Arguments, options: Options) -> None:
+    (batch, tokens, key_heads, key_size), (heads, value_size) = x.q.shape, x.v.shape[2:]
+    pool = x.state.transposed() if options.state_layout == "vk" else x.state
+    by_key, by_value = map(abs, pool.strides[2:])
+    keys_dense, gated = key_size > 1 and by_key < by_value, x.z is not None
+    lines = pool.transposed() if keys_dense else pool
+    config = Step(
+        *(
+            x.q.dtype,
+            x.g.dtype,
+            x.beta.dtype,
+            x.q.dtype,
+            key_size,
+            value_size,
+            options.normalize_qk,
+        ),
+        state=pool.dtype,
+        keys_dense=keys_dense,
+        vectorized_pool=lines.holds_quads,
+        vectorized_keys=x.q.holds_quads and x.k.holds_quads,
+        logits=x.a_log is not None,
+        gated=gated,
+        silu=gated and options.gate == "silu",
+    )
+    raw_fits = not gated or tokens * round_up(value_size, 4) <= config.raw_floats
+    write_rank = len(x.write_slots.shape) if x.write_slots else 0
+    vector_lines = lines.tileable and lines.shape[3] * lines.dtype.itemsize % ALIGNMENT == 0
+    call = _CALL(
+        q=x.q,
+        k=x.k,
+        v=x.v,
+        z=x.z,
+        g=x.g,
+        beta=x.beta,
+        out=x.out,
+        pool=pool,
+        raw=None if raw_fits else script.scratch_rows(FLOAT32, *x.v.shape),
+        slots=slots_in(pool, x.slots),
+        write_slots=slots_in(pool, x.write_slots),
+        logits=WEIGHTS(a_log=any_floats(x.a_log), dt_bias=any_floats(x.dt_bias)),
+        gamma=any_floats(x.gamma),
+        tokens=tokens,
+        key_heads=key_heads,
+        value_heads=heads,
+        cyclic_heads=options.head_map == "cyclic",
+        writes_every_token=write_rank == 2,
+        prefetches=vector_lines and x.slots is None,
+        scale=x.scale or key_size**-0.5,
+        eps=x.eps,
+    )
+    idle = tokens == 0 and write_rank != 1  # otherwise even no tokens copy a state to its new slot
+    blocks = 0 if idle else batch * heads * ceil_div(value_size, config.block_columns)
+    script.launch(config, blocks, call)

@@ -1,0 +1,102 @@
+"""The one path from a call to its launches.
+
+arguments -> readers -> signature -> cached plan -> allocate -> fill the holes -> launch
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from dragonrt.runtime import binding
+from dragonrt.runtime.arch import Target, requested
+from dragonrt.runtime.binding import Values
+from dragonrt.runtime.cupy_device import current_gpu
+from dragonrt.runtime.declaration import Arguments, Declaration, Options
+from dragonrt.runtime.errors import GpuUnavailableError
+from dragonrt.runtime.layout import Array
+from dragonrt.runtime.plan import Plan, wrong_kind
+from dragonrt.runtime.readers import READERS, NotAnArrayError, Readers
+from dragonrt.runtime.recording import RECORDINGS, keep_alive
+from dragonrt.runtime.script import SCRATCH, Script
+from dragonrt.runtime.streams import Stream
+
+_MOST_PLANS = 1024  # of one operation
+
+
+class Operation(Declaration[Arguments, Options]):
+    """A family subclasses this, fills in the declaration, and calls `run` on one instance."""
+
+    def __init__(self, **names: str) -> None:
+        super().__init__(**names)
+        self._names = [slot.name for slot in self.slots]
+        self._in_place = list(self.in_place.items())
+        self._plans: dict[Hashable, Plan] = {}
+
+    def run(
+        self,
+        arguments: Sequence[Any],
+        options: tuple[Any, ...] = (),
+        stream: Stream = None,
+        readers: Readers = READERS,
+    ) -> list[Array]:
+        """Both tuples are in the order of their declarations. The results may be left out."""
+        plan, values = self._look_up(arguments, options, readers)
+        device = plan.device
+        if RECORDINGS:
+            keep_alive(arguments)
+        elif stream is None and device and (handle := device.current_stream()) is not None:
+            return plan.enqueue(device, handle, arguments, values)
+        if device is None:
+            return plan.run_on_host(arguments, values)
+        with device.on(stream) as handle:
+            return plan.enqueue(device, handle, arguments, values)
+
+    def freeze(
+        self, arguments: Sequence[Any], options: tuple[Any, ...]
+    ) -> Callable[[Stream], None] | None:
+        """Repeats a call that is one launch and allocates nothing, at the least cost.
+
+        None on the host, and for another library's arrays, which may move to other memory.
+        """
+        plan, values = self._look_up(arguments, options, READERS)
+        if plan.device is None or plan.is_foreign:
+            return None
+        return binding.frozen(plan.device, plan.script, values)
+
+    def _look_up(
+        self, arguments: Sequence[Any], options: tuple[Any, ...], readers: Readers
+    ) -> tuple[Plan, Values]:
+        """The call's plan, and its addresses and numbers, all of them checked."""
+        values: Values = {SCRATCH: 0}
+        signature: list[Any] = []
+        try:
+            for name, x in zip(self._names, arguments):  # noqa: B905
+                if x is None:
+                    signature.append(False)
+                else:
+                    values[name], facts = readers[type(x)](x)
+                    signature.append(facts)
+        except NotAnArrayError:
+            raise wrong_kind(self.slots[len(signature)], x) from None
+        for result, source in self._in_place:
+            signature.append(result in values and values[result] == values.get(source))
+        key = (*signature, options, requested())
+        try:
+            plan = self._plans.get(key)
+        except TypeError:  # an option that cannot be hashed, which the operation will refuse
+            plan = None
+        if plan is None:
+            replacing = signature[len(arguments) :]
+            plan = Plan(self, arguments, signature, replacing, self.options(*options))
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
+        plan.check(values)
+        return plan, values
+
+
+def precompile(write: Callable[[Target], Script]) -> None:
+    """Compiles a script's kernels for the current GPU, if there is one."""
+    with suppress(GpuUnavailableError):
+        device = current_gpu()
+        device.compile(write(device.target).configs, device.arch)

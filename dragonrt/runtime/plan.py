@@ -1,0 +1,161 @@
+"""All that follows from a call's signature: validated, compiled and ready for its addresses."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dragonrt.runtime import binding, checks, overlap
+from dragonrt.runtime.binding import Values
+from dragonrt.runtime.declaration import Declaration, NumberCheck, Slot
+from dragonrt.runtime.device import Device
+from dragonrt.runtime.dtypes import INT64
+from dragonrt.runtime.layout import Array, Layout, Scalar, dense
+from dragonrt.runtime.readers import Facts, Library, refusal
+from dragonrt.runtime.script import SCRATCH, SCRATCH_ALIGNMENT, Script
+
+
+class Plan:
+    def __init__(
+        self,
+        operation: Declaration[Any, Any],
+        arguments: Sequence[Any],
+        facts: Sequence[Facts | None],
+        replacing: Sequence[bool],
+        options: Any,
+    ) -> None:
+        """`replacing` says, for each of `in_place`, whether the two start at the same address."""
+        self._operation, self._options = operation, options
+        self._numbers: list[tuple[str, NumberCheck]] = []
+        self._uploads: list[int] = []
+        self._libraries: dict[int, Library] = {}
+        self._given, self.device = self._describe(arguments, facts)
+        for index in self._uploads:
+            self._on_host(index, arguments)
+        x = operation.validated(self._given, options, on_host=self.device is None)
+        # For each result: where it is among the arguments, and what to allocate if it is not.
+        self._results = [
+            (index, None) if index in self._libraries else (None, x[index])
+            for index in range(operation.inputs, len(x))
+        ]
+        self._pairs = self._pair_up(x, replacing)
+        if self.device is None:
+            return
+        for index in self._uploads:
+            x[index] = dense(x[index].name, x[index].shape, INT64)
+        self.script = script = Script(self.device.target)
+        operation.launches(script, operation.arguments(*x), options)
+        self._steps = binding.bind(self.device, script)
+        self._alignment, size = script.scratch_alignment, script.scratch_bytes
+        self._scratch_bytes = size and size + self._alignment - SCRATCH_ALIGNMENT
+
+    @property
+    def is_foreign(self) -> bool:
+        return any(library.foreign for library in self._libraries.values())
+
+    def check(self, values: Values) -> None:
+        """What the signature cannot tell: the numbers' values, and which arrays overlap."""
+        for name, check in self._numbers:
+            values[name] = check(name, values[name])
+        for written, other, low, high, first, second in self._pairs:
+            if low < values[written] - values[other] < high:
+                overlap.check_apart(first, second, values[written] - values[other])
+
+    def enqueue(
+        self, device: Device, stream: int, arguments: Sequence[Any], values: Values
+    ) -> list[Array]:
+        """Memory that is freed on return stays valid for the work that is already on its stream."""
+        if self._uploads:
+            _copies = self._upload(device, arguments, values)
+        results = []
+        for index, new in self._results:
+            if new is None:
+                results.append(index and arguments[index])
+            else:
+                values[new.name], result = device.empty(new.shape, new.dtype)
+                results.append(result)
+        if self._scratch_bytes:
+            address, _scratch = device.scratch(self._scratch_bytes)
+            values[SCRATCH] = address + -address % self._alignment
+        for step in self._steps:
+            step(stream, values)
+        return results
+
+    def run_on_host(self, arguments: Sequence[Any], values: Values) -> list[Array]:
+        operation = self._operation
+        x: list[Any] = []
+        for index, slot in enumerate(operation.slots):
+            is_array = index in self._libraries
+            x.append(self._on_host(index, arguments) if is_array else values.get(slot.name))
+            if is_array and slot.field in operation.results + operation.updates:
+                checks.writeable(slot.name, x[index])
+        computed = operation.on_host(operation.arguments(*x), self._options)
+        results = []
+        for (given, new), result in zip(self._results, computed, strict=True):
+            array = np.empty(new.shape, new.dtype) if new else x[given] if given else None
+            if array is not None:
+                with np.errstate(over="ignore"):  # out of range becomes infinite, as on the GPU
+                    array[...] = np.reshape(result, array.shape)
+            results.append(array)
+        return results
+
+    def _describe(
+        self, arguments: Sequence[Any], facts: Sequence[Facts | None]
+    ) -> tuple[Any, Device | None]:
+        """The call's `Arguments`, and where its arrays are."""
+        operation, devices = self._operation, {}
+        x: list[Layout | Scalar | None] = [None] * len(operation.slots)
+        for index, argument in enumerate(arguments):
+            slot, own = operation.slots[index], facts[index]
+            if argument is None and (slot.optional or index >= operation.inputs):
+                continue
+            if own and slot.takes_array:
+                library = self._libraries[index] = own[0]
+                device, x[index] = library.describe(slot.name, own)
+                if device is None and slot.field in operation.uploads:
+                    self._uploads.append(index)
+                else:
+                    devices[slot.name] = device
+            elif not own and slot.takes_number and argument is not None:
+                x[index] = Scalar(slot.name)
+                check = operation.number_checks.get(slot.field, checks.finite_number)
+                self._numbers.append((slot.name, check))
+            else:
+                raise wrong_kind(slot, argument)
+        return operation.arguments(*x), checks.common_device(devices)
+
+    def _pair_up(self, x: list[Any], replacing: Sequence[bool]) -> list[overlap.Pair]:
+        """The arrays that must not overlap. A result that replaces its input becomes that input."""
+        operation = self._operation
+        indices = {operation.slots[index].field: index for index in self._libraries}
+        for (result, source), same in zip(operation.in_place.items(), replacing, strict=True):
+            if same:
+                written, replaced = indices[result], indices.pop(source)
+                overlap.check_replaces(x[written], x[replaced])
+                x[replaced] = x[written]
+        fields = operation.results + operation.updates
+        outputs = [x[indices[field]] for field in fields if field in indices]
+        return overlap.pairs(outputs, [x[index] for index in indices.values()]) if outputs else []
+
+    def _on_host(self, index: int, arguments: Sequence[Any]) -> np.ndarray[Any, Any]:
+        array = self._libraries[index].numpy_view(arguments[index])
+        return self._operation.host_indices(array, self._given) if index in self._uploads else array
+
+    def _upload(self, device: Device, arguments: Sequence[Any], values: Values) -> list[Array]:
+        copies = []
+        for index in self._uploads:
+            name = self._operation.slots[index].name
+            if device.is_capturing():  # a replay would read host memory that is long gone
+                raise ValueError(
+                    f"{name}: expected a GPU array during graph capture, got one on the host"
+                )
+            values[name], copy = device.upload(self._on_host(index, arguments))
+            copies.append(copy)
+        return copies
+
+
+def wrong_kind(slot: Slot, argument: object) -> TypeError:
+    if not slot.takes_number or (slot.takes_array and hasattr(argument, "shape")):
+        return refusal(slot.name, argument)
+    expected = "a number or an array" if slot.takes_array else "a number"
+    return TypeError(f"{slot.name}: expected {expected}, got {type(argument).__name__}")

@@ -1,0 +1,32 @@
+"""Every private name of another library that dragonrt uses, each with its reason.
+
+PyTorch's are looked up in the module that the caller passes, so that this one never imports it.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+# Every call looks for two variables, and a miss in os.environ takes ten times as long as here.
+RAW_ENVIRONMENT: dict[Any, Any] | None = getattr(os.environ, "_data", None)
+
+
+def torch_stream_getter(torch: Any) -> Callable[[int], int]:
+    """From a card to its current stream. `torch.cuda.current_stream` takes longer than a launch."""
+    return torch._C._cuda_getCurrentRawStream  # type: ignore[no-any-return]
+
+
+def torch_below_autograd(torch: Any) -> Callable[[], AbstractContextManager[None]]:
+    """An operator's autograd kernel has no public way to call the kernel beneath it."""
+    return torch._C._AutoDispatchBelowAutograd  # type: ignore[no-any-return]
+
+
+def torch_hidden_from_compiler(torch: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, which would import the compiler, for seconds, unasked."""
+    return torch._disable_dynamo(function)  # type: ignore[no-any-return]
+
+
+def torch_in_forward_mode(torch: Any) -> bool:
+    """Whether a tensor may carry a tangent. The public way asks each tensor, at 1 us apiece."""
+    return torch.autograd.forward_ad._current_level >= 0  # type: ignore[no-any-return]

@@ -1,0 +1,18 @@
+"""What a caller may pass as `stream`."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Stream: TypeAlias = Any  # a CuPy stream, an object with __cuda_stream__, a handle, or None
+
+
+def stream_handle(stream: Stream) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    if isinstance(stream, int | np.integer) and not isinstance(stream, bool) and stream >= 0:
+        return int(stream)
+    raise TypeError(
+        "stream: expected a CuPy stream, an object with __cuda_stream__ or an integer handle, "
+        f"got {stream!r}"
+    )
