@@ -124,13 +124,13 @@ def _cached_variants(layer: Layer, operation: Operation, limit: float) -> list[V
     def product(floats: Callable[[str], Array]) -> Array:
         return operation.on_floats(layer.sizes, floats(operation.left), floats(operation.right))
 
-    def turned(name: str) -> Array:
+    def transposed(name: str) -> Array:
         plain = layer.floats(name)
         return plain.swapaxes(1, 2).copy().swapaxes(1, 2) if name == "w" else plain
 
     sources: dict[str, Callable[[str], Array]] = {"cached float": layer.floats}
     if operation.name == "lowrank_grad_input":
-        sources["cached transpose"] = turned
+        sources["cached transpose"] = transposed
     return [
         _variant(name, partial(product, cache(source)), limit, Unit.FLOAT32, capturable=False)
         for name, source in sources.items()

@@ -22,7 +22,7 @@ _BUSY_BYTES = 1 << 27
 
 
 class Unit(Enum):
-    """Operations that a multiprocessor does in a cycle: by compute capability, and on the rest."""
+    """Operations that an SM does in a cycle: by compute capability, and on the rest."""
 
     FLOAT32 = ((70, 128), (72, 128), (75, 128), (80, 128)), 256
     DP4A = ((61, 256),), 512

@@ -47,7 +47,7 @@ def checks(arch: Arch) -> Iterator[Check]:
     yield check(mixed, limit, lowbit.lowrank_grad_weight, x, up)
     yield check(mixed, limit, lowbit.decoder_tail_grad_input, down, u, 2)
     yield check(mixed, limit, lowbit.decoder_tail_grad_weight, y, down)
-    if arch.features["wgmma"]:  # enough tiles to give each multiprocessor several
+    if arch.features["wgmma"]:  # enough tiles to give each SM several
         many = random.standard_normal((1, 1, 3200, 16), np.float32)
         short = u._replace(codes=u.codes[:4096, :16].copy())
         yield check("mixed_strips", limit, lowbit.decoder_tail_grad_input, many, short, 1)

@@ -26,17 +26,17 @@ def token_loop(
         now = np.s_[:, :, t : t + 1]
         decayed = xp.exp(g[now]) * state
         error = v[now] - k[now] @ decayed
-        state = decayed + _turned(k[now]) * (beta[now] * error)
+        state = decayed + _transposed(k[now]) * (beta[now] * error)
         history.append((now, decayed, error))
     dq, dk, dv, dg, dbeta = (xp.empty_like(x) for x in (q, k, v, g, beta))
     for now, decayed, error in reversed(history):
         delta = beta[now] * error
-        dq[now] = grad[now] @ _turned(decayed + _turned(k[now]) * delta)
-        later = later + _turned(q[now]) * grad[now]
+        dq[now] = grad[now] @ _transposed(decayed + _transposed(k[now]) * delta)
+        later = later + _transposed(q[now]) * grad[now]
         sent = k[now] @ later
         dv[now], dbeta[now] = beta[now] * sent, _dot(sent, error)
-        dk[now] = delta @ _turned(later) - dv[now] @ _turned(decayed)
-        later = later - _turned(k[now]) * dv[now]
+        dk[now] = delta @ _transposed(later) - dv[now] @ _transposed(decayed)
+        later = later - _transposed(k[now]) * dv[now]
         dg[now] = (later * decayed).sum((2, 3), keepdims=True)
         later = xp.exp(g[now]) * later
     return dq, dk, dv, dg, dbeta, later
@@ -48,19 +48,19 @@ def chunk_form(
     """The same function as matrix products."""
     xp = namespace(v)
     from_start, between = gdn.decays(g)
-    whole, to_end = from_start[:, :, -1:], _turned(between[:, :, -1:])
-    reads, writes = between * (q @ _turned(k)), xp.tril(between * (k @ _turned(k)), -1)
+    chunk_decay, to_end = from_start[:, :, -1:], _transposed(between[:, :, -1:])
+    reads, writes = between * (q @ _transposed(k)), xp.tril(between * (k @ _transposed(k)), -1)
     inverse = gdn.invert_unit_lower(beta * writes)
 
     unexplained = v - from_start * (k @ state)
     delta = inverse @ (beta * unexplained)
-    sent = _turned(inverse) @ (_turned(reads) @ grad + to_end * (k @ later))
+    sent = _transposed(inverse) @ (_transposed(reads) @ grad + to_end * (k @ later))
     dv, dbeta = beta * sent, _dot(sent, unexplained - writes @ delta)
 
     # Row t reads what column s wrote, with its query and with its key.
-    by_query, by_key = grad @ _turned(delta), -xp.tril(dv @ _turned(delta), -1)
-    dq, dk_read = from_start * (grad @ _turned(state)), -from_start * (dv @ _turned(state))
-    dk_write = to_end * (delta @ _turned(later))
+    by_query, by_key = grad @ _transposed(delta), -xp.tril(dv @ _transposed(delta), -1)
+    dq, dk_read = from_start * (grad @ _transposed(state)), -from_start * (dv @ _transposed(state))
+    dk_write = to_end * (delta @ _transposed(later))
 
     # g_t weighs each path from a write before t to a read from t on. The incoming state is written
     # before the first token and the outgoing one read after the last. No term cancels another.
@@ -68,12 +68,18 @@ def chunk_form(
     ends = _dot(q, dq) + _dot(k, dk_read)
     from_on = xp.triu(xp.ones(paths.shape[2:], v.dtype))
     dg = xp.tril(from_on @ paths, -1).sum(3, keepdims=True) + from_on @ ends
-    dg += (1 - from_on) @ _dot(k, dk_write) + whole * (state * later).sum((2, 3), keepdims=True)
+    dg += (1 - from_on) @ _dot(k, dk_write) + chunk_decay * (state * later).sum(
+        (2, 3), keepdims=True
+    )
 
     by_query, by_key = between * by_query, between * by_key
     dq += by_query @ k
-    dk = dk_read + dk_write + _turned(by_query) @ q + (by_key + _turned(by_key)) @ k
-    later = whole * later + _turned(q) @ (from_start * grad) - _turned(k) @ (from_start * dv)
+    dk = dk_read + dk_write + _transposed(by_query) @ q + (by_key + _transposed(by_key)) @ k
+    later = (
+        chunk_decay * later
+        + _transposed(q) @ (from_start * grad)
+        - _transposed(k) @ (from_start * dv)
+    )
     return dq, dk, dv, dg, dbeta, later
 
 
@@ -101,8 +107,8 @@ def gated_delta_rule_backward(
     scale = key_size**-0.5 if scale is None else scale
     sequences: list[tuple[slice, int, int]] = [(slice(None), 0, tokens)]
     if cu_seqlens is not None:
-        spans = pairwise(map(int, cu_seqlens))
-        sequences = [(slice(n, n + 1), *span) for n, span in enumerate(spans)]
+        bounds = pairwise(map(int, cu_seqlens))
+        sequences = [(slice(n, n + 1), *pair) for n, pair in enumerate(bounds)]
     shape = batch if cu_seqlens is None else len(sequences), heads, key_size, value_size
     first, carried = (
         xp.zeros(shape, dtype)
@@ -148,7 +154,7 @@ def _by_head(x: Array) -> Array:
     return (x if x.ndim == 4 else x[..., None]).swapaxes(1, 2)
 
 
-def _turned(x: Array) -> Array:
+def _transposed(x: Array) -> Array:
     return x.swapaxes(-2, -1)
 
 

@@ -29,22 +29,24 @@ class _Weights(NamedTuple):
     from_start: Array  # d^t
     between: Array  # d^(t - s) for s < t
     to_end: Array  # d^(n - s)
-    whole: Array  # d^n
+    chunk_decay: Array  # d^n
 
     @classmethod
     def of(cls, decay: Array, n: int, function: Callable[[Array, Array], Array]) -> "_Weights":
         xp = namespace(decay)
         t = xp.arange(n, dtype=decay.dtype)[:, None]
         exponents = t, xp.maximum(t - t.T, 0), n - t, xp.full((1, 1), n, decay.dtype)
-        from_start, between, to_end, whole = (function(decay[:, None, None], k) for k in exponents)
-        return cls(from_start, between * (t > t.T), to_end, whole)
+        from_start, between, to_end, chunk_decay = (
+            function(decay[:, None, None], k) for k in exponents
+        )
+        return cls(from_start, between * (t > t.T), to_end, chunk_decay)
 
 
 def _power(decay: Array, exponent: Array) -> Array:
     return decay**exponent
 
 
-def _slope(decay: Array, exponent: Array) -> Array:
+def _derivative(decay: Array, exponent: Array) -> Array:
     return exponent * decay ** namespace(decay).maximum(exponent - 1, 0)
 
 
@@ -52,12 +54,12 @@ def _chunks(tokens: int) -> list[tuple[slice, ...]]:
     return [np.s_[:, :, start : start + CHUNK] for start in range(0, tokens, CHUNK)]
 
 
-def _turned(x: Array) -> Array:
+def _transposed(x: Array) -> Array:
     return x.swapaxes(-1, -2)
 
 
 def _advance(rho: Array, q: Array, v: Array, w: _Weights) -> Array:
-    return w.whole * rho + _turned(q) @ (w.to_end * v)
+    return w.chunk_decay * rho + _transposed(q) @ (w.to_end * v)
 
 
 def chunk_form(query: Array, value: Array, decay: Array, rho: Array) -> tuple[Array, Array]:
@@ -66,7 +68,7 @@ def chunk_form(query: Array, value: Array, decay: Array, rho: Array) -> tuple[Ar
     for chunk in _chunks(query.shape[2]):
         q, v = query[chunk], value[chunk]
         w = _Weights.of(decay, q.shape[2], _power)
-        context[chunk] = w.from_start * (q @ rho) + (w.between * (q @ _turned(q))) @ v
+        context[chunk] = w.from_start * (q @ rho) + (w.between * (q @ _transposed(q))) @ v
         rho = _advance(rho, q, v, w)
     return context, rho
 
@@ -82,18 +84,20 @@ def backward(
     d_query, d_value, d_decay = xp.empty_like(query), xp.empty_like(value), xp.zeros_like(decay)
     for chunk in reversed(chunks):
         q, v, g, rho = query[chunk], value[chunk], grad_context[chunk], states.pop()
-        w, slopes = (_Weights.of(decay, q.shape[2], function) for function in (_power, _slope))
-        dots, agreement, sent = q @ _turned(q), g @ _turned(v), q @ grad_rho
+        w, derivatives = (
+            _Weights.of(decay, q.shape[2], function) for function in (_power, _derivative)
+        )
+        dots, agreement, sent = q @ _transposed(q), g @ _transposed(v), q @ grad_rho
         mixing = w.between * agreement
         d_query[chunk] = (
-            (mixing + _turned(mixing)) @ q
-            + (w.from_start * g) @ _turned(rho)
-            + (w.to_end * v) @ _turned(grad_rho)
+            (mixing + _transposed(mixing)) @ q
+            + (w.from_start * g) @ _transposed(rho)
+            + (w.to_end * v) @ _transposed(grad_rho)
         )
-        by_head = _turned(w.between * dots) @ g + w.to_end * sent
+        by_head = _transposed(w.between * dots) @ g + w.to_end * sent
         d_value[chunk] = by_head.sum(1, keepdims=True) if v.shape[1] == 1 else by_head
         factors = (q @ rho) * g, dots * agreement, sent * v, grad_rho * rho
-        for slope, factor in zip(slopes, factors, strict=True):
-            d_decay += (slope * factor).sum((0, 2, 3))
-        grad_rho = w.whole * grad_rho + _turned(q) @ (w.from_start * g)
+        for derivative, factor in zip(derivatives, factors, strict=True):
+            d_decay += (derivative * factor).sum((0, 2, 3))
+        grad_rho = w.chunk_decay * grad_rho + _transposed(q) @ (w.from_start * g)
     return d_query, d_value, d_decay, grad_rho

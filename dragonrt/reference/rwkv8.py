@@ -40,16 +40,16 @@ def backward(
     xp = namespace(query)
     norms, recalled = xp.empty_like(query), xp.empty_like(query)
     totals = query.sum(3, keepdims=True) + EPSILON
-    slope, d_decay = xp.zeros_like(rho), xp.zeros_like(rho_norm)
+    derivative, d_decay = xp.zeros_like(rho), xp.zeros_like(rho_norm)
     for t in range(query.shape[2]):
         q, g = query[:, :, t], grad_context[:, :, t, None]
         norms[:, :, t] = rho_norm
         recalled[:, :, t] = (rho * g).sum(3) / (rho_norm + EPSILON)
-        d_decay += q / totals[:, :, t] / (rho_norm + EPSILON) * (slope * g).sum(3)
-        slope = decay[..., None] * slope + rho
+        d_decay += q / totals[:, :, t] / (rho_norm + EPSILON) * (derivative * g).sum(3)
+        derivative = decay[..., None] * derivative + rho
         rho = decay[..., None] * rho + q[..., None] * value[:, :, t, None]
         rho_norm = decay * rho_norm + q
-    d_decay += (grad_rho * slope).sum(3)
+    d_decay += (grad_rho * derivative).sum(3)
 
     d_query, by_head = xp.empty_like(query), xp.empty_like(grad_context)
     for t in reversed(range(query.shape[2])):

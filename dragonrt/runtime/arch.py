@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from dragonrt.runtime import driver, nvrtc
@@ -33,7 +34,7 @@ class Arch:
     def __str__(self) -> str:
         return f"compute_{self.number}"
 
-    @property
+    @cached_property
     def features(self) -> dict[str, bool]:
         """The instruction families that kernels rendered for this architecture may use."""
         hopper = self.number == HOPPER

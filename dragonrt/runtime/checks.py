@@ -15,6 +15,7 @@ Place = TypeVar("Place")
 
 PRECISIONS = ("highest", "fast")
 LARGEST_FLOAT32 = 3.4028234e38
+_FLOATS = frozenset(GPU_FLOATS)
 
 
 def one_of(name: str, value: object, choices: Sequence[str]) -> None:
@@ -89,7 +90,11 @@ def dtype(x: Layout, *allowed: DType) -> None:
         raise TypeError(
             f"{x.name}: expected {_alternatives(list(map(str, allowed)))}, got {x.dtype}"
         )
-    if not x.on_host and not x.aligned_to(x.dtype.itemsize):
+
+
+def aligned(x: Layout) -> None:
+    """A misaligned access would end the whole CUDA context."""
+    if not x.aligned_to(x.dtype.itemsize):
         raise ValueError(
             f"{x.name}: expected an address and strides that are multiples of "
             f"{x.dtype.itemsize} bytes, got strides {x.strides}"
@@ -97,7 +102,8 @@ def dtype(x: Layout, *allowed: DType) -> None:
 
 
 def floating(x: Layout) -> None:
-    dtype(x, *(HOST_FLOATS if x.on_host else GPU_FLOATS))
+    if x.dtype not in _FLOATS:
+        dtype(x, *(HOST_FLOATS if x.on_host else GPU_FLOATS))
 
 
 def state_dtype(x: Layout) -> None:

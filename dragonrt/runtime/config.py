@@ -1,6 +1,8 @@
 """What one of the project's kernels is compiled for."""
 
 import dataclasses
+import functools
+from abc import ABCMeta
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,8 +16,14 @@ from dragonrt.runtime.render import KERNELS, Program, render_file
 Parameters = tuple[params.Field | params.Struct, ...]
 
 
+class _Interned(ABCMeta):
+    """Every new length configures its kernels again, and finding one is cheaper than making it."""
+
+    __call__ = functools.lru_cache(maxsize=4096, typed=True)(type.__call__)
+
+
 @dataclass(frozen=True)
-class KernelConfig:
+class KernelConfig(metaclass=_Interned):
     """The template sees each field. It is named "family/kernel", and its entry point "kernel"."""
 
     template: ClassVar[str]

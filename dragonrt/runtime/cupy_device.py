@@ -11,8 +11,8 @@ import numpy as np
 
 from dragonrt.runtime import driver, nvrtc
 from dragonrt.runtime.arch import HOPPER, Arch
-from dragonrt.runtime.device import Device, Function, Submit
-from dragonrt.runtime.driver import LAUNCH_CONFIG, LAUNCH_SIZES, PDL_ATTRIBUTE, LaunchShape
+from dragonrt.runtime.device import Device, Function, LaunchSizes
+from dragonrt.runtime.driver import LAUNCH_CONFIG, PDL_ATTRIBUTE
 from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.errors import CompileError
 from dragonrt.runtime.install import require_cupy, unwritable_cache
@@ -42,29 +42,25 @@ class _Function(Function):
         self._lock = threading.Lock()
         self._launch = driver.launch_function()
 
-    def submitter(self, shape: LaunchShape) -> Submit:
-        grid, block, shared_bytes, pdl = shape
-        return functools.partial(self._submit, LAUNCH_SIZES.pack(*grid, *block, shared_bytes), pdl)
-
-    def frozen(self, shape: LaunchShape, arguments: bytes, stream: int) -> Callable[[], int]:
-        """The driver's call with a table of its own, which needs no copying and no lock."""
-        grid, block, shared_bytes, pdl = shape
-        sizes = LAUNCH_SIZES.pack(*grid, *block, shared_bytes)
-        table = driver.argument_table([p.size for p in self.parameters])
-        table.arguments.raw = arguments
-        config = _pack_config(sizes, stream, PDL_ATTRIBUTE, pdl)
-        return functools.partial(self._launch, config, self._handle, table, None)
-
-    def failure(self, status: int) -> RuntimeError:
-        return RuntimeError(f"{self.name}: launch failed with {driver.error_name(status)}")
-
-    def _submit(self, sizes: bytes, pdl: bool, stream: int, arguments: Any) -> None:
-        config = _pack_config(sizes, stream, PDL_ATTRIBUTE, pdl)
+    def launch(self, sizes: LaunchSizes, pdl: bool, stream: int, arguments: Any) -> None:
+        config = _pack_config(*sizes, stream, PDL_ATTRIBUTE, pdl)
         with self._lock:  # the driver has copied the buffer when it returns
             self._buffer.raw = arguments
             status = self._launch(config, self._handle, self._table, None)
         if status:
             raise self.failure(status)
+
+    def frozen(
+        self, sizes: LaunchSizes, pdl: bool, stream: int, arguments: bytes
+    ) -> Callable[[], int]:
+        """The driver's call with a table of its own, which needs no copying and no lock."""
+        table = driver.argument_table([p.size for p in self.parameters])
+        table.arguments.raw = arguments
+        config = _pack_config(*sizes, stream, PDL_ATTRIBUTE, pdl)
+        return functools.partial(self._launch, config, self._handle, table, None)
+
+    def failure(self, status: int) -> RuntimeError:
+        return RuntimeError(f"{self.name}: launch failed with {driver.error_name(status)}")
 
 
 class _Handle:
@@ -152,10 +148,10 @@ class CupyDevice(Device):
         return stream
 
     def repeater(
-        self, function: Function, shape: LaunchShape, arguments: bytes
+        self, function: Function, sizes: LaunchSizes, pdl: bool, arguments: bytes
     ) -> Callable[[Stream], None]:
         assert isinstance(function, _Function)
-        carefully = super().repeater(function, shape, arguments)
+        carefully = super().repeater(function, sizes, pdl, arguments)
         index, context, own_ids = self.index, self._context, self._own_ids
         current_stream, current_context = self._current_stream, self._current_context
         stream_type = self.cuda.Stream
@@ -171,7 +167,7 @@ class CupyDevice(Device):
             try:
                 frozen = by_stream[stream.ptr]
             except KeyError:
-                frozen = by_stream[stream.ptr] = function.frozen(shape, arguments, stream.ptr)
+                frozen = by_stream[stream.ptr] = function.frozen(sizes, pdl, stream.ptr, arguments)
             if status := frozen():
                 raise function.failure(status)
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from dragonrt.runtime.arch import HOPPER, Arch, Target, parse, requested
 from dragonrt.runtime.config import KernelConfig
-from dragonrt.runtime.driver import LaunchShape
 from dragonrt.runtime.dtypes import INT8, DType
 from dragonrt.runtime.layout import Array, Shape
 from dragonrt.runtime.params import TensorMapShape
@@ -22,7 +21,8 @@ from dragonrt.runtime.render import Program
 from dragonrt.runtime.signature import Parameter
 from dragonrt.runtime.streams import Stream
 
-Submit: TypeAlias = Callable[[int, "bytes | array[int]"], None]  # takes a stream and the arguments
+# The three sizes of the grid, the three of the block, and the bytes of shared memory.
+LaunchSizes: TypeAlias = tuple[int, int, int, int, int, int, int]
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -39,8 +39,8 @@ class Function(ABC):
         self.max_threads = max_threads
         self.max_shared_bytes = max_shared_bytes
 
-    def check_shape(self, shape: LaunchShape) -> None:
-        grid, block, shared_bytes, _ = shape
+    def check_sizes(self, launch: LaunchSizes) -> None:
+        grid, block, shared_bytes = launch[:3], launch[3:6], launch[6]
         for what, sizes, limits in (("grid", grid, _MAX_GRID), ("block", block, _MAX_BLOCK)):
             if not all(0 <= size <= limit for size, limit in zip(sizes, limits, strict=True)):
                 raise ValueError(f"{self.name}: {what} must lie within {limits}, got {sizes}")
@@ -55,12 +55,12 @@ class Function(ABC):
             )
 
     @abstractmethod
-    def submitter(self, shape: LaunchShape) -> Submit:
-        """What launches it in this shape, inside `Device.on`."""
+    def launch(self, sizes: LaunchSizes, pdl: bool, stream: int, arguments: Any) -> None:
+        """Inside `Device.on`. With `pdl` it may start before the previous kernel has ended."""
 
 
 class Kernel(NamedTuple):
-    """One of the project's kernels, compiled, and all of its launch shape but the grid."""
+    """One of the project's kernels, compiled, and all of its launch's sizes but the grid."""
 
     function: Function
     threads: int
@@ -68,11 +68,11 @@ class Kernel(NamedTuple):
     pdl: bool
     argument_bytes: int
 
-    def shape(self, blocks: int, pdl: bool) -> LaunchShape:
-        shape = LaunchShape((blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes, pdl & self.pdl)
+    def sizes(self, blocks: int) -> LaunchSizes:
+        sizes = blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
         if blocks > _MAX_GRID[0]:
-            self.function.check_shape(shape)
-        return shape
+            self.function.check_sizes(sizes)
+        return sizes
 
 
 class Device(ABC):
@@ -131,18 +131,17 @@ class Device(ABC):
             function = functions[config.name]
             pdl, size = config.pdl and arch.number >= HOPPER, sum(x.size for x in config.parameters)
             kernel = Kernel(function, config.threads, config.shared_bytes, pdl, size)
-            function.check_shape(kernel.shape(1, pdl))
+            function.check_sizes(kernel.sizes(1))
             kernels[config] = kernel
 
     def repeater(
-        self, function: Function, shape: LaunchShape, arguments: bytes
+        self, function: Function, sizes: LaunchSizes, pdl: bool, arguments: bytes
     ) -> Callable[[Stream], None]:
         """Enqueues one launch, always with these arguments, on the stream that it is given."""
-        submit = function.submitter(shape)
 
         def enqueue(stream: Stream) -> None:
             with self.on(stream) as handle:
-                submit(handle, arguments)
+                function.launch(sizes, pdl, handle, arguments)
 
         return enqueue
 

@@ -10,12 +10,10 @@ import sys
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 from dragonrt.runtime.errors import GpuUnavailableError
 from dragonrt.runtime.params import TensorMapShape
-
-Dim3: TypeAlias = tuple[int, int, int]
 
 _NO_DEVICE = 100
 _CLOCK_KHZ, _SM_COUNT, _L2_BYTES, _MAJOR, _MINOR, _SHARED_BYTES = 13, 16, 38, 75, 76, 97
@@ -34,16 +32,8 @@ class Card:
     shared_bytes: int
 
 
-class LaunchShape(NamedTuple):
-    grid: Dim3
-    block: Dim3
-    shared_bytes: int
-    pdl: bool  # the kernel may start before the previous one ends; see kernels/ptx/pdl.cuh
-
-
 # CUlaunchConfig: the grid, block and shared memory; the stream; the attributes and their count.
-LAUNCH_CONFIG = struct.Struct("=32sQQI4x")
-LAUNCH_SIZES = struct.Struct("=7I4x")
+LAUNCH_CONFIG = struct.Struct("=7I4xQQI4x")
 # The one attribute that a launch may have, PROGRAMMATIC_STREAM_SERIALIZATION, set to 1.
 _PDL = (ctypes.c_int * 18)(6, 0, 1)
 PDL_ATTRIBUTE = ctypes.addressof(_PDL)

@@ -12,7 +12,6 @@ from dragonrt.runtime import nvrtc, signature
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.cupy_device import current_gpu
 from dragonrt.runtime.device import Device
-from dragonrt.runtime.driver import Dim3, LaunchShape
 from dragonrt.runtime.errors import GpuUnavailableError
 from dragonrt.runtime.readers import READERS, NotAnArrayError
 from dragonrt.runtime.recording import keep_alive
@@ -49,13 +48,13 @@ class Kernel:
             raise ValueError(f"{self.name}: expected arrays on one GPU, got {names}")
         device = next(iter(devices), None) or current_gpu()
         function = device.functions(self._program)[self.name]
-        shape = LaunchShape(_dim3("grid", grid), _dim3("block", block), _bytes(shared_bytes), False)
-        function.check_shape(shape)
+        sizes = *_dim3("grid", grid), *_dim3("block", block), _bytes(shared_bytes)
+        function.check_sizes(sizes)
         packed = signature.pack(self.name, function.parameters, [x for _, x in described])
         keep_alive(args)
         with device.on(stream) as handle:
-            if 0 not in shape.grid:
-                function.submitter(shape)(handle, packed)
+            if 0 not in sizes[:3]:
+                function.launch(sizes, False, handle, packed)
 
 
 class Module:
@@ -140,7 +139,7 @@ def _bytes(shared_bytes: int) -> int:
         raise TypeError(f"shared_bytes: expected an integer, got {shared_bytes!r}") from None
 
 
-def _dim3(name: str, sizes: int | Sequence[int]) -> Dim3:
+def _dim3(name: str, sizes: int | Sequence[int]) -> tuple[int, int, int]:
     try:
         listed = [operator.index(n) for n in (sizes if isinstance(sizes, Sequence) else [sizes])]
     except TypeError:

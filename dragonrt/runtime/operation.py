@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from dragonrt.runtime import binding
 from dragonrt.runtime.arch import Target, requested
 from dragonrt.runtime.binding import Values
 from dragonrt.runtime.cupy_device import current_gpu
@@ -59,9 +58,7 @@ class Operation(Declaration[Arguments, Options]):
         None on the host, and for another library's arrays, which may move to other memory.
         """
         plan, values = self._look_up(arguments, options, READERS)
-        if plan.device is None or plan.is_foreign:
-            return None
-        return binding.frozen(plan.device, plan.script, values)
+        return plan.repeater(values)
 
     def _look_up(
         self, arguments: Sequence[Any], options: tuple[Any, ...], readers: Readers

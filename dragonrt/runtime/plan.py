@@ -1,6 +1,6 @@
 """All that follows from a call's signature: validated, compiled and ready for its addresses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from dragonrt.runtime.binding import Values
 from dragonrt.runtime.declaration import Declaration, NumberCheck, Slot
 from dragonrt.runtime.device import Device
 from dragonrt.runtime.dtypes import INT64
-from dragonrt.runtime.layout import Array, Layout, Scalar, dense
+from dragonrt.runtime.layout import Array, Scalar, dense
 from dragonrt.runtime.readers import Facts, Library, refusal
 from dragonrt.runtime.script import SCRATCH, SCRATCH_ALIGNMENT, Script
+from dragonrt.runtime.streams import Stream
 
 
 class Plan:
@@ -43,15 +44,11 @@ class Plan:
             return
         for index in self._uploads:
             x[index] = dense(x[index].name, x[index].shape, INT64)
-        self.script = script = Script(self.device.target)
+        script = Script(self.device.target)
         operation.launches(script, operation.arguments(*x), options)
         self._steps = binding.bind(self.device, script)
         self._alignment, size = script.scratch_alignment, script.scratch_bytes
         self._scratch_bytes = size and size + self._alignment - SCRATCH_ALIGNMENT
-
-    @property
-    def is_foreign(self) -> bool:
-        return any(library.foreign for library in self._libraries.values())
 
     def check(self, values: Values) -> None:
         """What the signature cannot tell: the numbers' values, and which arrays overlap."""
@@ -78,8 +75,16 @@ class Plan:
             address, _scratch = device.scratch(self._scratch_bytes)
             values[SCRATCH] = address + -address % self._alignment
         for step in self._steps:
-            step(stream, values)
+            step.enqueue(device, stream, values)
         return results
+
+    def repeater(self, values: Values) -> Callable[[Stream], None] | None:
+        """See `Operation.freeze`."""
+        if self.device is None or any(library.foreign for library in self._libraries.values()):
+            return None
+        (launch,) = self._steps
+        assert isinstance(launch, binding.BoundLaunch)
+        return launch.repeater(self.device, values)
 
     def run_on_host(self, arguments: Sequence[Any], values: Values) -> list[Array]:
         operation = self._operation
@@ -104,7 +109,7 @@ class Plan:
     ) -> tuple[Any, Device | None]:
         """The call's `Arguments`, and where its arrays are."""
         operation, devices = self._operation, {}
-        x: list[Layout | Scalar | None] = [None] * len(operation.slots)
+        x: list[Any] = [None] * len(operation.slots)
         for index, argument in enumerate(arguments):
             slot, own = operation.slots[index], facts[index]
             if argument is None and (slot.optional or index >= operation.inputs):
@@ -112,6 +117,8 @@ class Plan:
             if own and slot.takes_array:
                 library = self._libraries[index] = own[0]
                 device, x[index] = library.describe(slot.name, own)
+                if device:
+                    checks.aligned(x[index])
                 if device is None and slot.field in operation.uploads:
                     self._uploads.append(index)
                 else:
@@ -127,6 +134,8 @@ class Plan:
     def _pair_up(self, x: list[Any], replacing: Sequence[bool]) -> list[overlap.Pair]:
         """The arrays that must not overlap. A result that replaces its input becomes that input."""
         operation = self._operation
+        if not operation.updates and max(self._libraries) < operation.inputs:
+            return []
         indices = {operation.slots[index].field: index for index in self._libraries}
         for (result, source), same in zip(operation.in_place.items(), replacing, strict=True):
             if same:
@@ -135,7 +144,7 @@ class Plan:
                 x[replaced] = x[written]
         fields = operation.results + operation.updates
         outputs = [x[indices[field]] for field in fields if field in indices]
-        return overlap.pairs(outputs, [x[index] for index in indices.values()]) if outputs else []
+        return overlap.pairs(outputs, [x[index] for index in indices.values()])
 
     def _on_host(self, index: int, arguments: Sequence[Any]) -> np.ndarray[Any, Any]:
         array = self._libraries[index].numpy_view(arguments[index])

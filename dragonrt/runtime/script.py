@@ -7,12 +7,11 @@ from dragonrt.runtime.arch import Target
 from dragonrt.runtime.config import KernelConfig
 from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.layout import Layout, dense
-from dragonrt.runtime.params import Packed, TensorMap
+from dragonrt.runtime.params import Packed, TensorMap, end_to_end
 
 SCRATCH = "scratch"  # the name of the one allocation that holds all of a call's scratch arrays
 SCRATCH_ALIGNMENT = 256  # which every allocator gives
 
-Argument: TypeAlias = Packed | TensorMap | None  # None is a tensor map that the kernel ignores
 Moves: TypeAlias = Mapping[
     str, tuple[str, int]
 ]  # lets a name stand for so many bytes after another
@@ -21,7 +20,7 @@ Moves: TypeAlias = Mapping[
 class Launch(NamedTuple):
     config: KernelConfig
     blocks: int
-    arguments: tuple[Argument, ...]
+    arguments: Packed
     pdl: bool
 
 
@@ -42,11 +41,17 @@ class Script:
         self._scratch_end = 0  # of its own arrays, and of those of the scripts around it
 
     def launch(
-        self, config: KernelConfig, blocks: int, *arguments: Argument, pdl: bool = True
+        self,
+        config: KernelConfig,
+        blocks: int,
+        first: Packed,
+        *others: Packed | TensorMap | None,
+        pdl: bool = True,
     ) -> None:
         """Without `pdl`, even a kernel that could start early waits for the previous one to end."""
         if blocks:
-            self.steps.append(Launch(config, blocks, arguments, pdl))
+            arguments = end_to_end(first, others) if others else first
+            self.steps.append(tuple.__new__(Launch, (config, blocks, arguments, pdl)))
         else:
             self.precompile(config)
 
@@ -59,8 +64,10 @@ class Script:
         start = -(-self._scratch_end // alignment) * alignment
         array = dense(SCRATCH, shape, dtype, False, start)
         self._scratch_end = start + shape[0] * array.strides[0]
-        self.scratch_bytes = max(self.scratch_bytes, self._scratch_end)
-        self.scratch_alignment = max(self.scratch_alignment, alignment)
+        if self._scratch_end > self.scratch_bytes:
+            self.scratch_bytes = self._scratch_end
+        if alignment > self.scratch_alignment:
+            self.scratch_alignment = alignment
         return array
 
     def scratch_rows(self, dtype: DType, *shape: int) -> Layout:

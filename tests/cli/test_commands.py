@@ -178,7 +178,7 @@ def check_on(executor, monkeypatch):
 @pytest.mark.more
 def test_check_runs_every_kernel(run, compiler, monkeypatch):
     executor = Executor(compiler)
-    executor.multiprocessors = 16  # enough to split a sequence
+    executor.sm_count = 16  # enough to split a sequence
     check_on(executor, monkeypatch)
     code, out, _ = run("check", "--arch", 90, "--format", "json")
     assert (code, {row["passed"] for row in json.loads(out)["checks"]}) == (0, {True})

@@ -3,7 +3,6 @@
 import array
 import contextlib
 import ctypes
-import functools
 import itertools
 import math
 import struct
@@ -50,10 +49,8 @@ class _Function(Function):
         self._entry = ctypes.cast(library[f"{name}_entry"], ctypes.c_void_p)
         self._cluster_blocks = library[f"{name}_cluster_blocks"]()
 
-    def submitter(self, shape):
-        return functools.partial(self._run, *shape)
-
-    def _run(self, grid, block, shared_bytes, pdl, stream, packed):
+    def launch(self, sizes, pdl, stream, packed):
+        grid, block, shared_bytes = sizes[:3], sizes[3:6], sizes[6]
         if grid[0] % self._cluster_blocks:
             raise KernelFaultError(f"{self.name}: the grid {grid} holds no whole clusters")
         arrays = np.array(sorted(self._executor.allocations.copy().items()), np.uintp)
@@ -108,15 +105,15 @@ class Executor(Device):
 
     def tensor_map(self, address, shape):
         """Refuses what the driver refuses."""
+        item_bytes, sizes, strides, box = shape
         assert address % 16 == 0
-        assert all(0 < size <= 2**32 for size in shape.sizes)
-        assert all(0 <= stride < 2**40 and stride % 16 == 0 for stride in shape.strides)
-        assert all(0 < size <= 256 for size in shape.box)
-        assert shape.box[0] * shape.item_bytes % 16 == 0
-        padding = (0,) * (5 - len(shape.sizes))
-        axes = shape.sizes, (shape.item_bytes, *shape.strides), shape.box
-        fields = [n for axis in axes for n in (*axis, *padding)]
-        packed = struct.pack("=13Q5I4x", address, shape.item_bytes, len(shape.sizes), *fields)
+        assert all(0 < size <= 2**32 for size in sizes)
+        assert all(0 <= stride < 2**40 and stride % 16 == 0 for stride in strides)
+        assert all(0 < size <= 256 for size in box)
+        assert box[0] * item_bytes % 16 == 0
+        padding = (0,) * (5 - len(sizes))
+        fields = [n for axis in (sizes, (item_bytes, *strides), box) for n in (*axis, *padding)]
+        packed = struct.pack("=13Q5I4x", address, item_bytes, len(sizes), *fields)
         return array.array("q", packed)
 
     def _allocate(self, shape, dtype):

@@ -9,7 +9,7 @@ import pytest
 
 import dragonrt
 from dragonrt.inputs.gdn import Generator
-from dragonrt.runtime import arrays
+from dragonrt.runtime import recording
 from dragonrt.runtime.dtypes import FLOAT16
 
 ADD = """extern "C" __global__ void add(float* x, const float* y) {
@@ -26,13 +26,16 @@ def test_needs_a_gpu(no_driver):
         pytest.fail("the block ran")
 
 
-def test_another_threads_arrays_are_not_kept(monkeypatch):
+def test_another_threads_arrays_are_not_kept():
     kept, mine = [], np.ones(4, "f")
-    monkeypatch.setattr(arrays, "RECORDINGS", [(threading.get_ident(), kept)])
     other = threading.Thread(target=dragonrt.lowbit.quantize, args=[np.ones(4, "f")])
-    other.start()
-    other.join()
-    dragonrt.lowbit.quantize(mine)
+    recording.RECORDINGS.append((threading.get_ident(), kept))
+    try:
+        other.start()
+        other.join()
+        dragonrt.lowbit.quantize(mine)
+    finally:
+        recording.RECORDINGS.clear()
     assert [array is mine for array in kept] == [True]
 
 

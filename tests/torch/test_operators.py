@@ -6,7 +6,9 @@ import torch
 from torch.autograd import forward_ad
 
 import dragonrt.torch
-from dragonrt.torch.device import to_array
+from dragonrt.ops.gdn.serving.step import STEP
+from dragonrt.torch import device
+from dragonrt.torch.operators import Operator
 from tests.torch.cases import (
     CASES,
     GDN,
@@ -58,15 +60,15 @@ def test_the_stand_in_runs_kernels_on_the_tensors_own_memory(stand_in):
     GDN(**inputs)
     assert stand_in.launched
     view = inputs["v"][1:, :, 1::2]
-    described = to_array(view)
-    assert described.address == view.data_ptr()
-    assert described.layout.strides == tuple(2 * step for step in view.stride())
+    address, facts = device.READERS[torch.Tensor](view)
+    assert address == view.data_ptr()
+    assert facts[0].describe("v", facts)[1].strides == tuple(2 * step for step in view.stride())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_numpy_sees_the_tensors_own_memory(dtype):
     view = torch.randn(4, 6, dtype=dtype, requires_grad=True).T[1:]
-    array = to_array(view)
+    array = device.Tensors().numpy_view(view)
     assert array.ctypes.data == view.data_ptr()
     assert array.astype(np.float32).tolist() == view.tolist()
 
@@ -201,8 +203,18 @@ def test_opcheck_with_other_options(place):
     rows = [x[:1].detach().requires_grad_() for x in (q, k, v, g, beta)]
     offsets = torch.tensor([0, 2, 2, 5], dtype=torch.int32, device=place)
     for return_state in (False, True):
-        options = 0.5, True, "cyclic", "vk", "highest", "auto", False, return_state
+        options = 0.5, "cyclic", "vk", "highest", "auto", True, False, return_state
         torch.library.opcheck(torch.ops.dragonrt.gated_delta_rule, (*rows, None, offsets, *options))
+
+
+def test_an_update_in_place_reaches_the_operators_schema():
+    step = Operator("step_for_a_test", STEP).overload
+    *rows, state = (x.detach() for x in GDN.inputs("cpu", tokens=2).values())
+    expected, version = GDN(**GDN.inputs("cpu", tokens=2)), state._version
+    arguments = *rows, state, *[None] * 6, 1e-6, None, "silu", "grouped", "kv", False
+    torch.testing.assert_close((step(*arguments), state), expected)
+    assert state._version > version
+    torch.library.opcheck(step, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
 @each(CASES)

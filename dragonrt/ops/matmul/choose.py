@@ -3,6 +3,7 @@
 Operands are [outer, inner, addend, row, term], as in kernels/matmul/product.cuh.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from dragonrt.ops.matmul.configs import (
@@ -54,26 +55,31 @@ class Operands(NamedTuple):
         most = term_bytes // (_PART_BYTES_PER_ROW * rows)
         return max(1, min(most, resident // max(self.tiles(rows, columns), 1)))
 
-    def largest_tile(self, tiles: list[tuple[int, int]], sm_count: int) -> tuple[int, int]:
-        """The first that is more than half used and still gives most SMs work."""
+    def largest_tile(self, tiles: Iterable[tuple[int, int]], sm_count: int) -> tuple[int, int]:
+        """The first that is more than half used and still gives most SMs work; else the last."""
         for rows, columns in tiles:
-            used = 2 * self.a.shape[3] > rows and 2 * self.b.shape[3] > columns
-            blocks = self.tiles(rows, columns) * self.splits(rows, columns, sm_count)
-            if used and 4 * blocks >= 3 * sm_count:
-                return rows, columns
-        return tiles[-1]
-
-
-def without_broadcasts(operand: Layout) -> Layout:
-    """One entry of each leading axis whose stride is zero."""
-    pairs = zip(operand.shape[:3], operand.strides, strict=False)
-    return operand.view(
-        (*(n if step else 1 for n, step in pairs), *operand.shape[3:]), operand.strides
-    )
+            if 2 * self.a.shape[3] > rows and 2 * self.b.shape[3] > columns:
+                blocks = self.tiles(rows, columns) * self.splits(rows, columns, sm_count)
+                if 4 * blocks >= 3 * sm_count:
+                    break
+        return rows, columns
 
 
 def tileable(operand: Layout) -> bool:
-    return operand.size > 0 and without_broadcasts(operand).tileable
+    """Whether TMA can load it. A broadcast batch axis is no obstacle: its map has one entry."""
+    (outers, inners, addends, rows, terms), strides = operand.shape, operand.strides
+    if not outers * inners * addends * rows * terms:
+        return False
+    if (
+        (outers > 1 and not strides[0])
+        or (inners > 1 and not strides[1])
+        or (addends > 1 and not strides[2])
+    ):
+        batches = [
+            n if stride else 1 for n, stride in zip(operand.shape[:3], strides, strict=False)
+        ]
+        return operand.view((*batches, rows, terms), strides).tileable
+    return operand.tileable
 
 
 def access(operand: Layout) -> Access:
@@ -85,14 +91,16 @@ def access(operand: Layout) -> Access:
 
 def tensor_core_kernel(target: Target, types: Types, x: Operands) -> Tiled:
     by_rows = not tileable(x.a), not tileable(x.b)
-    if target.arch.features["wgmma"] and all(
-        tileable(m) or tileable(m.transposed()) for m in x[:2]
+    if (
+        target.arch.features["wgmma"]
+        and (not by_rows[0] or tileable(x.a.transposed()))
+        and (not by_rows[1] or tileable(x.b.transposed()))
     ):
         if types.left == types.right != FLOAT32 and not (types.left == INT8 and any(by_rows)):
-            tile = x.largest_tile(list(_WGMMA_TILES), target.sm_count)
+            tile = x.largest_tile(_WGMMA_TILES, target.sm_count)
             return TiledWgmma(*types, *tile, _WGMMA_TILES[tile], *by_rows)
         if (types.left, types.right) == (FLOAT32, INT8):
-            tile = x.largest_tile(list(_MIXED_TILES), target.sm_count)
+            tile = x.largest_tile(_MIXED_TILES, target.sm_count)
             kind = MixedStrips if _strips_pay(target, x, *tile) else MixedWgmma
             return kind(*types, *tile, _MIXED_TILES[tile], *by_rows)
     return _loaded_kernel(TiledMma, target, types, x)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from dragonrt.ops.matmul.params import KEEP, add_splits_call, product_call
@@ -135,7 +136,7 @@ class TiledWgmma(Staged):
     def step_terms(self) -> int:
         return 128 // self.left.itemsize
 
-    @property
+    @cached_property
     def boxes(self) -> tuple[Box, ...]:
         sides = (self.rows, self.left_by_rows), (self.columns, self.right_by_rows)
         return tuple(

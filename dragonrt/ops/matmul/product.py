@@ -7,7 +7,7 @@ from dragonrt.ops.matmul.configs import AddSplits, Box, Tiled
 from dragonrt.ops.matmul.params import KEEP, add_splits_call, product_call
 from dragonrt.runtime.dtypes import FLOAT32, INT8, INT32
 from dragonrt.runtime.layout import ALIGNMENT, Layout
-from dragonrt.runtime.params import Packed, TensorMap, TensorMapShape
+from dragonrt.runtime.params import Packed, TensorMap
 from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div, round_up
 
@@ -92,5 +92,4 @@ def _tensor_map(operand: Layout, box: Box) -> TensorMap:
         by_outer if outers > 1 else ALIGNMENT,
     )
     sizes, extent = (items, lines, addends, inners, outers), (box.items, box.lines, 1, 1, 1)
-    shape = TensorMapShape(operand.dtype.itemsize, sizes, strides, extent)
-    return TensorMap(operand.name, operand.offset, shape)
+    return operand.name, operand.offset, (operand.dtype.itemsize, sizes, strides, extent)

@@ -3,6 +3,7 @@
 Every array is a batch of matrices, [B,H,rows,columns].
 """
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -137,7 +138,8 @@ class Steps:
     ) -> None:
         """`advance` from end to end; `kept` [chunks,B,H,L,E] gets the state before each chunk."""
         x = _by_head(query.transposed(), weighed.transposed())
-        config = StateScan(**vars(self._kernel(x, kept.dtype, params.SCAN_ENDS)))
+        tiled = self._kernel(x, kept.dtype, params.SCAN_ENDS)
+        config = StateScan(*(getattr(tiled, field.name) for field in dataclasses.fields(tiled)))
         epilogue = params.SCAN_ENDS(
             first=ends[0],
             last=ends[1],

@@ -5,7 +5,7 @@ import pytest
 
 from dragonrt.inputs.dragon import ATTENTION, Shape, sawtooth
 from dragonrt.ops.recurrent import catalog
-from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.arch import Arch, Target
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests import views
 from tests.backends import on_executor
@@ -188,10 +188,10 @@ def test_the_state_and_the_chunk_cancel_in_float32(anywhere, dtype):
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
 def test_new_lengths_need_no_new_kernel(arch, dtype, backward, states):
     first, *later = (
-        catalog.script(Arch(arch), dtype, t, backward, states=states)
+        catalog.script(Target(Arch(arch), 132), dtype, t, backward, states=states)
         for t in (1024, 1025, 1100, 512)
     )
-    assert all(script.configs.keys() <= first.configs.keys() for script in later)
+    assert all(set(script.configs) <= set(first.configs) for script in later)
 
 
 @pytest.mark.more

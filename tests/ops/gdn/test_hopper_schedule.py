@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
-from dragonrt.ops.gdn.backward.hopper import share_beside
-from dragonrt.ops.gdn.hopper import is_helped
 
 import dragonrt
+from dragonrt.ops.gdn import catalog
+from dragonrt.ops.gdn.backward.sm90 import concurrent_share
+from dragonrt.ops.gdn.forward.sm90 import has_producer
+from dragonrt.runtime.arch import Arch, Target
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
 from tests.backends import on_executor
 from tests.comparisons import assert_same_bits, more
@@ -15,9 +17,8 @@ from tests.ops.gdn.backward_cases import NATIVE
 from tests.views import every_second, transposed
 
 
-def card(compiler, multiprocessors):
-    executor = Executor(compiler)
-    executor.multiprocessors = multiprocessors
+def card(compiler, sm_count):
+    executor = Executor(compiler, sm_count=sm_count)
     if not executor.arch.features["wgmma"]:
         pytest.skip("needs the kernels for compute_90")
     return on_executor(executor)
@@ -46,42 +47,37 @@ def test_one_cluster_hands_over_states_of_any_strides(compiler, view, layout):
 
 
 @pytest.mark.parametrize(("dtype", "normalize"), [(BFLOAT16, False), more(FLOAT16, True)])
-def test_forward_with_a_helper_and_without(compiler, dtype, normalize):
+def test_forward_with_a_producer_block_and_without(compiler, dtype, normalize):
     x, variant = cases.inputs(dtype, 900, sequences=4), cases.Variant("chunk_mma", dtype)
     options = {"cu_seqlens": np.array([0, 5, 5, 700, 890]), "normalize_qk": normalize}
     helped = variant.check(card(compiler, 132), x, **options)
-    assert is_helped(132, 4 * x.v.shape[2])
+    assert has_producer(132, 4 * x.v.shape[2])
     assert_same_bits(helped, variant.run(card(compiler, 2), x, **options))
 
 
-@pytest.mark.parametrize(("multiprocessors", "beside"), [(6, (1, 32)), (8, (2, 64))])
-def test_backward_with_its_passes_side_by_side(compiler, multiprocessors, beside):
+@pytest.mark.parametrize(("sm_count", "beside"), [(6, (1, 32)), (8, (2, 64))])
+def test_backward_with_its_passes_side_by_side(compiler, sm_count, beside):
     tokens, offsets = 1030, np.array([0, 70, 530])
-    assert share_beside(multiprocessors, 2, tokens // 2) == beside
+    assert concurrent_share(sm_count, 2, tokens // 2) == beside
     in_turn = card(compiler, 2)
     x = NATIVE.inputs(in_turn, tokens, sequences=2)
     x = x._replace(g=x.g / 30)
-    gradients = NATIVE.check(card(compiler, multiprocessors), x, cu_seqlens=offsets)
+    gradients = NATIVE.check(card(compiler, sm_count), x, cu_seqlens=offsets)
     assert_same_bits(gradients, NATIVE.run(in_turn, x, cu_seqlens=offsets))
 
 
 @pytest.mark.parametrize("split", [False, True])
-def test_only_a_launch_with_another_beside_it_waits_for_an_idle_card(compiler, monkeypatch, split):
-    backend, overlapping = card(compiler, 132), []
-
-    def prepare(config, blocks, *rest):
-        launch = Executor.prepare(backend.device, config, blocks, *rest)
-        launch.submit = lambda *_: overlapping.append(launch.shape[3])
-        return launch
-
-    monkeypatch.setattr(backend.device, "prepare", prepare)
-    if split:
-        cases.MMA.run(backend, cases.inputs(BFLOAT16, 4096), split_sequence=True)
-    else:
-        NATIVE.run(backend, NATIVE.inputs(backend, 600))
-    assert overlapping == [False, True, True] + [True] * split
+def test_only_a_launch_with_another_beside_it_waits_for_an_idle_card(split):
+    target, x = Target(Arch(90), 132), catalog.Example(BFLOAT16, heads=2, tokens=4096)
+    script = (
+        catalog.forward_script(target, x, split_sequence=True)
+        if split
+        else catalog.backward_script(target, x)
+    )
+    early = [launch.pdl and launch.config.pdl for launch in script.launches()]
+    assert early == [False, True, True] + [True] * split
 
 
 @pytest.mark.parametrize(("jobs", "tokens"), [(66, 8192), (64, 1024), (48, 512), (0, 8192)])
 def test_a_full_card_or_a_short_sequence_takes_the_passes_in_turn(jobs, tokens):
-    assert share_beside(132, jobs, tokens) == (0, 0)
+    assert concurrent_share(132, jobs, tokens) == (0, 0)

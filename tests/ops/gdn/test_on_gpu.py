@@ -48,7 +48,7 @@ def test_standard_geometry_repeats_its_bits(gpu, cupy, variant, batch, tokens):
 
 
 @pytest.mark.parametrize("normalize_qk", [False, True])
-def test_idle_multiprocessors_help_and_change_no_bit(gpu, cupy, normalize_qk):
+def test_idle_sms_help_and_change_no_bit(gpu, cupy, normalize_qk):
     """Alone, a sequence leaves some idle; two do not. They alternate, so stale memory is wrong."""
     x = Generator(cupy, 0, 16, 32).delta_rule(2, 8190, BFLOAT16, decay=False)
     unhelped = call(gpu, MMA, x, normalize_qk=normalize_qk)
@@ -162,7 +162,7 @@ def test_two_threads_on_two_streams_share_no_scratch(gpu, cupy, variant):
 
 def test_slices_of_a_packed_projection_need_no_scratch(gpu, cupy):
     if not gpu.arch.features["wgmma"]:
-        pytest.skip("the design on mma.sync keeps its records in scratch memory")
+        pytest.skip("the design on mma.sync keeps its prepared chunks in scratch memory")
     x = Generator(cupy, 0).delta_rule(1, 100, BFLOAT16)
     heads = cupy.concatenate(x[:3], axis=2)
     views = x._replace(q=heads[:, :, :16], k=heads[:, :, 16:32], v=heads[:, :, 32:])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dragonrt
-from dragonrt.ops.gdn import split
+from dragonrt.ops.gdn import choose
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests.backends import on_executor
 from tests.comparisons import assert_same_bits, more
@@ -14,16 +14,14 @@ from tests.ops.gdn.cases import MMA, Variant, assert_close, expected, inputs, un
 
 @pytest.fixture(scope="module")
 def wide_executor(compiler):
-    executor = Executor(compiler)
-    executor.multiprocessors = 18
-    return executor
+    return Executor(compiler, sm_count=18)
 
 
 @pytest.fixture(params=["executor", pytest.param("gpu", marks=pytest.mark.gpu)])
 def card(request, monkeypatch):
     """Wherever three sequences of one head are split, however short."""
-    monkeypatch.setattr(split, "_FURTHER_LAUNCHES", 0)
-    monkeypatch.setattr(split, "_CHUNK_OF_A_SPLIT", 1)
+    monkeypatch.setattr(choose, "_EXTRA_LAUNCHES_TIME", 0)
+    monkeypatch.setattr(choose, "_SPLIT_CHUNK_TIME", 1)
     on_gpu = request.param == "gpu"
     found = request.getfixturevalue("gpu" if on_gpu else "wide_executor")
     backend = found if on_gpu else on_executor(found)
@@ -33,7 +31,7 @@ def card(request, monkeypatch):
 
 
 def pieces(card, heads, tokens):
-    return split.best_cut(card.device.multiprocessors, heads, tokens).pieces
+    return choose.best_cut(card.device.sm_count, heads, tokens).pieces
 
 
 def slow_to_forget(dtype, tokens, **shape):
@@ -112,12 +110,12 @@ def test_without_states(card):
     ("heads", "tokens"), [(48, 32768), (34, 10**7), (32, 16384), (16, 4096), (8, 3072), (0, 32768)]
 )
 def test_many_heads_or_few_tokens_stay_whole(heads, tokens):
-    assert split.best_cut(132, heads, tokens) is None
+    assert choose.best_cut(132, heads, tokens) is None
 
 
 @pytest.mark.parametrize("heads", [1, 8, 16, 22, 32])
 def test_long_sequences_fill_the_card(heads):
-    assert split.best_cut(132, heads, 10**7).pieces == 66 // heads
+    assert choose.best_cut(132, heads, 10**7).pieces == 66 // heads
 
 
 @pytest.mark.parametrize("precision", ["highest", more("fast")])

@@ -1,10 +1,7 @@
 """`gated_delta_rule_step` against float64, and what it may and may not do to its pool."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
-from dragonrt.runtime.arrays import ADAPTERS, as_tensor
 
 import dragonrt
 from dragonrt.inputs.gdn import Generator
@@ -236,30 +233,13 @@ def test_many_rows(gpu):
     check(gpu, arguments(2050, 1, heads=(16, 48), sizes=(8, 8)))
 
 
-class LikeCupy:
-    """An executor's array with the attributes that the shortcut reads."""
-
-    def __init__(self, array):
-        self.array, self.shape, self.strides, self.dtype = (
-            array,
-            array.shape,
-            array.strides,
-            array.dtype,
-        )
-        self._c_contiguous = array.flags.c_contiguous
-        self.data = SimpleNamespace(ptr=array.ctypes.data, device_id=id(array.__class__))
-
-
-def test_repeated_calls_follow_their_arrays_and_options(backend, monkeypatch):
-    monkeypatch.setitem(ADAPTERS, LikeCupy, lambda x: as_tensor("x", x.array))
-    wrap = (lambda x: x) if backend.is_gpu else LikeCupy
+def test_repeated_calls_follow_their_arrays_and_options(backend):
     for seed, scale in enumerate([1, 1, 2, 2]):
         x = inputs(BFLOAT16, 1, batch=2, seed=seed)
         arrays = list(map(backend.array, x))
-        output = dragonrt.gated_delta_rule_step(*map(wrap, arrays), scale=scale)
+        output = dragonrt.gated_delta_rule_step(*arrays, scale=scale)
         results = map(backend.numpy, (output, arrays[-1]))
         assert_close(results, expected(x, scale=scale), error_limit(BFLOAT16))
-    arrays = list(map(wrap, arrays))
-    dragonrt.gated_delta_rule_step(*arrays, out=wrap(output))
+    dragonrt.gated_delta_rule_step(*arrays, out=output)
     with pytest.raises(ValueError, match="out: expected memory of its own, got that of v"):
         dragonrt.gated_delta_rule_step(*arrays, out=arrays[2])

@@ -216,9 +216,9 @@ def test_bad_input(anywhere):
         (
             lambda: lowbit.lowrank_projection(y, w),
             ValueError,
-            "x: .*1 or 3 heads and a last axis of 8",
+            "x.codes: .*1 or 3 heads and a last axis of 8",
         ),
-        (lambda: lowbit.lowrank_projection(x, u), ValueError, r"w: expected shape \[H,E,L\]"),
+        (lambda: lowbit.lowrank_projection(x, u), ValueError, r"w.codes: expected shape \[H,E,L\]"),
         (
             lambda: lowbit.lowrank_projection(x, prepared),
             TypeError,
@@ -228,7 +228,7 @@ def test_bad_input(anywhere):
         (
             lambda: lowbit.lowrank_projection(x._replace(scale=up[0, 0, 0, :1]), w, out=up),
             ValueError,
-            "out: expected memory of its own, got that of x's scale",
+            "out: expected memory of its own, got that of x.scale",
         ),
         (
             lambda: lowbit.lowrank_projection(x, w, out=up, out_dtype="f2"),
@@ -241,13 +241,13 @@ def test_bad_input(anywhere):
             "out_dtype: expected",
         ),
         (lambda: lowbit.decoder_tail(y, u, algorithm="fma"), ValueError, "algorithm: expected"),
-        (lambda: lowbit.decoder_tail(x, u), ValueError, "y: .*a last axis of 36"),
+        (lambda: lowbit.decoder_tail(x, u), ValueError, "y.codes: .*a last axis of 36"),
         (lambda: lowbit.decoder_tail(y, prepared), ValueError, "3 heads, got one prepared for 2"),
         (lambda: lowbit.prepare_decoder_weight(u, 5), ValueError, "divide among 5 heads, got 36"),
         (lambda: lowbit.lowrank_dp4a(x.codes, w.codes, 1, 1), TypeError, "x_words: expected int32"),
         (lambda: lowbit.lowrank_grad_input(up, w, 2), ValueError, "input_heads: expected 1 or 3"),
         (lambda: lowbit.lowrank_grad_input(down, w, 1), ValueError, "grad: expected shape"),
-        (lambda: lowbit.lowrank_grad_weight(x, up[:1]), ValueError, "x: expected shape"),
+        (lambda: lowbit.lowrank_grad_weight(x, up[:1]), ValueError, "x.codes: expected shape"),
         (lambda: lowbit.decoder_tail_grad_input(up, u, 3), ValueError, "grad: expected shape"),
         (
             lambda: lowbit.decoder_tail_grad_weight(y, down, precision="low"),

@@ -12,7 +12,7 @@ from dragonrt.ops.gdn.choose import (
 from dragonrt.ops.gdn.params import CALL
 from dragonrt.ops.gdn.problem import Problem, Rule
 from dragonrt.runtime.layout import ALIGNMENT, Layout
-from dragonrt.runtime.params import I32, POINTER, TENSOR_MAP, Struct, TensorMap, TensorMapShape
+from dragonrt.runtime.params import I32, POINTER, TENSOR_MAP, Struct, TensorMap
 from dragonrt.runtime.script import Script
 
 _SCHEDULE = Struct(
@@ -103,5 +103,5 @@ def token_window(x: Layout) -> TensorMap | None:
     by_token = by_token if tokens > 1 else ALIGNMENT
     by_head = by_head if heads > 1 else ALIGNMENT
     sizes = size, heads, SM90_CHUNK, tokens + 1, batch
-    shape = TensorMapShape(x.dtype.itemsize, sizes, (by_head, by_token, by_token, by_batch), _BOX)
-    return TensorMap(x.name, x.offset - SM90_CHUNK * by_token, shape)
+    shape = x.dtype.itemsize, sizes, (by_head, by_token, by_token, by_batch), _BOX
+    return x.name, x.offset - SM90_CHUNK * by_token, shape
