@@ -36,9 +36,8 @@ class _Function(Function):
         if shared_bytes > _NO_OPT_IN_BYTES:
             kernel.max_dynamic_shared_size_bytes = dynamic_bytes
         self._kernel = kernel  # keeps the module loaded
-        self._handle = ctypes.c_void_p(kernel.kernel.ptr)
-        self._table = driver.argument_table([p.size for p in parameters])
-        self._buffer = self._table.arguments
+        self._handle = ctypes.c_void_p.from_param(kernel.kernel.ptr)  # converted only once
+        self._buffer, self._table = driver.argument_table([p.size for p in parameters])
         self._lock = threading.Lock()
         self._launch = driver.launch_function()
 
@@ -54,10 +53,12 @@ class _Function(Function):
         self, sizes: LaunchSizes, pdl: bool, stream: int, arguments: bytes
     ) -> Callable[[], int]:
         """The driver's call with a table of its own, which needs no copying and no lock."""
-        table = driver.argument_table([p.size for p in self.parameters])
-        table.arguments.raw = arguments
+        buffer, table = driver.argument_table([p.size for p in self.parameters])
+        buffer.raw = arguments
         config = _pack_config(*sizes, stream, PDL_ATTRIBUTE, pdl)
-        return functools.partial(self._launch, config, self._handle, table, None)
+        call = functools.partial(self._launch, config, self._handle, table, None)
+        vars(call)["buffer"] = buffer  # the table points into it
+        return call
 
     def failure(self, status: int) -> RuntimeError:
         return RuntimeError(f"{self.name}: launch failed with {driver.error_name(status)}")

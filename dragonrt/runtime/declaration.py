@@ -64,6 +64,7 @@ class Declaration(ABC, Generic[Arguments, Options]):
             kinds = typing.get_args(annotation) or (annotation,)
             takes = Layout in kinds, Scalar in kinds, type(None) in kinds
             self.slots.append(Slot(field, names.get(field, field), *takes))
+        self.written = [names.get(field, field) for field in self.results + self.updates]
         self.inputs = len(self.slots) - len(self.results)
         assert tuple(slot.field for slot in self.slots[self.inputs :]) == self.results
 

@@ -39,14 +39,13 @@ _PDL = (ctypes.c_int * 18)(6, 0, 1)
 PDL_ATTRIBUTE = ctypes.addressof(_PDL)
 
 
-def argument_table(sizes: Sequence[int]) -> Any:
-    """A launch's pointers to its arguments, which lie end to end in its `arguments`."""
+def argument_table(sizes: Sequence[int]) -> tuple[Any, bytes]:
+    """A buffer for a launch's arguments, end to end, and the pointers to each of them."""
     *offsets, total = itertools.accumulate(sizes, initial=0)
-    arguments = ctypes.create_string_buffer(total)
-    start = ctypes.addressof(arguments)
-    table: Any = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
-    table.arguments = arguments
-    return table
+    buffer = ctypes.create_string_buffer(total)
+    start = ctypes.addressof(buffer)
+    # ctypes passes bytes faster than its own arrays.
+    return buffer, array("Q", [start + offset for offset in offsets]).tobytes()
 
 
 @functools.cache

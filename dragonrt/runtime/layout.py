@@ -1,5 +1,6 @@
 """What an array is, without its address."""
 
+import functools
 import math
 from typing import Any, NamedTuple, TypeAlias
 
@@ -126,13 +127,19 @@ class Layout(NamedTuple):
         return self.view(shape, self.strides, start * self.strides[axis])
 
 
+@functools.lru_cache(maxsize=256)  # a call's inputs, results and scratch arrays share a few shapes
+def dense_strides(shape: Shape, itemsize: int) -> Shape:
+    strides: Shape = ()
+    for n in shape[::-1]:
+        strides = (itemsize, *strides)
+        itemsize *= n
+    return strides
+
+
 def dense(name: str, shape: Shape, dtype: DType, on_host: bool = False, offset: int = 0) -> Layout:
     """An aligned array in C order."""
-    strides, stride = [], dtype.itemsize
-    for n in shape[::-1]:
-        strides.append(stride)
-        stride *= n
-    return _new(Layout, (name, offset, shape, tuple(strides[::-1]), dtype, 0, on_host))
+    strides = dense_strides(shape, dtype.itemsize)
+    return _new(Layout, (name, offset, shape, strides, dtype, 0, on_host))
 
 
 def working_type(*arrays: Array | Layout | None) -> DType:

@@ -125,10 +125,10 @@ def _module(program: Program) -> Module:
 def _described(value: object) -> tuple[Device | None, object]:
     """A GPU array with its card. A host array may be a structure, and stays as it is."""
     try:
-        address, facts = READERS[type(value)](value)
+        address, facts = READERS.read(value)
+        device, layout = facts[0].describe("", facts) if facts[0] else (None, None)
     except NotAnArrayError:
         return None, value
-    device, layout = facts[0].describe("", facts) if facts else (None, None)
     return device, GpuArray(address, layout.dtype) if device and layout else value
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from dragonrt.runtime import overlap
 from dragonrt.runtime.arch import Target, requested
 from dragonrt.runtime.binding import Values
 from dragonrt.runtime.cupy_device import current_gpu
@@ -16,7 +17,7 @@ from dragonrt.runtime.layout import Array
 from dragonrt.runtime.plan import Plan, wrong_kind
 from dragonrt.runtime.readers import READERS, NotAnArrayError, Readers
 from dragonrt.runtime.recording import RECORDINGS, keep_alive
-from dragonrt.runtime.script import SCRATCH, Script
+from dragonrt.runtime.script import Script
 from dragonrt.runtime.streams import Stream
 
 _MOST_PLANS = 1024  # of one operation
@@ -64,31 +65,37 @@ class Operation(Declaration[Arguments, Options]):
         self, arguments: Sequence[Any], options: tuple[Any, ...], readers: Readers
     ) -> tuple[Plan, Values]:
         """The call's plan, and its addresses and numbers, all of them checked."""
-        values: Values = {SCRATCH: 0}
+        values: Values = {}
         signature: list[Any] = []
+        known = readers.known
         try:
             for name, x in zip(self._names, arguments):  # noqa: B905
-                if x is None:
-                    signature.append(False)
-                else:
-                    values[name], facts = readers[type(x)](x)
-                    signature.append(facts)
+                if x is not None:
+                    try:
+                        values[name] = known[type(x)](x, signature)
+                    except KeyError:
+                        values[name] = readers.learn(type(x))(x, signature)
         except NotAnArrayError:
-            raise wrong_kind(self.slots[len(signature)], x) from None
+            raise wrong_kind(self.slots[self._names.index(name)], x) from None
         for result, source in self._in_place:
             signature.append(result in values and values[result] == values.get(source))
-        key = (*signature, options, requested())
+        key = (*signature, *values, options, requested())
         try:
             plan = self._plans.get(key)
         except TypeError:  # an option that cannot be hashed, which the operation will refuse
             plan = None
         if plan is None:
-            replacing = signature[len(arguments) :]
-            plan = Plan(self, arguments, signature, replacing, self.options(*options))
+            plan = Plan(self, arguments, signature, self.options(*options))
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             self._plans[key] = plan
-        plan.check(values)
+        for name, check in plan.numbers:
+            values[name] = check(name, values[name])
+        for written, others in plan.neighbours:
+            address = values[written.name]
+            for name, low, high in others:
+                if low < address - values[name] < high:
+                    overlap.check_apart(written, plan.layouts[name], address - values[name])
         return plan, values
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Iterable
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,27 +12,22 @@ from dragonrt.runtime.layout import Layout
 _MOST_WORK = 100_000  # candidates that NumPy may try; views made by slicing need a handful
 
 
-class Pair(NamedTuple):
-    """The two can only overlap if the first's address less the second's is between the bounds."""
-
-    written_name: str
-    other_name: str
-    low: int
-    high: int
-    written: Layout
-    other: Layout
+# Another array, which can only overlap if the written one's address less its own is within bounds.
+Neighbour: TypeAlias = tuple[str, int, int]
 
 
-def pairs(written: Iterable[Layout], arrays: Collection[Layout]) -> list[Pair]:
+def neighbours(
+    written: Iterable[Layout], arrays: Collection[Layout]
+) -> list[tuple[Layout, list[Neighbour]]]:
     """Each written array with every other. A warm call then costs two comparisons a pair."""
-    found, done = [], set()
-    for first in written:
-        done.add(first.name)
-        low, high = first.extent
-        for second in arrays if first.size else ():
-            if second.name not in done and second.size and second.on_host == first.on_host:
-                start, end = second.extent
-                found.append(Pair(first.name, second.name, start - high, end - low, first, second))
+    found, extents = [], {x.name: (x.on_host, *x.extent) for x in arrays if 0 not in x.shape}
+    for x in written:
+        if x.name in extents:
+            place, low, high = extents.pop(x.name)
+            others = [
+                (name, a - high, b - low) for name, (at, a, b) in extents.items() if at == place
+            ]
+            found.append((x, others))
     return found
 
 

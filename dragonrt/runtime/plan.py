@@ -10,8 +10,8 @@ from dragonrt.runtime.binding import Values
 from dragonrt.runtime.declaration import Declaration, NumberCheck, Slot
 from dragonrt.runtime.device import Device
 from dragonrt.runtime.dtypes import INT64
-from dragonrt.runtime.layout import Array, Scalar, dense
-from dragonrt.runtime.readers import Facts, Library, refusal
+from dragonrt.runtime.layout import Array, Layout, Scalar, dense
+from dragonrt.runtime.readers import FACTS, Library, NotAnArrayError, refusal
 from dragonrt.runtime.script import SCRATCH, SCRATCH_ALIGNMENT, Script
 from dragonrt.runtime.streams import Stream
 
@@ -21,16 +21,17 @@ class Plan:
         self,
         operation: Declaration[Any, Any],
         arguments: Sequence[Any],
-        facts: Sequence[Facts | None],
-        replacing: Sequence[bool],
+        signature: Sequence[Any],
         options: Any,
     ) -> None:
-        """`replacing` says, for each of `in_place`, whether the two start at the same address."""
+        """`signature` has the facts of each argument that is given, and then, for each entry of
+        `in_place`, whether its two arrays start at the same address.
+        """
         self._operation, self._options = operation, options
-        self._numbers: list[tuple[str, NumberCheck]] = []
+        self.numbers: list[tuple[str, NumberCheck]] = []
         self._uploads: list[int] = []
         self._libraries: dict[int, Library] = {}
-        self._given, self.device = self._describe(arguments, facts)
+        self._given, self.device = self._describe(arguments, signature)
         for index in self._uploads:
             self._on_host(index, arguments)
         x = operation.validated(self._given, options, on_host=self.device is None)
@@ -39,7 +40,9 @@ class Plan:
             (index, None) if index in self._libraries else (None, x[index])
             for index in range(operation.inputs, len(x))
         ]
-        self._pairs = self._pair_up(x, replacing)
+        self.layouts = self._distinct(x, signature[len(signature) - len(operation.in_place) :])
+        written = [self.layouts[name] for name in operation.written if name in self.layouts]
+        self.neighbours = overlap.neighbours(written, self.layouts.values()) if written else []
         if self.device is None:
             return
         for index in self._uploads:
@@ -49,14 +52,6 @@ class Plan:
         self._steps = binding.bind(self.device, script)
         self._alignment, size = script.scratch_alignment, script.scratch_bytes
         self._scratch_bytes = size and size + self._alignment - SCRATCH_ALIGNMENT
-
-    def check(self, values: Values) -> None:
-        """What the signature cannot tell: the numbers' values, and which arrays overlap."""
-        for name, check in self._numbers:
-            values[name] = check(name, values[name])
-        for written, other, low, high, first, second in self._pairs:
-            if low < values[written] - values[other] < high:
-                overlap.check_apart(first, second, values[written] - values[other])
 
     def enqueue(
         self, device: Device, stream: int, arguments: Sequence[Any], values: Values
@@ -71,9 +66,11 @@ class Plan:
             else:
                 values[new.name], result = device.empty(new.shape, new.dtype)
                 results.append(result)
+        address = 0
         if self._scratch_bytes:
             address, _scratch = device.scratch(self._scratch_bytes)
-            values[SCRATCH] = address + -address % self._alignment
+            address += -address % self._alignment
+        values[SCRATCH] = address
         for step in self._steps:
             step.enqueue(device, stream, values)
         return results
@@ -92,7 +89,7 @@ class Plan:
         for index, slot in enumerate(operation.slots):
             is_array = index in self._libraries
             x.append(self._on_host(index, arguments) if is_array else values.get(slot.name))
-            if is_array and slot.field in operation.results + operation.updates:
+            if is_array and slot.name in operation.written:
                 checks.writeable(slot.name, x[index])
         computed = operation.on_host(operation.arguments(*x), self._options)
         results = []
@@ -105,46 +102,46 @@ class Plan:
         return results
 
     def _describe(
-        self, arguments: Sequence[Any], facts: Sequence[Facts | None]
+        self, arguments: Sequence[Any], signature: Sequence[Any]
     ) -> tuple[Any, Device | None]:
         """The call's `Arguments`, and where its arrays are."""
-        operation, devices = self._operation, {}
+        operation, devices, start = self._operation, {}, 0
         x: list[Any] = [None] * len(operation.slots)
         for index, argument in enumerate(arguments):
-            slot, own = operation.slots[index], facts[index]
-            if argument is None and (slot.optional or index >= operation.inputs):
-                continue
-            if own and slot.takes_array:
-                library = self._libraries[index] = own[0]
-                device, x[index] = library.describe(slot.name, own)
+            slot = operation.slots[index]
+            if argument is None:
+                if slot.optional or index >= operation.inputs:
+                    continue
+                raise wrong_kind(slot, argument)
+            facts, start = signature[start : start + FACTS], start + FACTS
+            if (library := facts[0]) and slot.takes_array:
+                self._libraries[index] = library
+                try:
+                    device, x[index] = library.describe(slot.name, facts)
+                except NotAnArrayError:
+                    raise wrong_kind(slot, argument) from None
                 if device:
                     checks.aligned(x[index])
                 if device is None and slot.field in operation.uploads:
                     self._uploads.append(index)
                 else:
                     devices[slot.name] = device
-            elif not own and slot.takes_number and argument is not None:
+            elif not library and slot.takes_number:
                 x[index] = Scalar(slot.name)
                 check = operation.number_checks.get(slot.field, checks.finite_number)
-                self._numbers.append((slot.name, check))
+                self.numbers.append((slot.name, check))
             else:
                 raise wrong_kind(slot, argument)
         return operation.arguments(*x), checks.common_device(devices)
 
-    def _pair_up(self, x: list[Any], replacing: Sequence[bool]) -> list[overlap.Pair]:
-        """The arrays that must not overlap. A result that replaces its input becomes that input."""
-        operation = self._operation
-        if not operation.updates and max(self._libraries) < operation.inputs:
-            return []
-        indices = {operation.slots[index].field: index for index in self._libraries}
-        for (result, source), same in zip(operation.in_place.items(), replacing, strict=True):
+    def _distinct(self, x: list[Any], replacing: Sequence[bool]) -> dict[str, Layout]:
+        """The given arrays. A result that replaces its input takes its place, in `x` too."""
+        layouts = {x[index].name: x[index] for index in self._libraries}
+        for (result, source), same in zip(self._operation.in_place.items(), replacing, strict=True):
             if same:
-                written, replaced = indices[result], indices.pop(source)
-                overlap.check_replaces(x[written], x[replaced])
-                x[replaced] = x[written]
-        fields = operation.results + operation.updates
-        outputs = [x[indices[field]] for field in fields if field in indices]
-        return overlap.pairs(outputs, [x[index] for index in indices.values()])
+                overlap.check_replaces(layouts[result], layouts[source])
+                x[x.index(layouts.pop(source))] = layouts[result]
+        return layouts
 
     def _on_host(self, index: int, arguments: Sequence[Any]) -> np.ndarray[Any, Any]:
         array = self._libraries[index].numpy_view(arguments[index])

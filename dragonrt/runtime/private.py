@@ -11,6 +11,10 @@ from typing import Any
 # Every call looks for two variables, and a miss in os.environ takes ten times as long as here.
 RAW_ENVIRONMENT: dict[Any, Any] | None = getattr(os.environ, "_data", None)
 
+# Whether a CuPy array is dense. Its `strides` and `flags` are built anew at each use, which would
+# make a decoding step a tenth slower.
+CUPY_IS_DENSE = "_c_contiguous"
+
 
 def torch_stream_getter(torch: Any) -> Callable[[int], int]:
     """From a card to its current stream. `torch.cuda.current_stream` takes longer than a launch."""

@@ -7,7 +7,7 @@ described as a Layout.
 
 import numbers
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,18 +16,20 @@ from dragonrt.runtime.cupy_device import current_gpu, gpu
 from dragonrt.runtime.device import Device
 from dragonrt.runtime.dtypes import dtype_from_torch
 from dragonrt.runtime.install import require_cupy
-from dragonrt.runtime.layout import ALIGNMENT, Array, Layout, Shape, dense
+from dragonrt.runtime.layout import ALIGNMENT, Array, Layout, Shape, dense_strides
+from dragonrt.runtime.private import CUPY_IS_DENSE
 
-# The library, the card's index, the shape, the strides, the type and the misalignment.
-Facts: TypeAlias = tuple[Any, ...]
-Reader: TypeAlias = Callable[[Any], tuple[Any, Facts | None]]  # a number has no facts
+# The library, the card's index, shape, strides (True if dense), type and misalignment.
+Facts: TypeAlias = Sequence[Any]
+FACTS = 6
+# Gives the address and appends the facts. A flat list is quicker to build and to hash than tuples.
+Reader: TypeAlias = Callable[[Any, list[Any]], Any]
 
 _DLPACK_CUDA = 2, 13  # device memory and managed memory
-_new = tuple.__new__
 
 
 class NotAnArrayError(Exception):
-    """A reader's refusal. Its caller knows the argument's name, and raises `refusal`."""
+    """A library's refusal. The caller knows the argument's name, and raises `refusal`."""
 
 
 class Library:
@@ -35,9 +37,10 @@ class Library:
 
     foreign = False  # whether its arrays are another library's than the call's results
 
-    def read(self, x: Array) -> tuple[int, Facts]:
+    def read(self, x: Array, facts: list[Any]) -> int:
         address = x.ctypes.data
-        return address, (self, None, x.shape, x.strides, x.dtype, address % ALIGNMENT)
+        facts += self, None, x.shape, x.strides, x.dtype, address % ALIGNMENT
+        return address  # type: ignore[no-any-return]
 
     def device(self, index: Any) -> Device | None:
         """Where a call on such an array runs; None for the host."""
@@ -46,7 +49,10 @@ class Library:
     def describe(self, name: str, facts: Facts) -> tuple[Device | None, Layout]:
         _, index, shape, strides, dtype, misalignment = facts
         device = self.device(index)
-        return device, _new(Layout, (name, 0, shape, strides, dtype, misalignment, device is None))
+        if strides is True:
+            strides = dense_strides(shape, dtype.itemsize)
+        fields = name, 0, shape, strides, dtype, misalignment, device is None
+        return device, tuple.__new__(Layout, fields)
 
     def numpy_view(self, x: Array) -> np.ndarray[Any, Any]:
         """Of an array that is on the host."""
@@ -54,12 +60,14 @@ class Library:
 
 
 class _Cupy(Library):
-    def read(self, x: Array) -> tuple[int, Facts]:
+    def read(self, x: Array, facts: list[Any]) -> int:
         memory = x.data
         address = memory.ptr
         # An empty array has no memory, and so no card of its own.
         index = memory.device_id if address else current_gpu().index
-        return address, (self, index, x.shape, x.strides, x.dtype, address % ALIGNMENT)
+        strides = getattr(x, CUPY_IS_DENSE) or x.strides
+        facts += self, index, x.shape, strides, x.dtype, address % ALIGNMENT
+        return address  # type: ignore[no-any-return]
 
     def device(self, index: int) -> Device | None:
         return gpu(index)
@@ -68,13 +76,14 @@ class _Cupy(Library):
 class Torch(Library):
     """Tensors are read directly, which takes a tenth of the time of DLPack."""
 
-    def read(self, x: Array) -> tuple[int, Facts]:
-        address = x.data_ptr()
-        return address, (self, x.get_device(), x.shape, x.stride(), x.dtype, address % ALIGNMENT)
+    def read(self, x: Array, facts: list[Any]) -> int:
+        address, steps = x.data_ptr(), x.is_contiguous() or x.stride()
+        facts += self, x.get_device(), x.shape, steps, x.dtype, address % ALIGNMENT
+        return address  # type: ignore[no-any-return]
 
     def describe(self, name: str, facts: Facts) -> tuple[Device | None, Layout]:
         _, index, shape, steps, dtype, misalignment = facts
-        strides = tuple([step * dtype.itemsize for step in steps])
+        strides = steps is True or tuple([step * dtype.itemsize for step in steps])
         own = self, index, tuple(shape), strides, dtype_from_torch(dtype), misalignment
         return super().describe(name, own)
 
@@ -84,13 +93,9 @@ class _CudaTensors(Torch):
 
     foreign = True
 
-    def read(self, x: Array) -> tuple[int, Facts]:
-        if not x.is_cuda:
-            raise NotAnArrayError
-        address = x.data_ptr()
-        return address, (self, x.get_device(), x.shape, x.stride(), x.dtype, address % ALIGNMENT)
-
     def device(self, index: int) -> Device | None:
+        if index < 0:
+            raise NotAnArrayError
         return gpu(index)
 
 
@@ -99,7 +104,7 @@ class _DLPack(_Cupy):
 
     foreign = True
 
-    def read(self, x: Array) -> tuple[int, Facts]:
+    def read(self, x: Array, facts: list[Any]) -> int:
         kind, index = x.__dlpack_device__()
         if kind not in _DLPACK_CUDA:
             raise NotAnArrayError
@@ -107,13 +112,13 @@ class _DLPack(_Cupy):
         with cupy.cuda.Device(index):
             # PyTorch exports no tensor that wants a gradient; -1, which JAX refuses, adds no wait.
             exported = x.detach().__dlpack__(stream=-1) if hasattr(x, "detach") else x
-            return super().read(cupy.from_dlpack(exported))
+            return super().read(cupy.from_dlpack(exported), facts)
 
 
 class _ArrayInterface(_Cupy):
     foreign = True
 
-    def read(self, x: Array) -> tuple[int, Facts]:
+    def read(self, x: Array, facts: list[Any]) -> int:
         interface = getattr(x, "__cuda_array_interface__", None)
         if interface is None:
             raise NotAnArrayError
@@ -122,28 +127,39 @@ class _ArrayInterface(_Cupy):
             runtime.streamSynchronize(interface["stream"])
         index = runtime.pointerGetAttributes(address).device if address else current_gpu().index
         shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
-        strides = tuple(interface.get("strides") or dense("", shape, dtype).strides)
-        return address, (self, index, shape, strides, dtype, address % ALIGNMENT)
+        strides = True if interface.get("strides") is None else tuple(interface["strides"])
+        facts += self, index, shape, strides, dtype, address % ALIGNMENT
+        return address  # type: ignore[no-any-return]
 
 
 _NUMPY, _CUPY, _CUDA_TENSORS = Library(), _Cupy(), _CudaTensors()
 _DLPACK, _ARRAY_INTERFACE = _DLPack(), _ArrayInterface()
 
 
-def read_number(x: Any) -> tuple[Any, None]:
-    return x, None
+def read_number(x: Any, facts: list[Any]) -> Any:
+    """A number stands in an address's place, and belongs to no library."""
+    facts += (None,) * FACTS
+    return x
 
 
-def _refuse(_: object) -> tuple[int, Facts]:
+def _refuse(x: object, facts: list[Any]) -> int:
     raise NotAnArrayError
 
 
-class Readers(dict[type, Reader]):
-    """By the argument's class. It learns each class when it first meets it."""
+class Readers:
+    """The reader of each class of argument. It learns a class when it first meets it."""
 
-    def __missing__(self, kind: type) -> Reader:
-        reader = self[kind] = self.choose(kind)
-        return reader
+    def __init__(self) -> None:
+        self.known: dict[type, Reader] = {}
+
+    def learn(self, kind: type) -> Reader:
+        if kind not in self.known:
+            self.known[kind] = self.choose(kind)
+        return self.known[kind]
+
+    def read(self, x: object) -> tuple[Any, Facts]:
+        facts: list[Any] = []
+        return self.learn(type(x))(x, facts), facts
 
     def choose(self, kind: type) -> Reader:
         # A library that has not been imported has no arrays.
@@ -165,9 +181,7 @@ READERS = Readers()
 
 def shape_of(array: Array) -> Shape:
     """Of an array that a call has accepted. Not every library's has the attribute."""
-    _, facts = READERS[type(array)](array)
-    assert facts is not None
-    return tuple(facts[2])
+    return tuple(READERS.read(array)[1][2])
 
 
 def refusal(name: str, x: object) -> TypeError:

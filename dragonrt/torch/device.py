@@ -82,6 +82,7 @@ class TensorReaders(Readers):
     """The dispatcher hands an operator's kernel nothing but plain tensors and numbers."""
 
     def __init__(self, tensors: Tensors) -> None:
+        super().__init__()
         self._tensors = tensors
 
     def choose(self, kind: type) -> Reader:

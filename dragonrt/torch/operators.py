@@ -19,7 +19,7 @@ from dragonrt.torch import device
 Kernel: TypeAlias = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("dragonrt", "DEF")
-_OPTION_TYPES = {bool: "bool", int: "SymInt", str: "str"}
+_OPTION_TYPES = {bool: "bool", int: "SymInt", float: "float", float | None: "float?", str: "str"}
 _below_autograd = private.torch_below_autograd(torch)
 
 

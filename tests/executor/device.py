@@ -82,7 +82,7 @@ class Executor(Device):
         self.capturing = False
         self._replaced_headers = replaced_headers or {}
         self._array_type = type("ExecutorArray", (np.ndarray,), {})
-        READERS[self._array_type] = _Arrays(self).read
+        READERS.known[self._array_type] = _Arrays(self).read
 
     def array(self, host):
         copy = self._allocate(host.shape, host.dtype)

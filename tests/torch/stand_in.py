@@ -41,8 +41,8 @@ class _TensorsOn(Tensors):
     def __init__(self, stand_in):
         self._stand_in = stand_in
 
-    def read(self, x):
-        return super().read(self._stand_in.admit(x))
+    def read(self, x, facts):
+        return super().read(self._stand_in.admit(x), facts)
 
     def device(self, index):
         return self._stand_in

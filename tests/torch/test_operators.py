@@ -60,7 +60,7 @@ def test_the_stand_in_runs_kernels_on_the_tensors_own_memory(stand_in):
     GDN(**inputs)
     assert stand_in.launched
     view = inputs["v"][1:, :, 1::2]
-    address, facts = device.READERS[torch.Tensor](view)
+    address, facts = device.READERS.read(view)
     assert address == view.data_ptr()
     assert facts[0].describe("v", facts)[1].strides == tuple(2 * step for step in view.stride())
 
@@ -211,7 +211,7 @@ def test_an_update_in_place_reaches_the_operators_schema():
     step = Operator("step_for_a_test", STEP).overload
     *rows, state = (x.detach() for x in GDN.inputs("cpu", tokens=2).values())
     expected, version = GDN(**GDN.inputs("cpu", tokens=2)), state._version
-    arguments = *rows, state, *[None] * 6, 1e-6, None, "silu", "grouped", "kv", False
+    arguments = *rows, state, *[None] * 6, "silu", "grouped", "kv", False, 1e-6, None
     torch.testing.assert_close((step(*arguments), state), expected)
     assert state._version > version
     torch.library.opcheck(step, arguments, test_utils=("test_schema", "test_faketensor"))

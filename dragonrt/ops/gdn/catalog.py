@@ -103,7 +103,7 @@ def _step(
         by_head, gamma = dense("a", (x.heads,), FLOAT32), dense("gamma", (x.value_size,), FLOAT32)
         arrays |= {"a_log": by_head, "dt_bias": by_head, "z": arrays["v"], "gamma": gamma}
     options = step_kernel.Options(state_layout=layout, normalize_qk=x.normalize)
-    return step.STEP.script(target, options, **arrays, eps=_EPS)
+    return step.STEP.script(target, options, **arrays)
 
 
 def _conv(

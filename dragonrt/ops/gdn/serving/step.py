@@ -55,8 +55,8 @@ def gated_delta_rule_step(
         out: an array to write to.
     """
     return STEP.run(
-        (q, k, v, g, beta, state, slots, write_slots, a_log, dt_bias, z, gamma, eps, scale, out),
-        (gate, head_map, state_layout, bool(normalize_qk)),
+        (q, k, v, g, beta, state, slots, write_slots, a_log, dt_bias, z, gamma, out),
+        (gate, head_map, state_layout, bool(normalize_qk), eps, scale),
         stream,
     )[0]
 
@@ -65,7 +65,6 @@ class _Step(Operation[Arguments, Options]):
     arguments, options = Arguments, Options
     results = ("out",)
     updates = ("state",)
-    number_checks = {"eps": validate.epsilon}
 
     def shapes(self, x: Arguments, options: Options) -> Sequence[Result]:
         return [Result("B,T,Hv,V", x.v.shape, x.v.dtype)]
@@ -74,6 +73,9 @@ class _Step(Operation[Arguments, Options]):
         checks.one_of("gate", options.gate, validate.GATES)
         checks.one_of("head_map", options.head_map, validate.HEAD_MAPS)
         checks.one_of("state_layout", options.state_layout, validate.STATE_LAYOUTS)
+        validate.epsilon("eps", options.eps)
+        if options.scale is not None:
+            checks.finite_number("scale", options.scale)
         validate.rows(x.q, x.k, x.v, x.g, x.beta)
         batch, tokens, heads, value_size = x.v.shape
         checks.dtype(x.state, FLOAT32, BFLOAT16, *([FLOAT64] if x.state.on_host else []))

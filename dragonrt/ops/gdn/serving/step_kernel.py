@@ -8,7 +8,7 @@ from dragonrt.ops.gdn.serving.gates import WEIGHTS
 from dragonrt.ops.gdn.serving.pool import SLOTS, slots_in
 from dragonrt.ops.params import ANY_FLOATS, any_floats
 from dragonrt.runtime.dtypes import FLOAT32, DType
-from dragonrt.runtime.layout import ALIGNMENT, Layout, Scalar
+from dragonrt.runtime.layout import ALIGNMENT, Layout
 from dragonrt.runtime.params import F32, I32, Struct, View
 from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div, round_up
@@ -52,8 +52,6 @@ class Arguments(NamedTuple):
     dt_bias: Layout | None
     z: Layout | None
     gamma: Layout | None
-    eps: Scalar
-    scale: Scalar | None
     out: Layout
 
 
@@ -62,6 +60,9 @@ class Options(NamedTuple):
     head_map: str = "grouped"
     state_layout: str = "kv"
     normalize_qk: bool = False
+    # These two are not Scalars, since decoding has no time to check numbers in every call.
+    eps: float = 1e-6
+    scale: float | None = None
 
 
 @dataclass(frozen=True)
@@ -159,8 +160,8 @@ def launch(script: Script, x: Arguments, options: Options) -> None:
         cyclic_heads=options.head_map == "cyclic",
         writes_every_token=write_rank == 2,
         prefetches=vector_lines and x.slots is None,
-        scale=x.scale or key_size**-0.5,
-        eps=x.eps,
+        scale=key_size**-0.5 if options.scale is None else float(options.scale),
+        eps=float(options.eps),
     )
     idle = tokens == 0 and write_rank != 1  # otherwise even no tokens copy a state to its new slot
     blocks = 0 if idle else batch * heads * ceil_div(value_size, config.block_columns)
