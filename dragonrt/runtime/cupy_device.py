@@ -1,67 +1,21 @@
 """The real `Device`: CuPy for memory and compilation, the driver's own call for launches."""
 
-import ctypes
 import functools
-import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dragonrt.runtime import driver, nvrtc
-from dragonrt.runtime.arch import HOPPER, Arch
+from dragonrt.runtime import cupy_module, driver
 from dragonrt.runtime.device import Device, Function, LaunchSizes
-from dragonrt.runtime.driver import LAUNCH_CONFIG, PDL_ATTRIBUTE
 from dragonrt.runtime.dtypes import DType
-from dragonrt.runtime.errors import CompileError
-from dragonrt.runtime.install import require_cupy, unwritable_cache
+from dragonrt.runtime.install import require_cupy
 from dragonrt.runtime.layout import Array, Shape
 from dragonrt.runtime.params import TensorMapShape
 from dragonrt.runtime.recording import RECORDINGS, in_capture
 from dragonrt.runtime.render import Program
-from dragonrt.runtime.signature import Parameter, decode_mangled
 from dragonrt.runtime.streams import Stream, stream_handle
-
-_NO_OPT_IN_BYTES = 48 * 1024  # of shared memory
-_pack_config = LAUNCH_CONFIG.pack
-
-
-class _Function(Function):
-    """Launches through the driver, at half the host time of a RawKernel call."""
-
-    def __init__(self, kernel: Any, parameters: Sequence[Parameter], shared_bytes: int) -> None:
-        dynamic_bytes = shared_bytes - kernel.shared_size_bytes
-        super().__init__(kernel.name, parameters, kernel.max_threads_per_block, dynamic_bytes)
-        if shared_bytes > _NO_OPT_IN_BYTES:
-            kernel.max_dynamic_shared_size_bytes = dynamic_bytes
-        self._kernel = kernel  # keeps the module loaded
-        self._handle = ctypes.c_void_p.from_param(kernel.kernel.ptr)  # converted only once
-        self._buffer, self._table = driver.argument_table([p.size for p in parameters])
-        self._lock = threading.Lock()
-        self._launch = driver.launch_function()
-
-    def launch(self, sizes: LaunchSizes, pdl: bool, stream: int, arguments: Any) -> None:
-        config = _pack_config(*sizes, stream, PDL_ATTRIBUTE, pdl)
-        with self._lock:  # the driver has copied the buffer when it returns
-            self._buffer.raw = arguments
-            status = self._launch(config, self._handle, self._table, None)
-        if status:
-            raise self.failure(status)
-
-    def frozen(
-        self, sizes: LaunchSizes, pdl: bool, stream: int, arguments: bytes
-    ) -> Callable[[], int]:
-        """The driver's call with a table of its own, which needs no copying and no lock."""
-        buffer, table = driver.argument_table([p.size for p in self.parameters])
-        buffer.raw = arguments
-        config = _pack_config(*sizes, stream, PDL_ATTRIBUTE, pdl)
-        call = functools.partial(self._launch, config, self._handle, table, None)
-        vars(call)["buffer"] = buffer  # the table points into it
-        return call
-
-    def failure(self, status: int) -> RuntimeError:
-        return RuntimeError(f"{self.name}: launch failed with {driver.error_name(status)}")
 
 
 class _Handle:
@@ -151,7 +105,7 @@ class CupyDevice(Device):
     def repeater(
         self, function: Function, sizes: LaunchSizes, pdl: bool, arguments: bytes
     ) -> Callable[[Stream], None]:
-        assert isinstance(function, _Function)
+        assert isinstance(function, cupy_module.CupyFunction)
         carefully = super().repeater(function, sizes, pdl, arguments)
         index, context, own_ids = self.index, self._context, self._own_ids
         current_stream, current_context = self._current_stream, self._current_context
@@ -193,34 +147,9 @@ class CupyDevice(Device):
         return self._tensor_map(address, shape)
 
     def load(self, program: Program) -> dict[str, Function]:
-        # CuPy names the card's own target, which lacks wgmma; of two targets NVRTC takes ours.
-        target = (nvrtc.target(program.arch),) if program.arch == HOPPER else ()
-        shared_bytes = min(self.card.shared_bytes, Arch(program.arch).shared_bytes)
-        functions: dict[str, Function] = {}
         with self.cuda.Device(self.index):
             self.cuda.runtime.setDevice(self.index)  # a new thread has no context yet
-            module = self._cupy.RawModule(
-                code=program.source,
-                options=(*program.options, *target),
-                name_expressions=tuple(program.probes.values()),
-            )
-            try:
-                module.compile()
-            except self.cuda.compiler.CompileException as error:
-                raise CompileError(str(error).strip()) from None
-            except OSError as error:
-                raise unwritable_cache(error) from None
-            for name, probe in program.probes.items():
-                parameters = decode_mangled(module.get_function(probe).name)
-                if parameters is not None:
-                    functions[name] = _Function(self._entry(module, name), parameters, shared_bytes)
-        return functions
-
-    def _entry(self, module: Any, name: str) -> Any:
-        try:
-            return module.get_function(name)
-        except self.cuda.driver.CUDADriverError:
-            raise CompileError(f'the kernel {name} must be declared extern "C"') from None
+            return cupy_module.load(program, self.card)
 
 
 gpu = functools.cache(CupyDevice)

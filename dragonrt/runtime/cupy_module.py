@@ -1,0 +1,88 @@
+"""A program's kernels on the current card: loaded by CuPy, launched through the driver."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dragonrt.runtime import driver, nvrtc
+from dragonrt.runtime.arch import HOPPER, Arch
+from dragonrt.runtime.device import Function, LaunchSizes
+from dragonrt.runtime.driver import LAUNCH_CONFIG, PDL_ATTRIBUTE
+from dragonrt.runtime.errors import CompileError
+from dragonrt.runtime.install import require_cupy, unwritable_cache
+from dragonrt.runtime.render import Program
+from dragonrt.runtime.signature import Parameter, decode_mangled
+
+_NO_OPT_IN_BYTES = 48 * 1024  # of shared memory
+_pack_config = LAUNCH_CONFIG.pack
+
+
+class CupyFunction(Function):
+    """Launches through the driver, at half the host time of a RawKernel call."""
+
+    def __init__(self, kernel: Any, parameters: Sequence[Parameter], shared_bytes: int) -> None:
+        dynamic_bytes = shared_bytes - kernel.shared_size_bytes
+        super().__init__(kernel.name, parameters, kernel.max_threads_per_block, dynamic_bytes)
+        if shared_bytes > _NO_OPT_IN_BYTES:
+            kernel.max_dynamic_shared_size_bytes = dynamic_bytes
+        self._kernel = kernel  # keeps the module loaded
+        self._handle = ctypes.c_void_p.from_param(kernel.kernel.ptr)  # converted only once
+        self._buffer, self._table = driver.argument_table([p.size for p in parameters])
+        self._lock = threading.Lock()
+        self._launch = driver.launch_function()
+
+    def launch(self, sizes: LaunchSizes, pdl: bool, stream: int, arguments: Any) -> None:
+        config = _pack_config(*sizes, stream, PDL_ATTRIBUTE, pdl)
+        with self._lock:  # the driver has copied the buffer when it returns
+            self._buffer.raw = arguments
+            status = self._launch(config, self._handle, self._table, None)
+        if status:
+            raise self.failure(status)
+
+    def frozen(
+        self, sizes: LaunchSizes, pdl: bool, stream: int, arguments: bytes
+    ) -> Callable[[], int]:
+        """The driver's call with a table of its own, which needs no copying and no lock."""
+        buffer, table = driver.argument_table([p.size for p in self.parameters])
+        buffer.raw = arguments
+        config = _pack_config(*sizes, stream, PDL_ATTRIBUTE, pdl)
+        call = functools.partial(self._launch, config, self._handle, table, None)
+        vars(call)["buffer"] = buffer  # the table points into it
+        return call
+
+    def failure(self, status: int) -> RuntimeError:
+        return RuntimeError(f"{self.name}: launch failed with {driver.error_name(status)}")
+
+
+def load(program: Program, card: driver.Card) -> dict[str, Function]:
+    """Compiles it, or reads it from CuPy's disk cache."""
+    cupy = require_cupy()
+    # CuPy names the card's own target, which lacks wgmma; of two targets NVRTC takes ours.
+    target = (nvrtc.target(program.arch),) if program.arch == HOPPER else ()
+    module = cupy.RawModule(
+        code=program.source,
+        options=(*program.options, *target),
+        name_expressions=tuple(program.probes.values()),
+    )
+    try:
+        module.compile()
+    except cupy.cuda.compiler.CompileException as error:
+        raise CompileError(str(error).strip()) from None
+    except OSError as error:
+        raise unwritable_cache(error) from None
+    shared_bytes = min(card.shared_bytes, Arch(program.arch).shared_bytes)
+    functions: dict[str, Function] = {}
+    for name, probe in program.probes.items():
+        parameters = decode_mangled(module.get_function(probe).name)
+        if parameters is not None:
+            functions[name] = CupyFunction(_entry(module, name), parameters, shared_bytes)
+    return functions
+
+
+def _entry(module: Any, name: str) -> Any:
+    try:
+        return module.get_function(name)
+    except require_cupy().cuda.driver.CUDADriverError:
+        raise CompileError(f'the kernel {name} must be declared extern "C"') from None
