@@ -24,6 +24,9 @@ class _StandIn(TorchDevice):
         x.untyped_storage().fill_(0xFF)  # reads as NaN
         return address, self.admit(x)
 
+    def scratch(self, size):
+        return self.card.scratch(size)  # PyTorch aligns less on the CPU than on a card
+
     def forget_tensors(self):
         for storage in self._storages:
             self.card.allocations.pop(storage.data_ptr(), None)

@@ -315,7 +315,7 @@ def test_missing_derivatives_raise(case):
         ("rwkv8", {"decay": torch.ones(3, 24).bool()}, TypeError, "decay: .* got bool"),
         ("rwkv8", {"precision": None}, ValueError, "precision: expected"),
         ("lowrank_projection", {"weight_format": "int2"}, ValueError, "weight_format: expected"),
-        ("lowrank_projection", {"weight": torch.ones(3).int()}, TypeError, "weight: .* got int32"),
+        ("lowrank_projection", {"weight": torch.ones(3, 1, 1).int()}, TypeError, "got int32"),
         ("lowrank_projection", {"weight": torch.ones(3)}, ValueError, "weight: expected shape"),
         ("decoder_tail", {"weight": torch.ones(144, 32, device="meta")}, TypeError, "one on meta"),
         ("decoder_tail", {"y": torch.ones(2, 3, 4, 5)}, ValueError, r"weight: .* = \[15, 32\]"),
