@@ -94,6 +94,13 @@ __global__ void probe() {}
 #define DRAGONRT_PARAMETER(kernel, index) \
   dragonrt_signature::Of<decltype(::kernel)>::Parameter<index>
 
+// NVRTC has no offsetof without a header, and its older releases lack the usual builtin.
+#ifdef __CUDACC_RTC__
+#define DRAGONRT_OFFSET(type, field) __INTADDR__(&((type*)0)->field)
+#else
+#define DRAGONRT_OFFSET(type, field) __builtin_offsetof(type, field)
+#endif
+
 #define DRAGONRT_ASSERT_COUNT(kernel, count)                                 \
   static_assert(dragonrt_signature::Of<decltype(::kernel)>::kCount == count, \
                 "the host passes " #count " parameters")
@@ -102,7 +109,7 @@ __global__ void probe() {}
   static_assert(sizeof(DRAGONRT_PARAMETER(kernel, index)) == size, \
                 "the host passes " #size " bytes as parameter " #index)
 
-#define DRAGONRT_ASSERT_FIELD(kernel, index, field, offset, size)                         \
-  static_assert(__builtin_offsetof(DRAGONRT_PARAMETER(kernel, index), field) == offset && \
-                    sizeof(((DRAGONRT_PARAMETER(kernel, index)*)0)->field) == size,       \
+#define DRAGONRT_ASSERT_FIELD(kernel, index, field, offset, size)                      \
+  static_assert(DRAGONRT_OFFSET(DRAGONRT_PARAMETER(kernel, index), field) == offset && \
+                    sizeof(((DRAGONRT_PARAMETER(kernel, index)*)0)->field) == size,    \
                 "the host puts " #field " at offset " #offset ", in " #size " bytes")
