@@ -1,6 +1,7 @@
 // Tells the launch layer a kernel's parameter types, as the compiler sees them. Each becomes a
-// number, 1000 * size + 100 * is_pointer + type, and the numbers appear in the mangled name of
-// `probe`. dragonrt/runtime/signature.py reads them and lists the types in this order.
+// number, 1000 * size + 100 * kind + type, where the kind is 0 for a value, 1 for a pointer and 2
+// for a pointer to const. The numbers appear in the mangled name of `probe`.
+// dragonrt/runtime/signature.py reads them and lists the types in this order.
 // It is included before every template, whose macros might otherwise rewrite it.
 #pragma once
 
@@ -50,11 +51,13 @@ template <class T>
 constexpr int kCode = 1000 * sizeof(T) + type_of_value<T>();
 template <class T>
 constexpr int kCode<T*> = 1000 * sizeof(T*) + 100 + kType<T>;
+template <class T>
+constexpr int kCode<const T*> = 1000 * sizeof(T*) + 200 + kType<T>;
 // Plain char is how C spells "any bytes".
 template <>
 inline constexpr int kCode<char*> = kCode<void*>;
 template <>
-inline constexpr int kCode<const char*> = kCode<void*>;
+inline constexpr int kCode<const char*> = kCode<const void*>;
 
 template <int... kCodes>
 struct Codes {};
@@ -65,8 +68,11 @@ struct Of {
   using Type = Codes<0>;
 };
 
+template <int kIndex, class... Types>
+struct Nth;
+
 template <int kIndex, class First, class... Others>
-struct Nth : Nth<kIndex - 1, Others...> {};
+struct Nth<kIndex, First, Others...> : Nth<kIndex - 1, Others...> {};
 
 template <class First, class... Others>
 struct Nth<0, First, Others...> {

@@ -24,7 +24,7 @@ class BoundLaunch:
         if len(constant) != kernel.argument_bytes:
             raise TypeError(f"{config}: the arguments are not its `parameters`")
         self._function, self._sizes = kernel.function, kernel.sizes(blocks)
-        self._words, self._pdl = array("q", constant), pdl and kernel.pdl
+        self._words, self._pdl = array("Q", constant), pdl and kernel.pdl
 
     def pack(self, device: Device, values: Values) -> "array[int]":
         words = self._words[:]

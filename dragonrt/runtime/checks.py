@@ -110,13 +110,8 @@ def state_dtype(x: Layout) -> None:
     dtype(x, *((FLOAT32, FLOAT64) if x.on_host else (FLOAT32,)))
 
 
-def not_broadcast(x: Layout) -> None:
-    if 0 in x.strides and x.size and 0 in x.steps:
-        raise ValueError(f"{x.name}: expected an array to write to, got a broadcast view")
-
-
-def writeable(name: str, array: np.ndarray[Any, Any]) -> None:
-    if not array.flags.writeable:
+def writeable(name: str, allowed: bool) -> None:
+    if not allowed:
         raise ValueError(f"{name}: expected an array to write to, got a read-only one")
 
 

@@ -3,19 +3,21 @@
 import functools
 from array import array
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from dragonrt.runtime import cupy_module, driver
+from dragonrt.runtime import cupy_module, driver, recording
 from dragonrt.runtime.device import Device, Function, LaunchSizes
 from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.install import require_cupy
 from dragonrt.runtime.layout import Array, Shape
 from dragonrt.runtime.params import TensorMapShape
-from dragonrt.runtime.recording import RECORDINGS, in_capture
+from dragonrt.runtime.recording import RECORDINGS
 from dragonrt.runtime.render import Program
-from dragonrt.runtime.streams import Stream, stream_handle
+from dragonrt.runtime.streams import LEGACY_STREAM, Stream, stream_handle
 
 
 class _Handle:
@@ -27,27 +29,27 @@ class _Handle:
 
 
 class _Scope:
-    """Switches device and stream only where they differ, as they seldom do."""
+    """Switches context and stream only where they differ, as they seldom do."""
 
-    __slots__ = ("_device", "_previous_device", "_stream")
+    __slots__ = ("_context", "_device", "_stream")
 
     def __init__(self, device: "CupyDevice", stream: Stream) -> None:
         self._device = device
         self._stream = stream
-        self._previous_device: int | None = None
+        self._context: AbstractContextManager[None] | None = None
 
     def __enter__(self) -> int:
-        device, cuda = self._device, self._device.cuda
+        device = self._device
         if not device.is_current():
-            self._previous_device = cuda.runtime.getDevice()
-            cuda.runtime.setDevice(device.index)
+            self._context = device.current()
+            self._context.__enter__()
         try:
             if self._stream is None:
-                stream = cuda.get_current_stream(device.index)
+                stream = device.cuda.get_current_stream(device.index)
             else:
                 stream = self._stream = device.cupy_stream(self._stream)
             # Work on another stream would run at once, and be missing from the graph's replays.
-            if RECORDINGS and in_capture() and not (stream.ptr and stream.is_capturing()):
+            if RECORDINGS and recording.current() and not device.is_capturing(stream.ptr):
                 raise ValueError("stream: expected one that is being captured, inside `capture`")
             if self._stream is not None:
                 stream.__enter__()
@@ -60,8 +62,8 @@ class _Scope:
     def __exit__(self, *error: object) -> None:
         if self._stream is not None:
             self._stream.__exit__(*error)
-        if self._previous_device is not None:
-            self._device.cuda.runtime.setDevice(self._previous_device)
+        if self._context is not None:
+            self._context.__exit__(None, None, None)
 
 
 class CupyDevice(Device):
@@ -72,16 +74,21 @@ class CupyDevice(Device):
         self.card = driver.card(index)
         super().__init__(f"GPU {index}", self.card.capability, self.card.sm_count)
         self._own_ids = index, -1  # default and foreign streams have no device
+        self._context = -1  # until the card is used: a context takes hundreds of megabytes
         self._current_context = self.cuda.driver.ctxGetCurrent
         self._current_stream = self.cuda.get_current_stream
         self._ndarray, self._alloc = self._cupy.ndarray, self.cuda.alloc
-        with self.cuda.Device(index):
-            self.cuda.runtime.setDevice(index)
-            self._context = self._current_context()
-        self._tensor_map = functools.lru_cache(maxsize=1024)(driver.encode_tensor_map)
+        self._tensor_map = functools.lru_cache(maxsize=1024)(driver.TensorMapEncoder())
+        self._holder = ThreadPoolExecutor(1, "dragonrt")
 
     def on(self, stream: Stream) -> _Scope:
         return _Scope(self, stream)
+
+    def current(self) -> AbstractContextManager[None]:
+        """Makes this card the thread's current one."""
+        if self._context < 0:
+            self._context = driver.primary_context(self.index)
+        return driver.pushed(self._context)
 
     def is_current(self) -> bool:
         """Comparing contexts, not devices, also catches a new thread that has none yet."""
@@ -140,15 +147,37 @@ class CupyDevice(Device):
         x = self._cupy.asarray(host)
         return x.data.ptr, x
 
-    def is_capturing(self) -> bool:
-        return bool(self._current_stream(self.index).is_capturing())
+    def is_capturing(self, stream: int) -> bool:
+        return stream > LEGACY_STREAM and bool(self.cuda.runtime.streamIsCapturing(stream))
+
+    def check_memory_lasts(self, stream: int) -> None:
+        if self.is_capturing(stream) and not recording.current():
+            raise ValueError(
+                "stream: it is capturing a graph that would not keep this call's memory. Use "
+                "dragonrt.capture or, inside torch.cuda.graph, dragonrt.torch"
+            )
+
+    def order(self, first: int, then: int) -> None:
+        event = self.cuda.Event(disable_timing=True)
+        self.cuda.runtime.eventRecord(event.ptr, first)
+        self.cuda.runtime.streamWaitEvent(then, event.ptr)
+
+    def hold(self, stream: int, objects: object) -> None:
+        event = self.cuda.Event(block=True, disable_timing=True)
+        self.cuda.runtime.eventRecord(event.ptr, stream)
+        self._holder.submit(self._let_go, [event, objects])
+
+    def _let_go(self, held: list[Any]) -> None:
+        """On a thread of its own, so that the memory goes as soon as it can."""
+        with self.current(), driver.beside_captures():
+            held[0].synchronize()
+            held.clear()
 
     def tensor_map(self, address: int, shape: TensorMapShape) -> "array[int]":
         return self._tensor_map(address, shape)
 
     def load(self, program: Program) -> dict[str, Function]:
-        with self.cuda.Device(self.index):
-            self.cuda.runtime.setDevice(self.index)  # a new thread has no context yet
+        with self.current(), driver.beside_captures():
             return cupy_module.load(program, self.card)
 
 

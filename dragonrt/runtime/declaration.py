@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from dragonrt.runtime import checks
+from dragonrt.runtime import checks, overlap
 from dragonrt.runtime.arch import Target
 from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.layout import Array, Layout, Scalar, Shape, dense
@@ -104,9 +104,9 @@ class Declaration(ABC, Generic[Arguments, Options]):
             else:
                 checks.dtype(given, result.dtype)
                 checks.shape(given, result.axes, result.shape)
-                checks.not_broadcast(given)
+                overlap.check_elements_apart(given)
         for field in self.updates:
-            checks.not_broadcast(getattr(x, field))
+            overlap.check_elements_apart(getattr(x, field))
         return fields
 
     def script(self, target: Target, options: Options, **given: Layout | Scalar | None) -> Script:

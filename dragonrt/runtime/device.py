@@ -166,8 +166,19 @@ class Device(ABC):
         """A copy of a dense host array, made without waiting for the device."""
 
     @abstractmethod
-    def is_capturing(self) -> bool:
-        """Whether the current stream is recording a graph."""
+    def is_capturing(self, stream: int) -> bool:
+        """Whether the stream is recording a graph."""
+
+    def check_memory_lasts(self, stream: int) -> None:  # noqa: B027
+        """Raises if the stream is recording a graph that would not keep what a call allocates."""
+
+    def order(self, first: int, then: int) -> None:
+        """Makes the stream `then` wait for all that is on `first` by now."""
+        raise NotImplementedError
+
+    def hold(self, stream: int, objects: object) -> None:
+        """Keeps a reference until the stream has done all that is on it by now."""
+        raise NotImplementedError
 
     @abstractmethod
     def tensor_map(self, address: int, shape: TensorMapShape) -> "array[int]":

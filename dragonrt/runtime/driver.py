@@ -7,19 +7,23 @@ import shutil
 import struct
 import subprocess
 import sys
+import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from dragonrt.runtime.errors import GpuUnavailableError
-from dragonrt.runtime.params import TensorMapShape
+from dragonrt.runtime.params import TENSOR_MAP, WORD, TensorMapShape
 
 _NO_DEVICE = 100
+_CAPTURE_RELAXED, _POINTER_DEVICE = 2, 9
 _CLOCK_KHZ, _SM_COUNT, _L2_BYTES, _MAJOR, _MINOR, _SHARED_BYTES = 13, 16, 38, 75, 76, 97
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # CUtensorMapDataType, by size
 _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
 _EVERY_ELEMENT = array("i", [1] * 5).tobytes()  # a tensor map's element strides
+_PACK_LONGS, _PACK_INTS = ([struct.Struct(f"={n}{kind}").pack for n in range(6)] for kind in "qi")
 
 
 @dataclass(frozen=True)
@@ -82,29 +86,81 @@ def error_name(status: int) -> str:
     return (name.value or b"an unknown error").decode()
 
 
-def encode_tensor_map(address: int, shape: TensorMapShape) -> "array[int]":
-    """The 16 words that a kernel takes as a ptx::TensorMap."""
-    item_bytes, sizes, strides, box = shape
-    words = array("q", bytes(128 + 64))  # the driver wants the map at a multiple of 64 bytes
-    start = words.buffer_info()[0]
-    skipped = -start % 64
-    status = _library().cuTensorMapEncodeTiled(
-        ctypes.c_void_p(start + skipped),
-        _UNSIGNED_TYPES[item_bytes],
-        len(sizes),
-        ctypes.c_void_p(address),
-        array("q", sizes).tobytes(),
-        array("q", strides).tobytes(),
-        array("i", box).tobytes(),
-        _EVERY_ELEMENT,
-        0,  # no interleaving
-        _SWIZZLE_128_BYTES if box[0] * item_bytes == 128 else 0,
-        _PROMOTE_128_BYTES,
-        0,  # elements outside the tensor read as zeros
-    )
+class TensorMapEncoder(threading.local):
+    """Keeps the driver's arguments converted, since a new length needs several maps."""
+
+    def __init__(self) -> None:
+        self._encode = _library().cuTensorMapEncodeTiled
+        self._words = array("Q", bytes(TENSOR_MAP.size + TENSOR_MAP.alignment))
+        start = self._words.buffer_info()[0]
+        skipped = -start % TENSOR_MAP.alignment
+        self._map = slice(skipped // WORD, (skipped + TENSOR_MAP.size) // WORD)
+        self._pointer = ctypes.c_void_p.from_param(start + skipped)
+
+    def __call__(self, address: int, shape: TensorMapShape) -> "array[int]":
+        """The 16 words that a kernel takes as a ptx::TensorMap."""
+        item_bytes, sizes, strides, box = shape
+        rank = len(sizes)
+        status = self._encode(
+            self._pointer,
+            _UNSIGNED_TYPES[item_bytes],
+            rank,
+            ctypes.c_void_p(address),
+            _PACK_LONGS[rank](*sizes),
+            _PACK_LONGS[rank - 1](*strides),
+            _PACK_INTS[rank](*box),
+            _EVERY_ELEMENT,
+            0,  # no interleaving
+            _SWIZZLE_128_BYTES if box[0] * item_bytes == 128 else 0,
+            _PROMOTE_128_BYTES,
+            0,  # elements outside the tensor read as zeros
+        )
+        if status:
+            raise RuntimeError(f"the driver refused the tensor map {shape}: {error_name(status)}")
+        return self._words[self._map]
+
+
+def primary_context(card: int) -> int:
+    """The one that CuPy and PyTorch use. This makes it, if need be, and keeps it for good."""
+    context = ctypes.c_void_p()
+    _check(_library().cuDevicePrimaryCtxRetain(ctypes.byref(context), card), f"GPU {card}")
+    return context.value or 0
+
+
+@contextmanager
+def pushed(context: int) -> Iterator[None]:
+    """Afterwards the thread has its former context, or none. Restoring "the current device"
+    instead would make a context on card 0 for a thread that had none.
+    """
+    _check(_library().cuCtxPushCurrent_v2(ctypes.c_void_p(context)), "switching to a GPU")
+    try:
+        yield
+    finally:
+        _library().cuCtxPopCurrent_v2(None)
+
+
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """Lets this thread wait and free memory, which would otherwise end a strict capture."""
+    mode = ctypes.c_int(_CAPTURE_RELAXED)
+    _library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+def card_of(address: int) -> int:
+    """The index of the card that has this memory. Asking needs no context."""
+    card = ctypes.c_int()
+    arguments = ctypes.byref(card), _POINTER_DEVICE, ctypes.c_void_p(address)
+    _check(_library().cuPointerGetAttribute(*arguments), f"the array at {address:#x}")
+    return card.value
+
+
+def _check(status: int, subject: str) -> None:
     if status:
-        raise RuntimeError(f"the driver refused the tensor map {shape}: {error_name(status)}")
-    return words[skipped // 8 : skipped // 8 + 16]
+        raise RuntimeError(f"{subject}: the driver failed with {error_name(status)}")
 
 
 def cuda_version() -> tuple[int, int]:

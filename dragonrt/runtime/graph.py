@@ -1,20 +1,15 @@
 """CUDA graphs that own their memory."""
 
-import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from dragonrt.runtime import driver, ordering
 from dragonrt.runtime.cupy_device import CupyDevice, current_gpu
 from dragonrt.runtime.install import require_cupy
-from dragonrt.runtime.recording import RECORDINGS
-from dragonrt.runtime.streams import Stream
-
-_DEFAULT_STREAMS = (0, 1)  # both handles of the legacy one, which CUDA cannot capture
-
-# The memory of graphs that ended during a capture, which waiting for the card would break.
-_postponed: list[tuple[CupyDevice, Any, list[object]]] = []
+from dragonrt.runtime.recording import RECORDINGS, Recording
+from dragonrt.runtime.streams import LEGACY_STREAM, Stream
 
 
 class Graph:
@@ -23,11 +18,9 @@ class Graph:
     def __init__(self, device: CupyDevice) -> None:
         self._device = device
         self._stream_type = require_cupy().cuda.Stream
-        self._replay: Any = None
-        # CuPy's own pool would hand a freed temporary to another array, for replays to overwrite.
-        self._pool: Any = require_cupy().cuda.MemoryPool()
-        self._owned: list[object] = []
-        self._release = weakref.finalize(self, _release, device, self._pool, self._owned)
+        self._borrows = False  # whether it has other libraries' arrays
+        self._contents = _Contents(device)
+        self._release = weakref.finalize(self, self._contents.release)
         self._release.atexit = False
 
     @property
@@ -37,29 +30,36 @@ class Graph:
 
     def launch(self, stream: Stream = None) -> None:
         """Enqueues a replay, on CuPy's current stream by default. It reads today's contents."""
-        replay = self._replay
-        if replay is None:
+        graph, device = self._contents.graph, self._device
+        if graph is None:
             state = "is closed" if self.closed else "is still being captured"
             raise ValueError(f"launch: the graph {state}")
-        ours = stream is None or (type(stream) is self._stream_type and self._device.owns(stream))
-        if ours and self._device.is_current():
-            replay(stream)
-        else:
-            with self._device.on(stream):
-                replay()
+        ours = stream is None or (type(stream) is self._stream_type and device.owns(stream))
+        if ours and not self._borrows and device.is_current():
+            graph.launch(stream)
+            return
+        recording = self._contents.recording
+        with device.on(stream) as handle:
+            streams = *recording.streams, *(current() for current in recording.current_streams)
+            others = ordering.joinable(device, handle, streams)
+            for other in others:
+                device.order(other, handle)
+            graph.launch()
+            for other in others:
+                device.order(handle, other)
 
     def close(self) -> None:
-        """Waits for the card, then lets go of the graph's memory. Closing twice is harmless."""
-        if self._replay is None and any(owned is self._owned for _, owned in RECORDINGS):
+        """Waits for its replays, then lets go of its memory. Closing twice is harmless."""
+        if self._contents.recording in RECORDINGS:
             raise ValueError("close: the graph is still being captured")
-        self._replay = self._pool = None
         self._release()
 
     @contextmanager
     def _capture(self, stream: Any) -> Iterator[None]:
-        cuda = require_cupy().cuda
+        cuda, contents = require_cupy().cuda, self._contents
+        recording = contents.recording
         try:
-            with stream, cuda.using_allocator(self._pool.malloc), _recording(self._owned):
+            with stream, cuda.using_allocator(contents.pool.malloc), _under_way(recording):
                 stream.begin_capture()
                 try:
                     yield
@@ -67,12 +67,37 @@ class Graph:
                     with suppress(cuda.runtime.CUDARuntimeError):  # the error may have ended it
                         stream.end_capture()
                     raise
-                recorded = stream.end_capture()
+                contents.graph = stream.end_capture()
         except BaseException:
             self.close()
             raise
-        self._owned.append(recorded)
-        self._replay = recorded.launch
+        self._borrows = bool(recording.streams or recording.current_streams)
+
+
+class _Contents:
+    """All that a graph owns. It outlives the Graph, to be released when that is collected."""
+
+    def __init__(self, device: CupyDevice) -> None:
+        self._device = device
+        self.recording = Recording()
+        self.graph: Any = None
+        # CuPy's own pool would hand a freed temporary to another array, for replays to overwrite.
+        self.pool: Any = require_cupy().cuda.MemoryPool()
+
+    def release(self) -> None:
+        """The collector may call this at any time, so it must not disturb anyone's capture."""
+        with self._device.current(), driver.beside_captures():
+            if self.graph is not None:
+                # An upload waits for the graph's replays, on whichever streams they are. Waiting
+                # for the whole card would break a capture.
+                stream = require_cupy().cuda.Stream(non_blocking=True)
+                self.graph.upload(stream)
+                stream.synchronize()
+                del stream
+            self.graph = None
+            self.recording.kept.clear()
+            self.pool.free_all_blocks()
+            self.pool = None
 
 
 @contextmanager
@@ -84,7 +109,7 @@ def capture(stream: Stream = None) -> Iterator[Graph]:
     """
     cupy, device = require_cupy(), current_gpu()
     stream = cupy.cuda.Stream(non_blocking=True) if stream is None else device.cupy_stream(stream)
-    if stream.ptr in _DEFAULT_STREAMS:
+    if stream.ptr <= LEGACY_STREAM:
         raise ValueError("stream: expected one that can be captured, got the default stream")
     if stream.is_capturing():
         raise ValueError("stream: expected an idle one, got one that is already being captured")
@@ -95,26 +120,9 @@ def capture(stream: Stream = None) -> Iterator[Graph]:
 
 
 @contextmanager
-def _recording(owned: list[object]) -> Iterator[None]:
-    RECORDINGS.append((threading.get_ident(), owned))
+def _under_way(recording: Recording) -> Iterator[None]:
+    RECORDINGS.append(recording)
     try:
         yield
     finally:
-        RECORDINGS[:] = [other for other in RECORDINGS if other[1] is not owned]
-        _release_postponed()
-
-
-def _release(device: CupyDevice, pool: Any, owned: list[object]) -> None:
-    _postponed.append((device, pool, owned))
-    _release_postponed()
-
-
-def _release_postponed() -> None:
-    cuda = require_cupy().cuda
-    while _postponed and not RECORDINGS and not cuda.get_current_stream().is_capturing():
-        device, pool, owned = _postponed.pop()
-        # A replay may still be running, on any stream, and using these arrays.
-        with cuda.Device(device.index) as card:
-            card.synchronize()
-            owned.clear()
-            pool.free_all_blocks()
+        RECORDINGS.remove(recording)

@@ -13,7 +13,10 @@ from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.cupy_device import current_gpu
 from dragonrt.runtime.device import Device
 from dragonrt.runtime.errors import GpuUnavailableError
-from dragonrt.runtime.readers import READERS, NotAnArrayError
+from dragonrt.runtime.foreign import Export, Foreign
+from dragonrt.runtime.library import Facts, NotAnArrayError
+from dragonrt.runtime.ordering import Borrowed, Ordering
+from dragonrt.runtime.readers import READERS
 from dragonrt.runtime.recording import keep_alive
 from dragonrt.runtime.render import KERNELS, Program, render_file, render_text
 from dragonrt.runtime.signature import GpuArray, decode_mangled
@@ -42,7 +45,7 @@ class Kernel:
         of its size. Anything else raises before the launch.
         """
         described = list(map(_described, args))
-        devices = {device for device, _ in described if device}
+        devices = {device for device, _, _ in described if device}
         if len(devices) > 1:
             names = " and ".join(sorted(map(str, devices)))
             raise ValueError(f"{self.name}: expected arrays on one GPU, got {names}")
@@ -50,11 +53,25 @@ class Kernel:
         function = device.functions(self._program)[self.name]
         sizes = *_dim3("grid", grid), *_dim3("block", block), _bytes(shared_bytes)
         function.check_sizes(sizes)
-        packed = signature.pack(self.name, function.parameters, [x for _, x in described])
+        packed = signature.pack(self.name, function.parameters, [x for _, _, x in described])
+        borrowed, addresses = [], {}
+        for position, (_, facts, x) in enumerate(described):
+            if isinstance(x, GpuArray) and isinstance(facts[0], Foreign):
+                name = f"{self.name}, argument {position}"
+                # Many kernels only read through a plain pointer, so a tensor is not marked.
+                written = (
+                    isinstance(x.address, Export) and not function.parameters[position].to_const
+                )
+                borrowed.append(Borrowed(facts[0], facts[1], position, name, written))
+                addresses[name] = x.address
+        ordering = Ordering(device, borrowed) if borrowed else None
         keep_alive(args)
         with device.on(stream) as handle:
+            others = ordering.begin(handle, args, addresses) if ordering else []
             if 0 not in sizes[:3]:
                 function.launch(sizes, False, handle, packed)
+            if ordering:
+                ordering.end(handle, others, addresses)
 
 
 class Module:
@@ -122,14 +139,14 @@ def _module(program: Program) -> Module:
     return Module(program, [k for k, s in signatures.items() if decode_mangled(s) is not None])
 
 
-def _described(value: object) -> tuple[Device | None, object]:
-    """A GPU array with its card. A host array may be a structure, and stays as it is."""
+def _described(value: object) -> tuple[Device | None, Facts, object]:
+    """A GPU array with its card and facts. A host array may be a structure, and stays as it is."""
     try:
         address, facts = READERS.read(value)
         device, layout = facts[0].describe("", facts) if facts[0] else (None, None)
     except NotAnArrayError:
-        return None, value
-    return device, GpuArray(address, layout.dtype) if device and layout else value
+        return None, (), value
+    return device, facts, GpuArray(address, layout.dtype) if device and layout else value
 
 
 def _bytes(shared_bytes: int) -> int:

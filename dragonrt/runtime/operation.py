@@ -14,8 +14,9 @@ from dragonrt.runtime.cupy_device import current_gpu
 from dragonrt.runtime.declaration import Arguments, Declaration, Options
 from dragonrt.runtime.errors import GpuUnavailableError
 from dragonrt.runtime.layout import Array
+from dragonrt.runtime.library import NotAnArrayError
 from dragonrt.runtime.plan import Plan, wrong_kind
-from dragonrt.runtime.readers import READERS, NotAnArrayError, Readers
+from dragonrt.runtime.readers import READERS, Readers
 from dragonrt.runtime.recording import RECORDINGS, keep_alive
 from dragonrt.runtime.script import Script
 from dragonrt.runtime.streams import Stream
@@ -31,6 +32,7 @@ class Operation(Declaration[Arguments, Options]):
         self._names = [slot.name for slot in self.slots]
         self._in_place = list(self.in_place.items())
         self._plans: dict[Hashable, Plan] = {}
+        self._last: tuple[list[Any], Any] = [], None  # a signature, and its plan
 
     def run(
         self,
@@ -75,11 +77,32 @@ class Operation(Declaration[Arguments, Options]):
                         values[name] = known[type(x)](x, signature)
                     except KeyError:
                         values[name] = readers.learn(type(x))(x, signature)
-        except NotAnArrayError:
-            raise wrong_kind(self.slots[self._names.index(name)], x) from None
+        except NotAnArrayError as error:
+            raise wrong_kind(self.slots[self._names.index(name)], x, str(error)) from None
         for result, source in self._in_place:
             signature.append(result in values and values[result] == values.get(source))
-        key = (*signature, *values, options, requested())
+        signature += *values, options, requested()
+        last, plan = self._last  # comparing with one signature is quicker than hashing
+        try:
+            repeated = signature == last
+        except ValueError:  # an array as an option, which the operation will refuse
+            repeated = False
+        if not repeated:
+            plan = self._plan(arguments, signature, options)
+            self._last = signature, plan
+        for name, check in plan.numbers:
+            values[name] = check(name, values[name])
+        for written, others in plan.neighbours:
+            address = values[written.name]
+            for name, low, high in others:
+                if low < address - values[name] < high:
+                    overlap.check_apart(written, plan.layouts[name], address - values[name])
+        return plan, values
+
+    def _plan(
+        self, arguments: Sequence[Any], signature: list[Any], options: tuple[Any, ...]
+    ) -> Plan:
+        key = tuple(signature)
         try:
             plan = self._plans.get(key)
         except TypeError:  # an option that cannot be hashed, which the operation will refuse
@@ -89,14 +112,7 @@ class Operation(Declaration[Arguments, Options]):
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             self._plans[key] = plan
-        for name, check in plan.numbers:
-            values[name] = check(name, values[name])
-        for written, others in plan.neighbours:
-            address = values[written.name]
-            for name, low, high in others:
-                if low < address - values[name] < high:
-                    overlap.check_apart(written, plan.layouts[name], address - values[name])
-        return plan, values
+        return plan
 
 
 def precompile(write: Callable[[Target], Script]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from dragonrt.runtime.layout import Layout
 
 _MOST_WORK = 100_000  # candidates that NumPy may try; views made by slicing need a handful
+_BASE = 1 << 62  # an address around which any array fits
 
 
 # Another array, which can only overlap if the written one's address less its own is within bounds.
@@ -34,14 +35,26 @@ def neighbours(
 @functools.lru_cache(maxsize=1024)
 def check_apart(written: Layout, other: Layout, distance: int) -> None:
     """For a pair whose extents overlap. Views may still interleave without sharing a byte."""
-    base = 1 << 62
-    try:
-        arrays = _at(base + distance, written), _at(base, other)
-        shared = np.shares_memory(*arrays, max_work=_MOST_WORK)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        shared = True
-    if shared:
+    if _share(_at(_BASE + distance, written), _at(_BASE, other)):
         raise ValueError(f"{written.name}: expected memory of its own, got that of {other.name}")
+
+
+def check_elements_apart(written: Layout) -> None:
+    """No two of its own elements may share memory, as they do in a broadcast or sliding view."""
+    axes = sorted((abs(step), n) for step, n in zip(written.strides, written.shape, strict=True))
+    reach, nested = written.dtype.itemsize, True
+    for step, n in axes:
+        nested &= n == 1 or step >= reach
+        reach += (n - 1) * step
+    if nested or written.size == 0:
+        return
+    # Two elements first differ along some axis, and can be moved until the lower has index 0 there.
+    x = _at(_BASE, written)
+    while x.ndim:
+        if _share(x[:1], x[1:]):
+            kind = "a broadcast view" if 0 in written.steps else "one whose elements overlap"
+            raise ValueError(f"{written.name}: expected an array to write to, got {kind}")
+        x = x[0, ...]
 
 
 def check_replaces(written: Layout, source: Layout) -> None:
@@ -51,6 +64,13 @@ def check_replaces(written: Layout, source: Layout) -> None:
             f"{written.name}: expected memory of its own, got that of {source.name}, "
             "with other strides"
         )
+
+
+def _share(x: np.ndarray[Any, Any], y: np.ndarray[Any, Any]) -> bool:
+    try:
+        return np.shares_memory(x, y, max_work=_MOST_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
 
 
 def _at(address: int, x: Layout) -> np.ndarray[Any, Any]:

@@ -34,6 +34,7 @@ class Parameter:
     size: int
     is_pointer: bool
     dtype: DType | None  # None for structures and untyped pointers
+    to_const: bool = False
 
     def __str__(self) -> str:
         if self.is_pointer:
@@ -86,7 +87,8 @@ def decode_codes(codes: list[int]) -> tuple[Parameter, ...] | None:
     """None where the name was no kernel."""
     if codes == [0]:
         return None
-    return tuple(Parameter(c // 1000, bool(c // 100 % 10), _TYPES[c % 100]) for c in codes)
+    fields = [(code // 1000, code // 100 % 10, _TYPES[code % 100]) for code in codes]
+    return tuple(Parameter(size, kind > 0, dtype, kind == 2) for size, kind, dtype in fields)
 
 
 def decode_mangled(probe: str) -> tuple[Parameter, ...] | None:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from dragonrt.runtime import private
+from dragonrt.runtime import private, recording
 from dragonrt.runtime.cupy_device import CupyDevice, gpu
 from dragonrt.runtime.device import Device, Function
 from dragonrt.runtime.dtypes import DType, dtype_from_torch
 from dragonrt.runtime.layout import Array, Shape
+from dragonrt.runtime.library import Torch
 from dragonrt.runtime.params import TensorMapShape
-from dragonrt.runtime.readers import Reader, Readers, Torch, read_number
+from dragonrt.runtime.readers import Reader, Readers, read_number
 from dragonrt.runtime.render import Program
 from dragonrt.runtime.streams import Stream
 
@@ -39,7 +40,11 @@ class TorchDevice(Device):
     @contextmanager
     def on(self, stream: Stream) -> Iterator[int]:
         """Another card may be current, or none, as in a thread that autograd has just started."""
-        with self.card.on(None):
+        if recording.current():  # which keeps none of PyTorch's memory, and has another stream
+            raise ValueError(
+                "dragonrt.torch cannot be recorded by dragonrt.capture: use torch.cuda.graph"
+            )
+        with self.card.current():
             yield self._stream()
 
     def current_stream(self) -> int | None:
@@ -53,8 +58,8 @@ class TorchDevice(Device):
         x = torch.from_numpy(host).pin_memory().to(self.place, non_blocking=True)
         return x.data_ptr(), x
 
-    def is_capturing(self) -> bool:
-        return bool(torch.cuda.is_current_stream_capturing())
+    def is_capturing(self, stream: int) -> bool:
+        return self.card.is_capturing(stream)
 
     def tensor_map(self, address: int, shape: TensorMapShape) -> "array[int]":
         return self.card.tensor_map(address, shape)

@@ -12,7 +12,8 @@ import weakref
 import numpy as np
 
 from dragonrt.runtime.device import Device, Function
-from dragonrt.runtime.readers import READERS, Library
+from dragonrt.runtime.library import Library
+from dragonrt.runtime.readers import READERS
 from dragonrt.runtime.signature import decode_codes
 from dragonrt.runtime.streams import stream_handle
 
@@ -100,7 +101,7 @@ class Executor(Device):
         x = self.array(host)
         return x.ctypes.data, x
 
-    def is_capturing(self):
+    def is_capturing(self, stream):
         return self.capturing
 
     def tensor_map(self, address, shape):
@@ -114,7 +115,7 @@ class Executor(Device):
         padding = (0,) * (5 - len(sizes))
         fields = [n for axis in (sizes, (item_bytes, *strides), box) for n in (*axis, *padding)]
         packed = struct.pack("=13Q5I4x", address, item_bytes, len(sizes), *fields)
-        return array.array("q", packed)
+        return array.array("Q", packed)
 
     def _allocate(self, shape, dtype):
         size = math.prod(shape) * dtype.itemsize

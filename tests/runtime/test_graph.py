@@ -11,6 +11,7 @@ import dragonrt
 from dragonrt.inputs.gdn import Generator
 from dragonrt.runtime import recording
 from dragonrt.runtime.dtypes import FLOAT16
+from tests.runtime.foreign import keep_busy
 
 ADD = """extern "C" __global__ void add(float* x, const float* y) {
   x[threadIdx.x] += {{ factor }} * y[threadIdx.x];
@@ -27,16 +28,16 @@ def test_needs_a_gpu(no_driver):
 
 
 def test_another_threads_arrays_are_not_kept():
-    kept, mine = [], np.ones(4, "f")
+    graph, mine = recording.Recording(), np.ones(4, "f")
     other = threading.Thread(target=dragonrt.lowbit.quantize, args=[np.ones(4, "f")])
-    recording.RECORDINGS.append((threading.get_ident(), kept))
+    recording.RECORDINGS.append(graph)
     try:
         other.start()
         other.join()
         dragonrt.lowbit.quantize(mine)
     finally:
         recording.RECORDINGS.clear()
-    assert [array is mine for array in kept] == [True]
+    assert [array is mine for array in graph.kept] == [True]
 
 
 @pytest.mark.gpu
@@ -82,6 +83,15 @@ class TestOnTheGpu:
         else:
             del graph
         assert weight() is None
+
+    def test_closing_waits_for_replays_on_any_stream(self, cupy):
+        stream = cupy.cuda.Stream(non_blocking=True)
+        with dragonrt.capture() as graph:
+            keep_busy(None)
+        graph.launch(stream)
+        assert not stream.done
+        graph.close()
+        assert stream.done
 
     def test_results_made_inside_outlive_the_graph(self, cupy):
         x = Generator(cupy, 0, 1, 2).recurrence(70)

@@ -108,6 +108,10 @@ def test_the_stream_reaches_the_device(executor, needs_nvrtc):
 
 @pytest.mark.usefixtures("needs_nvrtc")
 class TestCompile:
+    def test_a_kernel_without_parameters(self):
+        module = dragonrt.compile(source='extern "C" __global__ void nothing() {}')
+        assert module.kernels == ("nothing",)
+
     def test_modules_are_cached_by_their_rendered_text(self):
         first = dragonrt.compile(source=AFFINE, element="float")
         assert dragonrt.compile(source=AFFINE, element="float") is first
