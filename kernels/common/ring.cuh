@@ -6,13 +6,13 @@
 
 namespace common {
 
-template <int kSlots>
+template <int kSlots, ptx::Scope kScope = ptx::Scope::kBlock>
 struct BarrierRing {
   ptx::Mbarrier slot[kSlots];
 
   DEVICE ptx::Mbarrier& operator[](u32 item) { return slot[item % kSlots]; }
 
-  DEVICE void wait(u32 item) { ptx::wait((*this)[item], item / kSlots % 2); }
+  DEVICE void wait(u32 item) { ptx::wait<kScope>((*this)[item], item / kSlots % 2); }
 
   // Even a wait on a completed phase takes as long as a load. To hide that, issue try_wait early,
   // do other work, and then call the token's wait(), which blocks only if the early test failed.
@@ -27,12 +27,16 @@ struct BarrierRing {
   };
 
   DEVICE WaitToken try_wait(u32 item) {
-    return {*this, item, ptx::test_wait((*this)[item], item / kSlots % 2)};
+    return {*this, item, ptx::test_wait<kScope>((*this)[item], item / kSlots % 2)};
   }
 
   // Waits for the item that last used this item's slot, as a producer does on an empty barrier. On
   // the first lap it returns at once.
   DEVICE void wait_for_predecessor(u32 item) { wait(item + kSlots); }
 };
+
+// For barriers that another block of the cluster signals.
+template <int kSlots>
+using ClusterRing = BarrierRing<kSlots, ptx::Scope::kCluster>;
 
 }  // namespace common

@@ -5,11 +5,12 @@
 
 namespace ptx {
 
-// Barrier 0 belongs to __syncthreads.
+// Barrier 0 belongs to __syncthreads. Warps in different roles arrive from different instructions,
+// which the aligned form, bar.sync, does not allow.
 template <int kBarrier, int kThreads>
 DEVICE void sync_threads() {
   static_assert(0 < kBarrier && kBarrier < 16 && kThreads % 32 == 0);
-  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
 }
 
 #if DRAGONRT_ARCH >= 90

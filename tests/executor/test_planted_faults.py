@@ -69,6 +69,14 @@ FAULTS = {
         ),
         "assert",
     ),
+    "wait at the block's scope for another block": (
+        "gdn/sm90/shared.cuh",
+        "ClusterRing<kStages> keys_full, stage_full, keys_empty, stage_empty;",
+        "ClusterRing<kStages> keys_full, stage_full; common::BarrierRing<kStages> keys_empty, "
+        "stage_empty;",
+        batch(MMA),
+        "needs the cluster's scope",
+    ),
     "slot past the pool": (
         "gdn/pool.cuh",
         "u64(slot) < u64(pool_size)",

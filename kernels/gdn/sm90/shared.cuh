@@ -40,7 +40,7 @@ using common::Tile;
 constexpr int kStages = 4;
 constexpr int kValueSlots = 3;
 
-using WaitToken = common::BarrierRing<kStages>::WaitToken;
+using WaitToken = common::ClusterRing<kStages>::WaitToken;
 
 using PerToken = common::ColumnVector<kChunk>;
 
@@ -118,7 +118,8 @@ struct Shared {
   Factors factors[kStages];
   ProducerShared own_producer;                // used when there is no producer block
   ptx::Coordinates destination[kValueSlots];  // where each slot's output is to be stored
-  common::BarrierRing<kStages> keys_full, stage_full, keys_empty, stage_empty, output_full;
+  common::ClusterRing<kStages> keys_full, stage_full, keys_empty, stage_empty;
+  common::BarrierRing<kStages> output_full;
 
   DEVICE Stage& stage(u32 item) { return stages[item % kStages]; }
   DEVICE Factors& factors_of(u32 item) { return factors[item % kStages]; }

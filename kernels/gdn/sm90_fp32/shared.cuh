@@ -43,9 +43,9 @@ struct Shared {
   Stage<Config::kLimbs> stages[Config::kStages];
   Slab outputs[kEpilogueWarps];
   float other_squares[kSquareSlots][kChunk];
-  common::BarrierRing<Config::kStages> stage_full, stage_empty;
+  common::ClusterRing<Config::kStages> stage_full, stage_empty;
   common::BarrierRing<kEpilogueWarps> output_full, output_empty;
-  common::BarrierRing<kSquareSlots> squares_full;
+  common::ClusterRing<kSquareSlots> squares_full;
 
   DEVICE auto& stage(u32 chunk) { return stages[chunk % Config::kStages]; }
   DEVICE Slab& output(u32 chunk) { return outputs[chunk % kEpilogueWarps]; }

@@ -19,7 +19,9 @@ Mbarrier& mbarrier_at(Block& block, const void* barrier) {
   return found->second;
 }
 
-void count(Mbarrier& barrier, int arrivals, long bytes) {
+void count(Block& block, const void* address, int arrivals, long bytes) {
+  Mbarrier& barrier = mbarrier_at(block, address);
+  barrier.signalled_from_afar |= &block != current->block;
   barrier.pending -= arrivals;
   barrier.bytes += bytes;
   if (barrier.pending < 0) fail("more arrivals than the mbarrier's %d", barrier.arrivals);
@@ -67,16 +69,18 @@ void mbarrier_init(void* barrier, int arrivals) {
 }
 
 void mbarrier_arrive(int rank, void* barrier, int expected_bytes) {
-  count(mbarrier_at(block_of_rank(rank), barrier), 1, expected_bytes);
+  count(block_of_rank(rank), barrier, 1, expected_bytes);
 }
 
-bool mbarrier_is_complete(void* address, int parity) {
-  return mbarrier_at(*current->block, address).phase != parity;
+bool mbarrier_is_complete(void* address, int parity, bool cluster_scope) {
+  const Mbarrier& barrier = mbarrier_at(*current->block, address);
+  if (barrier.signalled_from_afar && !cluster_scope) fail("a wait that needs the cluster's scope");
+  return barrier.phase != parity;
 }
 
-void mbarrier_wait(void* address, int parity) {
+void mbarrier_wait(void* address, int parity, bool cluster_scope) {
   Mbarrier& barrier = mbarrier_at(*current->block, address);
-  while (barrier.phase == parity) {
+  while (!mbarrier_is_complete(address, parity, cluster_scope)) {
     barrier.waiting.push_back(current);
     suspend("the mbarrier at", shared_address(address) - kSharedBase);
   }
@@ -87,13 +91,13 @@ void deliver_bytes(int rank, void* target, const void* source, int bytes, void* 
   if (!in_kernel_image(uintptr_t(source))) check_global(uintptr_t(source), bytes, "bulk load");
   Block& block = block_of_rank(rank);
   std::memcpy(shared_pointer(block, shared_address(target), bytes, 16), source, bytes);
-  count(mbarrier_at(block, barrier), 0, -bytes);
+  count(block, barrier, 0, -bytes);
 }
 
 void deliver_float(int rank, float* target, float value, void* barrier) {
   Block& block = block_of_rank(rank);
   std::memcpy(shared_pointer(block, shared_address(target), 4, 4), &value, 4);
-  count(mbarrier_at(block, barrier), 0, -4);
+  count(block, barrier, 0, -4);
 }
 
 void load_box(int rank, void* target, const void* map, const int* corner, void* barrier) {
@@ -102,7 +106,7 @@ void load_box(int rank, void* target, const void* map, const int* corner, void* 
       block, target, map, corner, "TMA load", [](char* shared, char* global, size_t n) {
         global ? std::memcpy(shared, global, n) : std::memset(shared, 0, n);
       });
-  count(mbarrier_at(block, barrier), 0, -bytes);
+  count(block, barrier, 0, -bytes);
 }
 
 void store_box(const void* map, const int* corner, const void* source) {
@@ -116,7 +120,7 @@ void mirror(int rank, const void* source, int bytes, void* barrier) {
   if (bytes % 16) fail("a bulk copy of %d bytes, which is no multiple of 16", bytes);
   Block& block = block_of_rank(rank);
   std::memcpy(shared_pointer(block, shared_address(source), bytes, 16), source, bytes);
-  count(mbarrier_at(block, barrier), 0, -bytes);
+  count(block, barrier, 0, -bytes);
 }
 
 }  // namespace executor

@@ -53,8 +53,8 @@ void wgmma(const Wgmma& product);
 // async.cpp. A rank of -1 is the caller's own block.
 void mbarrier_init(void* barrier, int arrivals);
 void mbarrier_arrive(int rank, void* barrier, int expected_bytes);
-bool mbarrier_is_complete(void* barrier, int parity);
-void mbarrier_wait(void* barrier, int parity);
+bool mbarrier_is_complete(void* barrier, int parity, bool cluster_scope);
+void mbarrier_wait(void* barrier, int parity, bool cluster_scope);
 void deliver_bytes(int rank, void* target, const void* source, int bytes, void* barrier);
 void deliver_float(int rank, float* target, float value, void* barrier);
 void load_box(int rank, void* target, const void* map, const int* corner, void* barrier);

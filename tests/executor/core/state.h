@@ -43,6 +43,7 @@ struct Mbarrier {
   int arrivals, pending;
   long bytes = 0;
   int phase = 0;
+  bool signalled_from_afar = false;  // by another block
   std::vector<Thread*> waiting;
 };
 

@@ -6,6 +6,8 @@
 
 namespace ptx {
 
+enum class Scope { kBlock, kCluster };
+
 inline void mbarrier_init(Mbarrier& barrier, int arrivals) {
   executor::mbarrier_init(&barrier, arrivals);
 }
@@ -26,10 +28,14 @@ inline void arrive_expecting(Mbarrier& barrier, int bytes) {
   arrive_expecting_at(-1, barrier, bytes);
 }
 
-inline bool test_wait(Mbarrier& barrier, int parity) {
-  return executor::mbarrier_is_complete(&barrier, parity);
+template <Scope kScope>
+bool test_wait(Mbarrier& barrier, int parity) {
+  return executor::mbarrier_is_complete(&barrier, parity, kScope == Scope::kCluster);
 }
 
-inline void wait(Mbarrier& barrier, int parity) { executor::mbarrier_wait(&barrier, parity); }
+template <Scope kScope>
+void wait(Mbarrier& barrier, int parity) {
+  executor::mbarrier_wait(&barrier, parity, kScope == Scope::kCluster);
+}
 
 }  // namespace ptx
