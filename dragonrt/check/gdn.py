@@ -38,7 +38,7 @@ def _forward_checks(arch: Arch) -> Iterator[Check]:
         for dtype in (BFLOAT16, FLOAT16):
             run = partial(_packed_sequences, algorithm, dtype)
             case = f"gated_delta_rule, {dtype}, packed"
-            yield Check(f"{algorithm}, zero_tail", case, error_limit(dtype), run)
+            yield Check(f"read_offsets, {algorithm}", case, error_limit(dtype), run)
         yield Check(
             f"{'gather, ' if algorithm == 'chunk_mma' else ''}{algorithm}, norm_gate",
             f"gdn_recurrence, float32, {precision}",

@@ -59,7 +59,8 @@ def decays(g: Array) -> tuple[Array, Array]:
     xp = namespace(g)
     # Clamped and in float64, or the differences after a reset would lose their digits.
     c = xp.cumsum(xp.maximum(g.astype(np.float64), _RESET), axis=-2)
-    between = xp.tril(xp.exp(xp.minimum(c - c.swapaxes(-2, -1), 0).astype(g.dtype)))
+    # The upper triangle would overflow, so it is cleared before the exponential too.
+    between = xp.tril(xp.exp(xp.tril(c - c.swapaxes(-2, -1)).astype(g.dtype)))
     return xp.exp(c).astype(g.dtype), between
 
 

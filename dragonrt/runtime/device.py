@@ -124,15 +124,16 @@ class Device(ABC):
         self.check_runs(arch)
         kernels = self.kernels(arch)
         missing = [config for config in configs if config not in kernels]
-        programs = [config.render(arch) for config in missing]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            compiled = list(pool.map(self.functions, programs))
-        for config, functions in zip(missing, compiled, strict=True):
-            function = functions[config.name]
+            compiled = list(pool.map(lambda config: self.entry(config, arch), missing))
+        for config, function in zip(missing, compiled, strict=True):
             pdl, size = config.pdl and arch.number >= HOPPER, sum(x.size for x in config.parameters)
             kernel = Kernel(function, config.threads, config.shared_bytes, pdl, size)
             function.check_sizes(kernel.sizes(1))
             kernels[config] = kernel
+
+    def entry(self, config: KernelConfig, arch: Arch) -> Function:
+        return self.functions(config.render(arch))[config.name]
 
     def repeater(
         self, function: Function, sizes: LaunchSizes, pdl: bool, arguments: bytes

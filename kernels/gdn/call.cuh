@@ -18,20 +18,9 @@ using common::narrow;
 using common::View;
 using common::widen;
 
-// The first token of each packed sequence (cu_seqlens), as int32 or int64. `data` is null when each
-// batch row is one sequence.
-struct Offsets {
-  const char* data;
-  i64 stride;
-  i64 bytes_each;
-
-  // The result is clamped, because the host cannot validate offsets that live on the device.
-  DEVICE int load(i64 index, int lowest, int highest) const {
-    const char* address = data + index * stride;
-    const i64 offset = bytes_each == 8 ? *(const i64*)address : *(const int*)address;
-    return offset < lowest ? lowest : offset > highest ? highest : int(offset);
-  }
-};
+// The first token of each packed sequence, and the end of the last, as read_offsets.cuh leaves
+// them. It is null when each batch row is one sequence.
+using Offsets = const int*;
 
 template <class Config>
 struct Call {
@@ -74,10 +63,10 @@ struct Job {
   DEVICE Job(const Call<Config>& call, int sequence, int head, int first_column)
       : call(call), sequence(sequence), head(head), first_column(first_column) {
     key_head = key_head_of(call, head);
-    if (call.offsets.data) {
+    if (call.offsets) {
       batch = 0;
-      first_token = call.offsets.load(sequence, 0, call.tokens);
-      length = call.offsets.load(sequence + 1, first_token, call.tokens) - first_token;
+      first_token = call.offsets[sequence];
+      length = call.offsets[sequence + 1] - first_token;
     } else {
       batch = sequence;
       first_token = 0;

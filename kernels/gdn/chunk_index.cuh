@@ -16,14 +16,14 @@ struct ChunkIndex {
   // The index of a sequence's first chunk.
   template <class AnyCall>
   DEVICE static int first_of(const AnyCall& call, int sequence) {
-    return call.offsets.data ? call.offsets.load(sequence, 0, call.tokens) / kTokens + sequence
-                             : sequence * common::ceil_div(call.tokens, kTokens);
+    return call.offsets ? call.offsets[sequence] / kTokens + sequence
+                        : sequence * common::ceil_div(call.tokens, kTokens);
   }
 
   // The sequence that an index belongs to. For an unused index, it is the sequence before the gap.
   template <class AnyCall>
   DEVICE int sequence_at(const AnyCall& call, int index) const {
-    if (!call.offsets.data) return index / common::ceil_div(call.tokens, kTokens);
+    if (!call.offsets) return index / common::ceil_div(call.tokens, kTokens);
     int low = 0;
     for (int high = sequences; high - low > 1;) {
       const int middle = low + (high - low) / 2;

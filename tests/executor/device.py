@@ -64,6 +64,18 @@ class _Function(Function):
             raise KernelFaultError(f"{self.name}: {fault.decode()}")
 
 
+class _Deferred(Function):
+    """Is built at its first launch, since many kernels are compiled ahead and never launched."""
+
+    def __init__(self, executor, program, name):
+        super().__init__(name, (), 1024, executor.arch.shared_bytes)
+        self._built = lambda: executor.functions(program)[name]
+
+    def launch(self, sizes, *others):
+        self._built().check_sizes(sizes)
+        self._built().launch(sizes, *others)
+
+
 class _Arrays(Library):
     def __init__(self, executor):
         self._executor = executor
@@ -125,6 +137,9 @@ class Executor(Device):
         self.allocations[start] = start + size
         weakref.finalize(memory, self.allocations.pop, start)
         return np.ndarray.__new__(self._array_type, shape, dtype, memory, skip)
+
+    def entry(self, config, arch):
+        return _Deferred(self, config.render(arch), config.name)
 
     def load(self, program):
         library = self.compiler.library(program, self._replaced_headers)

@@ -7,8 +7,8 @@ import numpy as np
 
 from dragonrt.ops.gdn import choose, validate
 from dragonrt.ops.gdn.forward.launches import forward
-from dragonrt.ops.gdn.params import Sequences
 from dragonrt.ops.gdn.problem import Rule
+from dragonrt.ops.gdn.sequences import find_sequences
 from dragonrt.reference import gdn as reference
 from dragonrt.runtime.declaration import Result
 from dragonrt.runtime.layout import Array, Layout, Scalar, working_type
@@ -56,8 +56,8 @@ def gated_delta_rule(
         beta: [B,T,Hv], from 0 to 2.
         scale: K ** -0.5 by default.
         initial_state: float32 [N,Hv,K,V], zeros by default; N is B, or the packed sequences.
-        cu_seqlens: [N+1] offsets, from 0, of N sequences packed into B = 1. Outputs after the
-            last one are zero.
+        cu_seqlens: [N+1] offsets, from 0, of N sequences packed into B = 1. Outputs outside
+            them are zero.
         normalize_qk: multiply each row of q and k by rsqrt(sum of squares + 1e-6) first.
         head_map: value head n reads key head n // (Hv/Hk) ("grouped") or n % Hk ("cyclic").
         state_layout: "vk" makes the states [N,Hv,V,K].
@@ -124,7 +124,7 @@ class _DeltaRule(Operation[Arguments, Options]):
         first, last = x.initial_state, x.state_out
         if options.state_layout == "vk":
             first, last = first and first.transposed(), last and last.transposed()
-        sizes, sequences = (x.q.shape[3], x.v.shape[3]), Sequences.of(x.q, x.cu_seqlens)
+        sizes, sequences = (x.q.shape[3], x.v.shape[3]), find_sequences(script, x.cu_seqlens, x.out)
         scale, cyclic = x.scale or sizes[0] ** -0.5, options.head_map == "cyclic"
         rule = Rule(*x[:5], x.out, first, last, sequences, scale, options.normalize_qk, cyclic)
         design = choose.design(

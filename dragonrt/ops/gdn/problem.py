@@ -3,13 +3,30 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dragonrt.ops.gdn.params import CALL, Sequences
+from dragonrt.ops.gdn.sequences import Sequences
 from dragonrt.runtime.config import KernelConfig, Parameters
 from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.layout import Layout, Scalar
-from dragonrt.runtime.params import Packed
+from dragonrt.runtime.params import F32, I32, POINTER, Packed, Struct, View
 
 MAX_HEAD_SIZE = 256
+CALL = Struct(
+    "gdn::Call",
+    q=View(4),
+    k=View(4),
+    v=View(4),
+    g=View(3),
+    beta=View(3),
+    out=View(4),
+    state_in=View(4),
+    state_out=View(4),
+    offsets=POINTER,
+    tokens=I32,
+    key_heads=I32,
+    value_heads=I32,
+    cyclic_heads=I32,
+    scale=F32,
+)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from dragonrt.ops.gdn import choose, stages, validate
 from dragonrt.ops.gdn.choose import Kernels
 from dragonrt.ops.gdn.forward.launches import forward, tensor_core_type
-from dragonrt.ops.gdn.params import Sequences
 from dragonrt.ops.gdn.problem import Rule
+from dragonrt.ops.gdn.sequences import Sequences
 from dragonrt.reference import gdn as reference
 from dragonrt.runtime import checks
 from dragonrt.runtime.declaration import Result
@@ -146,7 +146,7 @@ def _rule(x: Arguments, out: Layout, scale: float, options: Options) -> Rule:
     q, k, v = (h.sliced(2, i * key_heads, n) for i, n in enumerate((key_heads, key_heads, heads)))
     state = x.state.permuted(1, 0, 2).batched()
     arrays = q, k, v, x.g.batched(), x.beta.batched(), out.batched(), state, state
-    return Rule(*arrays, Sequences.of(q, None), scale, False, options.head_map == "cyclic")
+    return Rule(*arrays, Sequences(1, tokens), scale, False, options.head_map == "cyclic")
 
 
 RECURRENCE = _Recurrence()

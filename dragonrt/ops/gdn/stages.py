@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from dragonrt.ops.gdn.params import OFFSETS, Sequences
 from dragonrt.runtime.config import KernelConfig
 from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.layout import ALIGNMENT, Layout, Scalar
@@ -13,15 +12,6 @@ from dragonrt.runtime.sizes import ceil_div, round_up
 
 _GATHER = Struct(
     "gdn::gather::Call", source=View(4), target=View(4), tokens=I32, heads=I32, size=I32
-)
-_ZERO_TAIL = Struct(
-    "gdn::zero_tail::Call",
-    out=View(3),
-    offsets=OFFSETS,
-    sequences=I32,
-    tokens=I32,
-    heads=I32,
-    channels=I32,
 )
 _NORM_GATE = Struct(
     "gdn::norm_gate::Call",
@@ -59,32 +49,6 @@ def vector_rows(script: Script, x: Layout, element: DType) -> Layout:
     call = _GATHER(source=x, target=copy, tokens=tokens, heads=heads, size=size)
     script.launch(Gather(x.dtype, element), blocks, call)
     return copy.view(x.shape, copy.strides)
-
-
-@dataclass(frozen=True)
-class ZeroTail(KernelConfig):
-    template = "gdn/zero_tail"
-    parameters = (_ZERO_TAIL,)
-    output: DType
-
-
-def zero_tail(script: Script, x: Layout, sequences: Sequences) -> None:
-    """Zeroes the tokens of [1,T,H,size] or [1,T,H] that come after the last packed sequence."""
-    if sequences.offsets is None:
-        return
-    rows = x.view(x.shape[1:], x.strides[1:])
-    if len(rows.shape) == 2:
-        rows = rows.with_axis(1)
-    tokens, heads, channels = rows.shape
-    call = _ZERO_TAIL(
-        out=rows,
-        offsets=sequences.offsets,
-        sequences=sequences.number,
-        tokens=tokens,
-        heads=heads,
-        channels=channels,
-    )
-    script.launch(ZeroTail(x.dtype), min(tokens, 2 * script.target.sm_count), call)
 
 
 class GatedNorm(NamedTuple):

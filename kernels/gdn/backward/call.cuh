@@ -124,10 +124,10 @@ struct TokenRange {
   template <class Config>
   DEVICE TokenRange(const Call<Config>& call, int sequence)
       : batch(sequence), first_token(0), length(call.tokens) {
-    if (!call.offsets.data) return;
+    if (!call.offsets) return;
     batch = 0;
-    first_token = call.offsets.load(sequence, 0, call.tokens);
-    length = call.offsets.load(sequence + 1, first_token, call.tokens) - first_token;
+    first_token = call.offsets[sequence];
+    length = call.offsets[sequence + 1] - first_token;
   }
 
   template <class Array>

@@ -81,9 +81,9 @@ DEVICE void each_segment(const Call<Config>& call, Work work) {
     segment.first_head = call.cyclic_heads ? segment.key_head : segment.key_head * segment.heads;
     const int sequence = call.segment_index.sequence_at(call, segment.index);
     const int earlier_segments = segment.index - call.segment_index.first_of(call, sequence);
-    const bool packed = call.offsets.data;
-    const int start = packed ? call.offsets.load(sequence, 0, call.tokens) : 0;
-    const int end = packed ? call.offsets.load(sequence + 1, start, call.tokens) : call.tokens;
+    const bool packed = call.offsets;
+    const int start = packed ? call.offsets[sequence] : 0;
+    const int end = packed ? call.offsets[sequence + 1] : call.tokens;
     if (u32(earlier_segments) >= u32(common::ceil_div(end - start, kSegment))) continue;
     segment.batch = packed ? 0 : sequence;
     segment.first_token = start + earlier_segments * kSegment;

@@ -89,3 +89,11 @@ def assert_close(results, references, limit):
 
 def unit_rows(x, dtype):
     return (x / np.linalg.norm(x, axis=-1, keepdims=True)).astype(dtype)
+
+
+# For 140 tokens: padded for a graph, not from 0, falling, and outside the tokens.
+UNTIDY_OFFSETS = [[0, 64, 130, 0, 0], [64, 130], [0, 130, 20, 135], [-9, 30, 2**40, -(2**40)]]
+
+
+def tidied(offsets, tokens):
+    return np.maximum.accumulate(np.clip(offsets, 0, tokens))

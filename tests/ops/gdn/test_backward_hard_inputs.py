@@ -17,7 +17,7 @@ from tests.ops.gdn.backward_cases import (
     tokens_of,
     variants,
 )
-from tests.ops.gdn.cases import unit_rows
+from tests.ops.gdn.cases import UNTIDY_OFFSETS, tidied, unit_rows
 from tests.ops.gdn.test_hard_inputs import surround
 
 
@@ -191,8 +191,16 @@ def test_a_nan_gate_is_no_reset_and_stays_in_its_own_head(anywhere, variant):
 
 
 @variants()
-@pytest.mark.parametrize("offsets", [[-9, 30, 500], [0, 130, 20], [2**40, -(2**40), 3]], ids=str)
-def test_bad_offsets_on_the_device_stay_in_bounds(backend, variant, offsets):
-    """The executor refuses any access outside an array."""
-    x = variant.inputs(backend, 140, sequences=2)
-    assert np.isfinite(variant.run(backend, x, cu_seqlens=np.array(offsets)).initial_state).all()
+@pytest.mark.parametrize("offsets", UNTIDY_OFFSETS, ids=str)
+def test_offsets_on_the_device_count_as_their_running_maximum(backend, variant, offsets):
+    x = variant.inputs(backend, 140, sequences=len(offsets) - 1)
+    gradients, tidy = variant.run(backend, x, cu_seqlens=np.array(offsets)), tidied(offsets, 140)
+    variant.assert_close(gradients, expected(x, cu_seqlens=tidy))
+    for gradient in gradients[:5]:
+        assert not np.delete(gradient, np.s_[tidy[0] : tidy[-1]], axis=1).any()
+
+
+@variants()
+def test_a_growing_state_follows_the_formula(anywhere, variant):
+    x = variant.inputs(anywhere, 100)
+    variant.check(anywhere, x._replace(g=np.full_like(x.g, 0.01)))

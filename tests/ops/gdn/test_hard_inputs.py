@@ -11,10 +11,12 @@ from tests.ops.gdn.cases import (
     HIGHEST,
     MAIN,
     MMA,
+    UNTIDY_OFFSETS,
     Variant,
     assert_close,
     expected,
     inputs,
+    tidied,
     unit_rows,
     variants,
 )
@@ -182,13 +184,21 @@ def test_a_nan_gate_is_not_mistaken_for_a_reset(anywhere, variant):
 
 
 @variants()
-@pytest.mark.parametrize("offsets", [[-9, 30, 500], [0, 60, 20], [2**40, -(2**40), 3]], ids=str)
-def test_bad_offsets_on_the_device_stay_in_bounds(backend, variant, offsets):
-    x = inputs(variant.dtype, 40, sequences=2, heads=(1, 1))
-    around = backend.array(np.full((1, 240, 1, 128), 7, variant.dtype))
-    state = variant.run(backend, x, cu_seqlens=np.array(offsets), out=around[:, 100:140]).state
-    assert np.isfinite(state).all()
-    assert (np.delete(backend.numpy(around), np.s_[100:140], axis=1) == 7).all()
+@pytest.mark.parametrize("offsets", UNTIDY_OFFSETS, ids=str)
+def test_offsets_on_the_device_count_as_their_running_maximum(backend, variant, offsets):
+    x = inputs(variant.dtype, 140, sequences=len(offsets) - 1, heads=(1, 1))
+    around = backend.array(np.full((1, 340, 1, 128), 7, variant.dtype))
+    result = variant.run(backend, x, cu_seqlens=np.array(offsets), out=around[:, 100:240])
+    tidy = tidied(offsets, 140)
+    assert_close(result, expected(x, cu_seqlens=tidy), variant.limit)
+    assert not np.delete(result.output, np.s_[tidy[0] : tidy[-1]], axis=1).any()
+    assert (np.delete(backend.numpy(around), np.s_[100:240], axis=1) == 7).all()
+
+
+@variants()
+def test_a_growing_state_follows_the_formula(anywhere, variant):
+    x = inputs(variant.dtype, 100, heads=(1, 1))
+    variant.check(anywhere, x._replace(g=np.full_like(x.g, 0.01)))
 
 
 def test_new_lengths_batches_and_head_counts_compile_nothing(backend, monkeypatch):

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from dragonrt.ops.gdn.params import CHUNK_INDEX, OFFSETS
+from dragonrt.ops.gdn.sequences import CHUNK_INDEX
 from dragonrt.runtime.config import KernelConfig
 from dragonrt.runtime.dtypes import CUDA_NAMES, DType
 from dragonrt.runtime.params import F32, I32, POINTER, Struct, View
@@ -34,7 +34,7 @@ CALL = Struct(
     dstate=View(4),
     key_segments=POINTER,
     value_segments=POINTER,
-    offsets=OFFSETS,
+    offsets=POINTER,
     segment_index=CHUNK_INDEX,
     tokens=I32,
     key_heads=I32,

@@ -9,7 +9,7 @@ from dragonrt.ops.gdn import choose, stages, validate
 from dragonrt.ops.gdn.backward import portable, sm90
 from dragonrt.ops.gdn.backward.arguments import Arguments, Options
 from dragonrt.ops.gdn.choose import Kernels
-from dragonrt.ops.gdn.params import Sequences
+from dragonrt.ops.gdn.sequences import find_sequences
 from dragonrt.reference import gdn_backward as reference
 from dragonrt.runtime import checks
 from dragonrt.runtime.declaration import Result, like
@@ -50,7 +50,7 @@ def gated_delta_rule_backward(
     """The gradients of `gated_delta_rule`'s (q, k, v, g, beta, initial_state), each like its input.
 
     It needs nothing from the forward call but that call's arguments. Without `initial_state` that
-    gradient is None. Tokens after the last packed sequence get zeros.
+    gradient is None. Tokens outside every packed sequence get zeros.
 
     Args:
         q, k: [B,T,Hk,K]. v: [B,T,Hv,V]. g, beta: [B,T,Hv]. initial_state: [N,Hv,K,V].
@@ -98,13 +98,12 @@ class _Backward(Operation[Arguments, Options]):
             for name in ("initial_state", "grad_state", "initial_state_gradient"):
                 changes[name] = (state := getattr(x, name)) and state.transposed()
         x = x._replace(**changes)
-        sequences = Sequences.of(x.q, x.cu_seqlens)
+        by_token = x.q_gradient, x.k_gradient, x.v_gradient, x.g_gradient, x.beta_gradient
+        sequences = find_sequences(script, x.cu_seqlens, *by_token)
         if design.kernels is Kernels.SM90:
             sm90.launch(script, x, sequences, options)
         else:
             portable.launch(script, x, sequences, options, design.kernels is Kernels.SM80)
-        for gradient in x.q_gradient, x.k_gradient, x.v_gradient, x.g_gradient, x.beta_gradient:
-            stages.zero_tail(script, gradient, sequences)
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         return reference.gated_delta_rule_backward(

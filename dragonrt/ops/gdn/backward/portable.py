@@ -3,7 +3,7 @@
 from dragonrt.ops.gdn.backward import configs
 from dragonrt.ops.gdn.backward.arguments import Arguments, Options
 from dragonrt.ops.gdn.backward.configs import CALL, SEGMENT
-from dragonrt.ops.gdn.params import Sequences
+from dragonrt.ops.gdn.sequences import Sequences
 from dragonrt.runtime.dtypes import FLOAT32, INT8
 from dragonrt.runtime.script import Script
 

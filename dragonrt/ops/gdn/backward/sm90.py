@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from dragonrt.ops.gdn.backward.arguments import Arguments, Options
 from dragonrt.ops.gdn.choose import SEQUENCE_PARTS, SM90_HEAD_SIZE, resident_clusters
 from dragonrt.ops.gdn.forward.sm90 import ChunkMma, Schedule, scan, token_window
-from dragonrt.ops.gdn.params import CHUNK_INDEX, OFFSETS, Sequences
 from dragonrt.ops.gdn.problem import Problem, Rule
+from dragonrt.ops.gdn.sequences import CHUNK_INDEX, Sequences
 from dragonrt.runtime.dtypes import FLOAT32
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import F32, I32, POINTER, TENSOR_MAP, Struct, View
@@ -25,7 +25,7 @@ _CALL = Struct(
     grad_beta=View(3),
     states=POINTER,
     grad_states=POINTER,
-    offsets=OFFSETS,
+    offsets=POINTER,
     segment_index=CHUNK_INDEX,
     tokens=I32,
     key_heads=I32,

@@ -24,7 +24,6 @@ def forward(
             split.launch(script, x, design.cut)
         else:
             sm90.launch(script, x)
-    stages.zero_tail(script, x.out, x.sequences)
 
 
 def tensor_core_type(element: DType) -> DType:

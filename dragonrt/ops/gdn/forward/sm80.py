@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from dragonrt.ops.gdn.params import CALL, CHUNK_INDEX
-from dragonrt.ops.gdn.problem import Problem, Rule
+from dragonrt.ops.gdn.problem import CALL, Problem, Rule
+from dragonrt.ops.gdn.sequences import CHUNK_INDEX
 from dragonrt.runtime.dtypes import INT8
 from dragonrt.runtime.params import POINTER, Struct
 from dragonrt.runtime.script import Script

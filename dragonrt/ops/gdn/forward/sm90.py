@@ -9,8 +9,7 @@ from dragonrt.ops.gdn.choose import (
     SM90_CONSUMER_BLOCKS,
     resident_clusters,
 )
-from dragonrt.ops.gdn.params import CALL
-from dragonrt.ops.gdn.problem import Problem, Rule
+from dragonrt.ops.gdn.problem import CALL, Problem, Rule
 from dragonrt.runtime.layout import ALIGNMENT, Layout
 from dragonrt.runtime.params import I32, POINTER, TENSOR_MAP, Struct, TensorMap
 from dragonrt.runtime.script import Script
@@ -59,7 +58,9 @@ class Schedule(NamedTuple):
 def launch(script: Script, x: Rule) -> None:
     """A single launch, in which a cluster takes all of a sequence."""
     sm_count = script.target.sm_count
-    config = ChunkMma(*x.problem, can_tile_output(x), "Output", has_producer(sm_count, x.heads))
+    fields, producer = (*x.problem, can_tile_output(x), "Output"), has_producer(sm_count, x.heads)
+    config = ChunkMma(*fields, producer)
+    script.precompile(ChunkMma(*fields, not producer))  # for another batch size
     scan(script, config, x, Schedule(x.heads), resident_clusters(sm_count))
 
 

@@ -4,8 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar
 
-from dragonrt.ops.gdn.params import CALL, CHUNK_INDEX
-from dragonrt.ops.gdn.problem import Problem, Rule
+from dragonrt.ops.gdn.problem import CALL, Problem, Rule
+from dragonrt.ops.gdn.sequences import CHUNK_INDEX
 from dragonrt.ops.gdn.stages import GatedNorm
 from dragonrt.runtime.dtypes import FLOAT32, INT8, DType
 from dragonrt.runtime.params import F32, POINTER, Struct, View

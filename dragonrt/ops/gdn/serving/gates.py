@@ -75,6 +75,8 @@ class _Gates(Operation[Arguments, NoOptions]):
     def launches(self, script: Script, x: Arguments, options: NoOptions) -> None:
         a, b = Flat(x.a), Flat(x.b)
         config = Gates(x.a.dtype, x.b.dtype, a.dense and b.dense)
+        # One row of a wider projection is dense, and several are not.
+        script.precompile(Gates(x.a.dtype, x.b.dtype, not config.dense))
         weights = WEIGHTS(a_log=any_floats(x.a_log), dt_bias=any_floats(x.dt_bias))
         heads = x.a.shape[-1]
         call = _CALL(a=a.packed, b=b.packed, g=x.g, beta=x.beta, weights=weights, heads=heads)
