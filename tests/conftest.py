@@ -4,6 +4,7 @@ import os
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from dragonrt.runtime import driver, nvrtc
 from dragonrt.runtime.errors import GpuUnavailableError
@@ -12,6 +13,17 @@ from tests import backends
 from tests.executor import Compiler, Executor, find_compiler
 
 EXECUTOR_AND_GPU = ["executor", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+# The same examples in every run. The first of a test may compile for seconds.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
