@@ -243,3 +243,12 @@ def test_repeated_calls_follow_their_arrays_and_options(backend):
     dragonrt.gated_delta_rule_step(*arrays, out=output)
     with pytest.raises(ValueError, match="out: expected memory of its own, got that of v"):
         dragonrt.gated_delta_rule_step(*arrays, out=arrays[2])
+
+
+@pytest.mark.parametrize(("dtype", "kept"), [(BFLOAT16, 1), (FLOAT32, np.exp(-0.0019))])
+def test_only_a_bfloat16_pool_rounds_a_slow_decay_away(anywhere, dtype, kept):
+    x = arguments(1, 1, state=dtype)
+    x |= {"g": np.full_like(x["g"], -0.0019), "beta": np.zeros_like(x["beta"])}
+    np.testing.assert_allclose(
+        step(anywhere, x)[1].astype(float), kept * x["state"].astype(float), 1e-6
+    )

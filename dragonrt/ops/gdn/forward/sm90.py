@@ -24,6 +24,7 @@ _SCHEDULE = Struct(
     concurrent=I32,
 )
 _BOX = SM90_CHUNK, 1, SM90_CHUNK, 1, 1
+_ANY_END = 2**31  # the window does all the masking, so one tensor map serves every length
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,6 @@ def token_window(x: Layout) -> TensorMap | None:
     by_batch = by_batch if batch > 1 else ALIGNMENT
     by_token = by_token if tokens > 1 else ALIGNMENT
     by_head = by_head if heads > 1 else ALIGNMENT
-    sizes = size, heads, SM90_CHUNK, tokens + 1, batch
+    sizes = size, heads, SM90_CHUNK, _ANY_END, batch
     shape = x.dtype.itemsize, sizes, (by_head, by_token, by_token, by_batch), _BOX
     return x.name, x.offset - SM90_CHUNK * by_token, shape
