@@ -10,6 +10,7 @@ if TYPE_CHECKING:
         gated_delta_rule_backward as gated_delta_rule_backward,
     )
     from dragonrt.ops.gdn.delta_rule import gated_delta_rule as gated_delta_rule
+    from dragonrt.ops.gdn.layer.delta_layer import DeltaLayer as DeltaLayer
     from dragonrt.ops.gdn.recurrence import gdn_recurrence as gdn_recurrence
     from dragonrt.ops.gdn.serving.conv import gdn_conv as gdn_conv
     from dragonrt.ops.gdn.serving.gates import gdn_gates as gdn_gates
@@ -35,6 +36,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "Arch": "runtime.arch",
     "CompileError": "runtime.errors",
+    "DeltaLayer": "ops.gdn.layer.delta_layer",
     "GpuUnavailableError": "runtime.errors",
     "Graph": "runtime.graph",
     "MatmulPlan": "ops.matmul.plan",

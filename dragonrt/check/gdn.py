@@ -18,7 +18,7 @@ from dragonrt.ops.gdn.serving.conv import gdn_conv
 from dragonrt.ops.gdn.serving.gates import gdn_gates
 from dragonrt.ops.gdn.serving.step import gated_delta_rule_step
 from dragonrt.reference import gdn as reference
-from dragonrt.reference import gdn_backward, gdn_serving
+from dragonrt.reference import gdn_backward, gdn_parts, gdn_serving
 from dragonrt.reference.accuracy import error_limit, gradient_error_limit
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
@@ -109,7 +109,7 @@ def _conv(to_device: Move) -> Pairs:
 def _gates(to_device: Move) -> Pairs:
     uniform = Generator(np, 0).uniform
     arrays = uniform(-9, 9, 70, 6), uniform(-9, 9, 70, 6), uniform(-2, 2, 6), uniform(-1, 1, 6)
-    return list(zip(gdn_gates(*map(to_device, arrays)), gdn_serving.gates(*arrays), strict=True))
+    return list(zip(gdn_gates(*map(to_device, arrays)), gdn_parts.gates(*arrays), strict=True))
 
 
 def _packed_sequences(

@@ -1,6 +1,7 @@
 """Every kernel, read off the scripts of example calls. A new family adds its own catalog here."""
 
 from dragonrt.ops.gdn import catalog as gdn
+from dragonrt.ops.gdn.layer import catalog as gdn_layer
 from dragonrt.ops.lowbit import catalog as lowbit
 from dragonrt.ops.matmul import catalog as matmul
 from dragonrt.ops.recurrent import catalog as recurrent
@@ -8,7 +9,7 @@ from dragonrt.ops.rwkv8 import catalog as rwkv8
 from dragonrt.runtime.arch import Arch, Target
 from dragonrt.runtime.config import KernelConfig
 
-_FAMILIES = (gdn, matmul, lowbit, recurrent, rwkv8)
+_FAMILIES = (gdn, gdn_layer, matmul, lowbit, recurrent, rwkv8)
 _SM_COUNT = 132  # an H100's
 
 

@@ -1,20 +1,11 @@
-"""The GDN layer's convolution, gates and decoding step, computed in `dtype` on valid arguments."""
+"""The GDN layer's convolution and decoding step on pools, in `dtype` and on valid arguments."""
 
 from typing import Any
 
 import numpy as np
 
-from dragonrt.reference import gdn
+from dragonrt.reference import gdn, gdn_parts
 from dragonrt.reference.arrays import Array, namespace
-
-
-def gates(
-    a: Array, b: Array, a_log: Array, dt_bias: Array, dtype: Any = np.float64
-) -> tuple[Array, Array]:
-    xp = namespace(a)
-    a, b, a_log, dt_bias = (x.astype(dtype) for x in (a, b, a_log, dt_bias))
-    with np.errstate(invalid="ignore"):
-        return -xp.exp(a_log) * xp.logaddexp(a + dt_bias, 0), gdn.sigmoid(b)
 
 
 def conv(
@@ -26,20 +17,27 @@ def conv(
     eps: float = 1e-5,
     slots: Array = None,
     dtype: Any = np.float64,
+    *,
+    bias: Array = None,
+    cu_seqlens: Any = None,
+    write_slots: Array = None,
 ) -> Array:
     """For a batch. Updates `history` in place."""
-    xp, (batch, tokens, _), taps = namespace(x), x.shape, weight.shape[1]
-    rows, places = _inside(xp.arange(batch) if slots is None else slots, len(history))
-    past = history[places].swapaxes(1, 2).astype(dtype)
-    inputs, weight = xp.concatenate([past, x[rows].astype(dtype)], axis=1), weight.astype(dtype)
-    y = sum(inputs[:, tap : tap + tokens] * weight[:, tap] for tap in range(taps))
-    y *= gdn.sigmoid(y)
-    for start in range(0, 2 * key_heads * head_size, head_size):
-        row = y[..., start : start + head_size]
-        row /= xp.sqrt((row * row).sum(-1, keepdims=True) + eps)
-    history[places] = inputs[:, tokens:].swapaxes(1, 2).astype(history.dtype)
-    result = xp.zeros(x.shape, dtype)
-    result[rows] = y
+    convolution = gdn_parts.Convolution(weight, bias, head_size, 2 * key_heads, eps)
+    result, length = namespace(x).zeros(x.shape, dtype), history.shape[2]
+    for n, tokens in enumerate(gdn_parts.sequences(x, cu_seqlens)):
+        slot = n if slots is None else int(slots[n])
+        if not 0 <= slot < len(history):
+            continue
+        inputs = gdn_parts.with_history(history[slot], x[tokens], dtype)
+        result[tokens] = convolution.forward(inputs)
+        if write_slots is not None and write_slots.ndim == 2:
+            targets = list(enumerate(write_slots[tokens].tolist(), 1))
+        else:
+            targets = [(len(x[tokens]), slot if write_slots is None else int(write_slots[n]))]
+        for done, target in targets:
+            if 0 <= target < len(history):
+                history[target] = inputs[done : done + length].T.astype(history.dtype)
     return result
 
 
@@ -68,7 +66,7 @@ def step(
     rows, places = _inside(slots, len(state))
     targets = (slots if write_slots is None else write_slots)[rows]
     if a_log is not None:
-        g, beta = gates(g, beta, a_log, dt_bias, dtype)
+        g, beta = gdn_parts.gates(g, beta, a_log, dt_bias, dtype)
     carried, output = state[places], xp.zeros(v.shape, dtype)
 
     def write(entries: Array) -> None:

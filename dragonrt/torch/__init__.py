@@ -13,10 +13,12 @@ except ModuleNotFoundError as error:
 from dragonrt.torch.dragon import recurrent_attention, rwkv8
 from dragonrt.torch.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from dragonrt.torch.gdn import gated_delta_rule
+from dragonrt.torch.layer import DeltaLayer
 from dragonrt.torch.lowbit import decoder_tail, lowrank_projection
 from dragonrt.torch.patch import Patch, patch_transformers
 
 __all__ = [
+    "DeltaLayer",
     "Patch",
     "chunk_gated_delta_rule",
     "decoder_tail",

@@ -23,3 +23,14 @@ def cast(dtype: torch.dtype | None, *activations: torch.Tensor) -> tuple[torch.T
         return activations
     narrow = torch.float32, torch.float16, torch.bfloat16
     return tuple([x.to(dtype) if x.dtype in narrow else x for x in activations])
+
+
+def offsets_tensor(cu_seqlens: object) -> torch.Tensor | None:
+    if cu_seqlens is None or isinstance(cu_seqlens, torch.Tensor):
+        return cu_seqlens
+    try:
+        return torch.tensor(cu_seqlens, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(
+            f"cu_seqlens: expected a tensor or a list of integers, got {cu_seqlens!r}"
+        ) from None

@@ -8,7 +8,7 @@ from dragonrt.ops.gdn import validate
 from dragonrt.ops.gdn.backward.gradients import DELTA_RULE_BACKWARD
 from dragonrt.ops.gdn.delta_rule import DELTA_RULE, DeltaRuleResult
 from dragonrt.runtime import checks
-from dragonrt.torch.arguments import autocast_type, cast, check_tensors
+from dragonrt.torch.arguments import autocast_type, cast, check_tensors, offsets_tensor
 from dragonrt.torch.operators import recurrence
 
 _operator = recurrence(
@@ -47,19 +47,8 @@ def gated_delta_rule(
     q, k, v = cast(autocast_type(q), q, k, v)
     return DeltaRuleResult(
         *_operator.call(
-            *(q, k, v, g, beta, initial_state, _offsets(cu_seqlens), scale),
+            *(q, k, v, g, beta, initial_state, offsets_tensor(cu_seqlens), scale),
             *(head_map, state_layout, precision, algorithm),
             *(bool(normalize_qk), bool(split_sequence), bool(return_state)),
         )
     )
-
-
-def _offsets(cu_seqlens: object) -> torch.Tensor | None:
-    if cu_seqlens is None or isinstance(cu_seqlens, torch.Tensor):
-        return cu_seqlens
-    try:
-        return torch.tensor(cu_seqlens, device="cpu")
-    except (TypeError, ValueError, RuntimeError):
-        raise TypeError(
-            f"cu_seqlens: expected a tensor or a list of integers, got {cu_seqlens!r}"
-        ) from None

@@ -147,25 +147,29 @@ def _never_compiled(kernel: Kernel) -> Kernel:
 def recurrence(
     name: str, forward: Operation[Any, Any], backward: Operation[Any, Any], *gradients: str
 ) -> Operator:
-    """An operator that saves only its inputs, from which `backward` recomputes what it needs.
+    """An operator that saves its inputs, and any results that `backward` takes.
 
-    `backward` shares the forward's names. It calls the results' gradients `gradients`, and gives
-    that of the input x as `x_gradient`.
+    `backward` shares the forward's names. It calls the gradients of the forward's first results
+    `gradients`, and gives that of the input x as `x_gradient`. Later results have no gradient.
     """
     reverse = Operator(f"{name}_backward", backward)
     tensors = [slot.field for slot in forward.slots[: forward.inputs] if slot.takes_array]
+    saved_names = *tensors, *forward.results[len(gradients) :]
 
     def remember(ctx: Any, arguments: Sequence[Any], results: Any) -> None:
         ctx.others = dict(zip(operator.fields, arguments, strict=True))
-        ctx.save_for_backward(*map(ctx.others.pop, tensors))
+        results = results if isinstance(results, tuple) else (results,)
+        intermediates = results[len(gradients) :]
+        ctx.save_for_backward(*map(ctx.others.pop, tensors), *intermediates)
+        ctx.mark_non_differentiable(*[x for x in intermediates if x is not None])
         ctx.output_shape = results[0].shape
 
     def derive(ctx: Any, grad_output: torch.Tensor | None, *grad_states: Any) -> Sequence[Any]:
         saved = ctx.saved_tensors
         if grad_output is None:  # only a final state was used
             grad_output = saved[0].new_zeros(ctx.output_shape[-1]).expand(ctx.output_shape)
-        given = zip((*tensors, *gradients), (*saved, grad_output, *grad_states), strict=True)
-        named = ctx.others | dict(given)
+        named = ctx.others | dict(zip(saved_names, saved, strict=True))
+        named.update(zip(gradients, (grad_output, *grad_states), strict=False))
         results = reverse.call(*[named[field] for field in reverse.fields])
         found = dict(zip(backward.results, results, strict=True))
         return [found.get(f"{field}_gradient") for field in tensors]

@@ -19,8 +19,8 @@
 
 #include "common/packed.cuh"
 #include "gdn/call.cuh"
-#include "gdn/gates.cuh"
-#include "gdn/norm_gate.cuh"
+#include "gdn/layer/gates.cuh"
+#include "gdn/layer/norm_gate.cuh"
 #include "gdn/pool.cuh"
 #include "ptx/shared.cuh"
 
@@ -243,7 +243,8 @@ struct Job {
       __syncthreads();
       if (threadIdx.x < S::kSlab) {
         const float g = Config::kLogits ? gate_of_logit(widen(token.g)) : widen(token.g);
-        const float beta = Config::kLogits ? gates::beta(widen(token.beta)) : widen(token.beta);
+        const float beta =
+            Config::kLogits ? call.logits.beta(widen(token.beta)) : widen(token.beta);
         const float o = finish_column(shared, widen(token.v), expf(g), beta) * call.scale;
         if (column < Config::kValueSize) {
           if constexpr (Config::kGated) raw()[t][column] = o;
@@ -275,20 +276,18 @@ struct Job {
 
   // Each warp takes one token at a time.
   DEVICE void norm_and_gate() const {
+    using Share = RowShare<Config::kValueSize, 32, false>;
+    const Share share;
     for (int t = common::warp(); t < call.tokens; t += S::kThreads / 32) {
-      norm_gate::finish_row<Config::kValueSize, Config::kSilu>(
-          raw()[t], call.z[batch][t][head], 1.f, call.eps,
-          [&](int first) {
-            Quad gamma;
+      typename Share::Floats y, gamma;
+      const auto z = share.load(call.z[batch][t][head]);
 #pragma unroll
-            for (int i = 0; i < 4; ++i) {
-              gamma.at[i] = call.gamma.load(min(first + i, Config::kValueSize - 1));
-            }
-            return gamma;
-          },
-          [&](int first, const Quad& y) {
-            common::store_rounded(call.out[batch][t][head], first, Config::kValueSize, y);
-          });
+      for (int i = 0; i < Share::kCount; ++i) {
+        y[i] = raw()[t].load_padded(share.channel(i), Config::kValueSize);
+        gamma[i] = call.gamma.load(share.clamped(i));
+      }
+      norm_gate::finish_row<Config::kValueSize, Config::kSilu>(y, z, gamma, call.eps);
+      share.store(call.out[batch][t][head], y);
     }
   }
 

@@ -7,7 +7,13 @@ from dragonrt.runtime.render import KERNELS
 from tests.backends import on_executor
 from tests.executor import Executor, KernelFaultError
 from tests.ops.dragon import test_attention, test_rwkv8
-from tests.ops.gdn import test_backward, test_delta_rule, test_hard_inputs, test_layer, test_step
+from tests.ops.gdn import (
+    test_backward,
+    test_conv_and_gates,
+    test_delta_rule,
+    test_hard_inputs,
+    test_step,
+)
 from tests.ops.gdn.backward_cases import NATIVE
 from tests.ops.gdn.cases import MAIN
 from tests.ops.lowbit import test_products
@@ -85,10 +91,10 @@ FAULTS = {
         "outside every array",
     ),
     "history from the first run's end": (
-        "gdn/conv.cuh",
-        "if (last_token < call.tokens)",
+        "gdn/layer/conv.cuh",
+        "if (next != end)",
         "if (false)",
-        lambda backend: test_layer.test_conv(backend, 33),
+        lambda backend: test_conv_and_gates.test_conv(backend, 33),
         "assert",
     ),
     "wrong index": (

@@ -10,6 +10,7 @@ from dragonrt.ops.gdn.forward.launches import forward
 from dragonrt.ops.gdn.problem import Rule
 from dragonrt.ops.gdn.sequences import find_sequences
 from dragonrt.reference import gdn as reference
+from dragonrt.runtime import checks
 from dragonrt.runtime.declaration import Result
 from dragonrt.runtime.layout import Array, Layout, Scalar, working_type
 from dragonrt.runtime.operation import Operation
@@ -118,7 +119,7 @@ class _DeltaRule(Operation[Arguments, Options]):
         validate.states(x.q, x.v, x.cu_seqlens, state_layout, x.initial_state, x.state_out)
 
     def host_indices(self, indices: np.ndarray[Any, Any], x: Arguments) -> np.ndarray[Any, Any]:
-        return validate.host_offsets(indices, x.q)
+        return validate.host_offsets(indices, checks.rank(x.q, "B,T,Hk,K")[1])
 
     def launches(self, script: Script, x: Arguments, options: Options) -> None:
         first, last = x.initial_state, x.state_out

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dragonrt.ops.gdn import choose, stages, validate
+from dragonrt.ops.gdn import choose, validate
 from dragonrt.ops.gdn.choose import Kernels
 from dragonrt.ops.gdn.forward.launches import forward, tensor_core_type
 from dragonrt.ops.gdn.problem import Rule
 from dragonrt.ops.gdn.sequences import Sequences
+from dragonrt.ops.gdn.stages.norm import GatedNorm, norm_gate
 from dragonrt.reference import gdn as reference
 from dragonrt.runtime import checks
 from dragonrt.runtime.declaration import Result
@@ -114,7 +115,7 @@ class _Recurrence(Operation[Arguments, Options]):
     def launches(self, script: Script, x: Arguments, options: Options) -> None:
         size, precision = x.state.shape[0], options.precision
         design = choose.design(script.target, x.h.dtype, (size, size), options.algorithm, precision)
-        norm = stages.GatedNorm(x.z, x.gamma, x.out16, x.eps, options.gate == "silu")
+        norm = GatedNorm(x.z.batched(), x.gamma, x.eps, options.gate == "silu", x.out16.batched())
         if design.kernels is Kernels.SM90_FP32:
             forward(script, design, _rule(x, x.out, size**-0.5, options), precision, norm)
             return
@@ -123,8 +124,9 @@ class _Recurrence(Operation[Arguments, Options]):
         raw = x.out
         if design.kernels is not Kernels.MULTIPLY_ADD:
             raw = x.out16._replace(dtype=tensor_core_type(x.h.dtype))
-        forward(script, design, _rule(x, raw, 1.0, options), precision)
-        stages.norm_gate(script, raw, size**-0.5, norm, x.out)
+        rule = _rule(x, raw, 1.0, options)
+        forward(script, design, rule, precision)
+        norm_gate(script, rule.out, size**-0.5, norm, rule.sequences, x.out.batched())
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         y, x.state[...] = reference.gdn_recurrence(

@@ -30,6 +30,10 @@ class Sequences(NamedTuple):
     tokens: int  # of a row
     offsets: Layout | None = None  # dense int32, in order and within the tokens
 
+    @property
+    def batch(self) -> int:
+        return self.number if self.offsets is None else 1
+
     def chunks(self, chunk_tokens: int) -> int:
         """The indices of kernels/gdn/chunk_index.cuh: enough for any values of the offsets."""
         if self.offsets is None:

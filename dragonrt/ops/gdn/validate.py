@@ -13,6 +13,7 @@ from dragonrt.runtime.layout import Array, Layout, Shape
 HEAD_MAPS = ("grouped", "cyclic")
 STATE_LAYOUTS = ("kv", "vk")
 GATES = ("sigmoid", "silu")
+MAX_CHANNELS, MAX_TAPS = 2**30, 16
 _CHOICES = ("auto", *ALGORITHMS)
 _MAX_TOKENS = 2**31 - 256  # kernels count a sequence's tokens in 32 bits
 
@@ -76,8 +77,8 @@ def state_shape(
 ) -> tuple[str, Shape]:
     """The axes and the shape of every state of a call."""
     key_size = checks.rank(q, "B,T,Hk,K")[3]
-    batch, _, heads, value_size = checks.rank(v, "B,T,Hv,V")
-    count = batch if cu_seqlens is None else checks.rank(cu_seqlens, "N+1")[0] - 1
+    heads, value_size = checks.rank(v, "B,T,Hv,V")[2:]
+    count = sequence_count(v, cu_seqlens)
     if state_layout == "vk":
         return "N,Hv,V,K", (count, heads, value_size, key_size)
     return "N,Hv,K,V", (count, heads, key_size, value_size)
@@ -88,16 +89,45 @@ def states(
 ) -> None:
     """The offsets, and the states of the sequences that they give."""
     if cu_seqlens is not None:
-        if not cu_seqlens.on_host:
-            checks.dtype(cu_seqlens, *INDICES)
-        if cu_seqlens.size == 0:
-            raise ValueError(f"cu_seqlens: expected shape [N+1], got {list(cu_seqlens.shape)}")
-        if q.shape[0] != 1:
-            raise ValueError(f"q: expected B = 1 with cu_seqlens, got B = {q.shape[0]}")
+        offsets(cu_seqlens, q)
     for state in given:
         if state is not None:
             checks.state_dtype(state)
             checks.shape(state, *state_shape(q, v, cu_seqlens, state_layout))
+
+
+def sequence_count(x: Layout, cu_seqlens: Layout | None) -> int:
+    """Of an array [B,T,...]."""
+    return x.shape[0] if cu_seqlens is None else checks.rank(cu_seqlens, "N+1")[0] - 1
+
+
+def offsets(cu_seqlens: Layout, x: Layout) -> None:
+    """Into an array [B,T,...]."""
+    if not cu_seqlens.on_host:
+        checks.dtype(cu_seqlens, *INDICES)
+    if cu_seqlens.size == 0:
+        raise ValueError(f"cu_seqlens: expected shape [N+1], got {list(cu_seqlens.shape)}")
+    if x.shape[0] != 1:
+        raise ValueError(f"{x.name}: expected B = 1 with cu_seqlens, got B = {x.shape[0]}")
+
+
+def convolution(x: Layout, weight: Layout, bias: Layout | None) -> None:
+    """For x [...,C]."""
+    channels, taps = x.shape[-1], checks.rank(weight, "C,W")[1]
+    if channels > MAX_CHANNELS:
+        raise ValueError(f"x: expected at most {MAX_CHANNELS} channels, got {channels}")
+    checks.floating(x)
+    floats(weight, "C,W", channels, taps)
+    floats(bias, "C", channels)
+    if not 1 <= taps <= MAX_TAPS:
+        raise ValueError(f"{weight.name}: expected from 1 to {MAX_TAPS} taps, got {taps}")
+
+
+def floats(x: Layout | None, axes: str, *shape: int) -> None:
+    """An array of any float type, if it is given."""
+    if x is not None:
+        checks.floating(x)
+        checks.shape(x, axes, shape)
 
 
 def offsets_array(cu_seqlens: Any) -> Array:
@@ -110,9 +140,8 @@ def offsets_array(cu_seqlens: Any) -> Array:
         raise ValueError(f"cu_seqlens: expected shape [N+1], got {cu_seqlens}") from None
 
 
-def host_offsets(offsets: np.ndarray[Any, Any], q: Layout) -> np.ndarray[Any, Any]:
+def host_offsets(offsets: np.ndarray[Any, Any], tokens: int) -> np.ndarray[Any, Any]:
     """The offsets as int64, if they are valid."""
-    tokens = checks.rank(q, "B,T,Hk,K")[1]
     if offsets.ndim != 1 or len(offsets) == 0:
         raise ValueError(f"cu_seqlens: expected shape [N+1], got {list(offsets.shape)}")
     if offsets.dtype.kind not in "iu":

@@ -5,7 +5,7 @@
 // z. A lane holds four adjacent columns of the 16 tokens 2 i + lane / 16.
 #pragma once
 
-#include "gdn/norm_gate.cuh"
+#include "gdn/layer/activation.cuh"
 #include "gdn/sm90_fp32/shared.cuh"
 #include "ptx/bulk_copy.cuh"
 
@@ -59,7 +59,7 @@ class Epilogue {
 #pragma unroll
     for (int n = 0; n < 4 * kRows; ++n) {
       float& x = y[n / 4].at[n % 4];
-      x = gamma.at[n % 4] * norm_gate::gate<Config::kSilu>(x);
+      x = gamma.at[n % 4] * activation<Config::kSilu>(x);
     }
 
     shared.output_full.wait(chunk);

@@ -6,7 +6,7 @@ from dragonrt.runtime.layout import Layout, Scalar
 
 
 class Arguments(NamedTuple):
-    """`grad_x` is given, and `x_gradient` is a dense result. Designs see states as [N,Hv,K,V]."""
+    """`grad_x` is given, and `x_gradient` is a result. Designs see states as [N,Hv,K,V]."""
 
     q: Layout
     k: Layout
@@ -17,7 +17,7 @@ class Arguments(NamedTuple):
     initial_state: Layout | None
     grad_state: Layout | None
     cu_seqlens: Layout | None
-    scale: Scalar | None
+    scale: Scalar | float | None
     q_gradient: Layout
     k_gradient: Layout
     v_gradient: Layout

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dragonrt.ops.gdn import choose, stages, validate
-from dragonrt.ops.gdn.backward import portable, sm90
+from dragonrt.ops.gdn import validate
 from dragonrt.ops.gdn.backward.arguments import Arguments, Options
-from dragonrt.ops.gdn.choose import Kernels
+from dragonrt.ops.gdn.backward.launches import backward
 from dragonrt.ops.gdn.sequences import find_sequences
 from dragonrt.reference import gdn_backward as reference
 from dragonrt.runtime import checks
@@ -85,25 +84,14 @@ class _Backward(Operation[Arguments, Options]):
         validate.states(x.q, x.v, x.cu_seqlens, state_layout, x.initial_state, x.grad_state)
 
     def host_indices(self, indices: np.ndarray[Any, Any], x: Arguments) -> np.ndarray[Any, Any]:
-        return validate.host_offsets(indices, x.q)
+        return validate.host_offsets(indices, checks.rank(x.q, "B,T,Hk,K")[1])
 
     def launches(self, script: Script, x: Arguments, options: Options) -> None:
-        element, sizes = x.q.dtype, (x.q.shape[3], x.v.shape[3])
-        design = choose.design(script.target, element, sizes, options.algorithm, backward=True)
-        changes: dict[str, Any] = {
-            name: stages.vector_rows(script, getattr(x, name), element)
-            for name in ("q", "k", "v", "grad_output")
-        }
         if options.state_layout == "vk":
-            for name in ("initial_state", "grad_state", "initial_state_gradient"):
-                changes[name] = (state := getattr(x, name)) and state.transposed()
-        x = x._replace(**changes)
+            states = "initial_state", "grad_state", "initial_state_gradient"
+            x = x._replace(**{name: (y := getattr(x, name)) and y.transposed() for name in states})
         by_token = x.q_gradient, x.k_gradient, x.v_gradient, x.g_gradient, x.beta_gradient
-        sequences = find_sequences(script, x.cu_seqlens, *by_token)
-        if design.kernels is Kernels.SM90:
-            sm90.launch(script, x, sequences, options)
-        else:
-            portable.launch(script, x, sequences, options, design.kernels is Kernels.SM80)
+        backward(script, x, find_sequences(script, x.cu_seqlens, *by_token), options)
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         return reference.gated_delta_rule_backward(

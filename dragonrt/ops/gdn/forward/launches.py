@@ -1,15 +1,16 @@
 """The forward pass's launches, for the design that `choose` picked."""
 
-from dragonrt.ops.gdn import stages
 from dragonrt.ops.gdn.choose import Design, Kernels
 from dragonrt.ops.gdn.forward import multiply_add, sm80, sm90, sm90_fp32, split
 from dragonrt.ops.gdn.problem import Rule
+from dragonrt.ops.gdn.stages.gather import vector_rows
+from dragonrt.ops.gdn.stages.norm import GatedNorm
 from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, DType
 from dragonrt.runtime.script import Script
 
 
 def forward(
-    script: Script, design: Design, x: Rule, precision: str, norm: stages.GatedNorm | None = None
+    script: Script, design: Design, x: Rule, precision: str, norm: GatedNorm | None = None
 ) -> None:
     """Only the SM90_FP32 kernels take a `norm`, which they apply on the way out."""
     if design.kernels is Kernels.MULTIPLY_ADD:
@@ -31,5 +32,5 @@ def tensor_core_type(element: DType) -> DType:
 
 
 def _with_vector_rows(script: Script, x: Rule, element: DType) -> Rule:
-    q, k, v = [stages.vector_rows(script, rows, element) for rows in (x.q, x.k, x.v)]
+    q, k, v = [vector_rows(script, rows, element) for rows in (x.q, x.k, x.v)]
     return x if q is x.q and k is x.k and v is x.v else x._replace(q=q, k=k, v=v)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from dragonrt.ops.gdn.problem import CALL, Problem, Rule
 from dragonrt.ops.gdn.sequences import CHUNK_INDEX
-from dragonrt.ops.gdn.stages import GatedNorm
+from dragonrt.ops.gdn.stages.norm import GatedNorm
 from dragonrt.runtime.dtypes import FLOAT32, INT8, DType
 from dragonrt.runtime.params import F32, POINTER, Struct, View
 from dragonrt.runtime.script import Script
@@ -79,12 +79,13 @@ def launch(script: Script, x: Rule, precision: str, norm: GatedNorm | None) -> N
     prepare = Prepare(*x.problem, _LIMBS[precision])
     scan = Scan(*x.problem, prepare.limbs, vectorized=x.out.holds_quads)
     layer = _LAYER(z=None, gamma=None, y16=None, eps=None)
-    if norm:
-        vectorized = scan.vectorized and norm.z.holds_quads and norm.y16.holds_quads
+    if norm and norm.y16:
+        z, y16 = (y.view(y.shape[1:], y.strides[1:]) for y in (norm.z, norm.y16))
+        vectorized = scan.vectorized and z.holds_quads and y16.holds_quads
         scan = dataclasses.replace(
             scan, vectorized=vectorized, layer=True, gamma=norm.gamma.dtype, silu=norm.silu
         )
-        layer = _LAYER(z=norm.z, gamma=norm.gamma, y16=norm.y16, eps=norm.eps)
+        layer = _LAYER(z=z, gamma=norm.gamma, y16=y16, eps=norm.eps)
     chunks, key_heads, heads = x.sequences.chunks(_CHUNK), x.q.shape[2], x.v.shape[2]
     prepared = _PREPARED(
         keys=script.scratch(INT8, chunks, key_heads, scan.keys_bytes, alignment=_TILE_ALIGNMENT),

@@ -1,40 +1,21 @@
 """`dragonrt.gdn_conv`: from the layer's first projection to its q, k and v."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-from dragonrt.ops.gdn import validate
+import numpy as np
+
+from dragonrt.ops.gdn import pool, validate
 from dragonrt.ops.gdn.problem import MAX_HEAD_SIZE
-from dragonrt.ops.gdn.serving import pool
+from dragonrt.ops.gdn.sequences import find_sequences
+from dragonrt.ops.gdn.stages.conv import Convolution, conv
 from dragonrt.reference import gdn_serving as reference
 from dragonrt.runtime import checks
-from dragonrt.runtime.config import PdlConfig
 from dragonrt.runtime.declaration import Result
-from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.layout import Array, Layout, Scalar, working_type
 from dragonrt.runtime.operation import Operation
-from dragonrt.runtime.params import F32, I32, Struct, View
 from dragonrt.runtime.script import Script
-from dragonrt.runtime.sizes import ceil_div
 from dragonrt.runtime.streams import Stream
-
-_MAX_CHANNELS = 2**30
-_CALL = Struct(
-    "gdn::conv::Call",
-    x=View(3),
-    out=View(3),
-    weight=View(2),
-    history=View(3),
-    slots=pool.SLOTS,
-    tokens=I32,
-    channels=I32,
-    normalized_rows=I32,
-    run=I32,
-    runs=I32,
-    blocks_across=I32,
-    eps=F32,
-)
 
 
 def gdn_conv(
@@ -45,7 +26,10 @@ def gdn_conv(
     key_heads: int,
     head_size: int,
     eps: float = 1e-5,
+    bias: Array = None,
+    cu_seqlens: Array = None,
     slots: Array = None,
+    write_slots: Array = None,
     out: Array = None,
     stream: Stream = None,
 ) -> Array:
@@ -58,41 +42,28 @@ def gdn_conv(
             pool [P,C,W-1].
         key_heads, head_size: each of the first 2 key_heads rows of head_size channels is
             multiplied by rsqrt(sum of squares + eps).
-        slots: [B], as in `gated_delta_rule_step`.
+        bias: [C], added before the SiLU.
+        cu_seqlens: [N+1], as in `gated_delta_rule`. Each sequence then takes a batch row's place,
+            with a history of its own.
+        slots, write_slots: [B], and [B] or [B,T], as in `gated_delta_rule_step`.
         out: an array to write to.
         stream: CuPy's current stream by default. The call only enqueues.
     """
-    key_heads = checks.integer("key_heads", key_heads, 0, _MAX_CHANNELS)
+    key_heads = checks.integer("key_heads", key_heads, 0, validate.MAX_CHANNELS)
     head_size = checks.integer("head_size", head_size, 1, MAX_HEAD_SIZE)
-    return CONV.run((x, weight, history, slots, eps, out), (key_heads, head_size), stream)[0]
-
-
-@dataclass(frozen=True)
-class Conv(PdlConfig):
-    template = "gdn/conv"
-    parameters = (_CALL,)
-    derived = ("row_lanes",)
-    threads = 128
-    most_taps: ClassVar[int] = 16
-    run_tokens: ClassVar[int] = 32
-    element: DType
-    weight: DType
-    history: DType
-    taps: int
-    head_size: int
-    vectorized: bool  # x and the output hold aligned quads
-    dense_history: bool  # and so does each slot of the history, taken as one row
-
-    @property
-    def row_lanes(self) -> int:
-        return min(32, 1 << (ceil_div(self.head_size, 4) - 1).bit_length())
+    offsets = None if cu_seqlens is None else validate.offsets_array(cu_seqlens)
+    arguments = x, weight, history, bias, offsets, slots, write_slots, eps, out
+    return CONV.run(arguments, (key_heads, head_size), stream)[0]
 
 
 class Arguments(NamedTuple):
     x: Layout
     weight: Layout
     history: Layout
+    bias: Layout | None
+    cu_seqlens: Layout | None
     slots: Layout | None
+    write_slots: Layout | None
     eps: Scalar
     out: Layout
 
@@ -106,76 +77,53 @@ class _Conv(Operation[Arguments, Options]):
     arguments, options = Arguments, Options
     results = ("out",)
     updates = ("history",)
+    uploads = ("cu_seqlens",)
     number_checks = {"eps": validate.epsilon}
 
     def shapes(self, x: Arguments, options: Options) -> Sequence[Result]:
         return [Result("B,T,C" if len(x.x.shape) == 3 else "T,C", x.x.shape, x.x.dtype)]
 
     def check(self, x: Arguments, options: Options) -> None:
-        for array in (x.x, x.weight, x.history):
-            checks.floating(array)
         if len(x.x.shape) not in (2, 3):
             raise ValueError(f"x: expected shape [T,C] or [B,T,C], got {list(x.x.shape)}")
-        (*batch, tokens, channels), taps = x.x.shape, checks.rank(x.weight, "C,W")[1]
+        *batch, tokens, channels = x.x.shape
         validate.token_count("x", tokens)
-        normalized = 2 * options.key_heads * options.head_size
-        if not normalized <= channels <= _MAX_CHANNELS:
+        if channels < (normalized := 2 * options.key_heads * options.head_size):
             raise ValueError(
-                f"x: expected from 2 * key_heads * head_size = {normalized} to "
-                f"{_MAX_CHANNELS} channels, got {channels}"
+                f"x: expected at least 2 * key_heads * head_size = {normalized} channels, "
+                f"got {channels}"
             )
-        checks.shape(x.weight, "C,W", (channels, taps))
-        if not 1 <= taps <= Conv.most_taps:
-            raise ValueError(f"weight: expected from 1 to {Conv.most_taps} taps, got {taps}")
-        if batch:
-            size = checks.rank(x.history, "P,C,W-1")[0]
-            checks.shape(x.history, "P,C,W-1", (size, channels, taps - 1))
-            pool.check_slots(x.history, x.slots, batch[0])
-        else:
-            checks.shape(x.history, "C,W-1", (channels, taps - 1))
-            if x.slots:
-                raise ValueError("slots: expected None for one sequence, x [T,C], got an array")
+        validate.convolution(x.x, x.weight, x.bias)
+        length = x.weight.shape[1] - 1
+        if not batch:
+            validate.floats(x.history, "C,W-1", channels, length)
+            for y in filter(None, (x.cu_seqlens, x.slots, x.write_slots)):
+                raise ValueError(f"{y.name}: expected None for one sequence, x [T,C], got an array")
+            return
+        count = validate.sequence_count(x.x, x.cu_seqlens)
+        if x.cu_seqlens:
+            validate.offsets(x.cu_seqlens, x.x)
+        size = checks.rank(x.history, "P,C,W-1")[0]
+        validate.floats(x.history, "P,C,W-1", size, channels, length)
+        pool.check_slots(x.history, x.slots, count)
+        if x.write_slots:
+            pool.check_write_slots(x.write_slots, count, x.x.shape[:2])
+
+    def host_indices(self, indices: np.ndarray[Any, Any], x: Arguments) -> np.ndarray[Any, Any]:
+        return validate.host_offsets(indices, checks.rank(x.x, "B,T,C")[1])
 
     def launches(self, script: Script, x: Arguments, options: Options) -> None:
         rows, out, history = (y.ranked(3) for y in (x.x, x.out, x.history))
-        (batch, tokens, channels), size = rows.shape, options.head_size
-        vectorized = size % 4 == 0 and rows.holds_quads and out.holds_quads
-        types = rows.dtype, x.weight.dtype, history.dtype
-        config = Conv(*types, x.weight.shape[1], size, vectorized, vectorized and _dense(history))
-        runs = ceil_div(tokens, config.run_tokens)
-        across = ceil_div(ceil_div(channels, size) * config.row_lanes, config.threads)
-        call = _CALL(
-            x=rows,
-            out=out,
-            weight=x.weight,
-            history=history,
-            slots=pool.slots_in(history, x.slots),
-            tokens=tokens,
-            channels=channels,
-            normalized_rows=2 * options.key_heads,
-            run=config.run_tokens,
-            runs=runs,
-            blocks_across=across,
-            eps=x.eps,
-        )
-        script.launch(config, batch * runs * across, call)
+        sequences = find_sequences(script, x.cu_seqlens, out)
+        norm = options.head_size, 2 * options.key_heads, x.eps
+        inputs = Convolution(rows, x.weight, x.bias, history, sequences, *norm)
+        conv(script, inputs, out, history, x.slots, x.write_slots)
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         rows, history = (x.x, x.history) if x.x.ndim == 3 else (x.x[None], x.history[None])
+        given = {name: getattr(x, name) for name in Arguments._fields[3:-1]}
         dtype = working_type(rows)
-        return [reference.conv(rows, x.weight, history, *options, x.eps, x.slots, dtype)]
-
-
-def _dense(history: Layout) -> bool:
-    """Whether each slot is one row of aligned quads."""
-    (size, channels, length), itemsize = history.shape, history.dtype.itemsize
-    by_slot, by_channel, by_token = history.strides
-    joined = history.view((size, channels * length), (by_slot, itemsize))
-    return (
-        by_channel == length * itemsize
-        and (length < 2 or by_token == itemsize)
-        and joined.holds_quads
-    )
+        return [reference.conv(rows, x.weight, history, *options, **given, dtype=dtype)]
 
 
 CONV = _Conv()

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dragonrt.ops.params import ANY_FLOATS, FLAT, Flat, any_floats
-from dragonrt.reference import gdn_serving as reference
+from dragonrt.ops.gdn.stages.gates import WEIGHTS, Weights
+from dragonrt.ops.params import FLAT, Flat
+from dragonrt.reference import gdn_parts as reference
 from dragonrt.runtime import checks
 from dragonrt.runtime.config import PdlConfig
 from dragonrt.runtime.declaration import NoOptions, Result
@@ -17,7 +18,6 @@ from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div
 from dragonrt.runtime.streams import Stream
 
-WEIGHTS = Struct("gdn::gates::Weights", a_log=ANY_FLOATS, dt_bias=ANY_FLOATS)
 _CALL = Struct(
     "gdn::gates::Call", a=FLAT, b=FLAT, g=POINTER, beta=POINTER, weights=WEIGHTS, heads=I64
 )
@@ -40,7 +40,7 @@ def gdn_gates(
 
 @dataclass(frozen=True)
 class Gates(PdlConfig):
-    template = "gdn/gates"
+    template = "gdn/layer/gates"
     parameters = (_CALL,)
     a: DType
     b: DType
@@ -77,8 +77,7 @@ class _Gates(Operation[Arguments, NoOptions]):
         config = Gates(x.a.dtype, x.b.dtype, a.dense and b.dense)
         # One row of a wider projection is dense, and several are not.
         script.precompile(Gates(x.a.dtype, x.b.dtype, not config.dense))
-        weights = WEIGHTS(a_log=any_floats(x.a_log), dt_bias=any_floats(x.dt_bias))
-        heads = x.a.shape[-1]
+        weights, heads = Weights(x.a_log, x.dt_bias).pack(), x.a.shape[-1]
         call = _CALL(a=a.packed, b=b.packed, g=x.g, beta=x.beta, weights=weights, heads=heads)
         script.launch(config, ceil_div(x.a.size, config.threads), call)
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dragonrt.ops.gdn import validate
-from dragonrt.ops.gdn.serving import pool, step_kernel
+from dragonrt.ops.gdn import pool, validate
+from dragonrt.ops.gdn.serving import step_kernel
 from dragonrt.ops.gdn.serving.step_kernel import Arguments, Options
+from dragonrt.ops.gdn.stages.gates import Weights
 from dragonrt.reference import gdn_serving as reference
 from dragonrt.runtime import checks
 from dragonrt.runtime.declaration import Result
-from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, FLOAT64, INDICES
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from dragonrt.runtime.layout import Array, working_type
 from dragonrt.runtime.operation import Operation
 from dragonrt.runtime.script import Script
@@ -84,27 +85,20 @@ class _Step(Operation[Arguments, Options]):
         checks.shape(x.state, axes, (checks.rank(x.state, axes)[0], *shape[1:]))
         pool.check_slots(x.state, x.slots, batch)
         if x.write_slots:
-            checks.dtype(x.write_slots, *INDICES)
-            if x.write_slots.shape not in ((batch,), (batch, tokens)):
-                raise ValueError(
-                    f"write_slots: expected shape [B] or [B,T] = {[batch, tokens]}, "
-                    f"got {list(x.write_slots.shape)}"
-                )
+            pool.check_write_slots(x.write_slots, batch, (batch, tokens))
         for pair in (("a_log", "dt_bias"), ("z", "gamma")):
             for name, other in (pair, pair[::-1]):
                 if getattr(x, other) and not getattr(x, name):
                     raise ValueError(f"{name}: expected an array, since {other} is given, got None")
-        vectors = (x.a_log, "Hv", heads), (x.dt_bias, "Hv", heads), (x.gamma, "V", value_size)
-        for vector, axis, size in vectors:
-            if vector:
-                checks.floating(vector)
-                checks.shape(vector, axis, (size,))
+        validate.floats(x.a_log, "Hv", heads)
+        validate.floats(x.dt_bias, "Hv", heads)
+        validate.floats(x.gamma, "V", value_size)
         if x.z:
             checks.dtype(x.z, x.v.dtype)
             checks.shape(x.z, "B,T,Hv,V", x.v.shape)
 
     def launches(self, script: Script, x: Arguments, options: Options) -> None:
-        step_kernel.launch(script, x, options)
+        step_kernel.launch(script, x, options, Weights(x.a_log, x.dt_bias))
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         inputs = dict(zip(x._fields[:-1], x, strict=False))

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from dragonrt.ops.gdn.pool import SLOTS, slots_in
 from dragonrt.ops.gdn.problem import Problem
-from dragonrt.ops.gdn.serving.gates import WEIGHTS
-from dragonrt.ops.gdn.serving.pool import SLOTS, slots_in
+from dragonrt.ops.gdn.stages.gates import WEIGHTS, Weights
 from dragonrt.ops.params import ANY_FLOATS, any_floats
 from dragonrt.runtime.dtypes import FLOAT32, DType
 from dragonrt.runtime.layout import ALIGNMENT, Layout
@@ -113,7 +113,7 @@ class Step(Problem):
         return 16 * (33 * quads + 17) + (4 * self.raw_floats if self.gated else 16)
 
 
-def launch(script: Script, x: Arguments, options: Options) -> None:
+def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> None:
     (batch, tokens, key_heads, key_size), (heads, value_size) = x.q.shape, x.v.shape[2:]
     pool = x.state.transposed() if options.state_layout == "vk" else x.state
     by_key, by_value = map(abs, pool.strides[2:])
@@ -133,7 +133,7 @@ def launch(script: Script, x: Arguments, options: Options) -> None:
         keys_dense=keys_dense,
         vectorized_pool=lines.holds_quads,
         vectorized_keys=x.q.holds_quads and x.k.holds_quads,
-        logits=x.a_log is not None,
+        logits=gates.a_log is not None,
         gated=gated,
         silu=gated and options.gate == "silu",
     )
@@ -152,7 +152,7 @@ def launch(script: Script, x: Arguments, options: Options) -> None:
         raw=None if raw_fits else script.scratch_rows(FLOAT32, *x.v.shape),
         slots=slots_in(pool, x.slots),
         write_slots=slots_in(pool, x.write_slots),
-        logits=WEIGHTS(a_log=any_floats(x.a_log), dt_bias=any_floats(x.dt_bias)),
+        logits=gates.pack(),
         gamma=any_floats(x.gamma),
         tokens=tokens,
         key_heads=key_heads,

@@ -2,7 +2,7 @@
 
 from dragonrt.runtime import checks
 from dragonrt.runtime.dtypes import INDICES
-from dragonrt.runtime.layout import Layout
+from dragonrt.runtime.layout import Layout, Shape
 from dragonrt.runtime.params import I64, POINTER, I64s, Packed, Struct
 
 SLOTS = Struct("gdn::Slots", data=POINTER, stride=I64s(2), bytes_each=I64, pool_size=I64)
@@ -16,6 +16,16 @@ def check_slots(pool: Layout, slots: Layout | None, batch: int) -> None:
         raise ValueError(
             f"{pool.name}: expected a slot for each of the {batch} rows, or `slots`, "
             f"got {pool.shape[0]}"
+        )
+
+
+def check_write_slots(write_slots: Layout, sequences: int, tokens: Shape) -> None:
+    """One for each sequence, or one for each of the tokens [B,T]."""
+    checks.dtype(write_slots, *INDICES)
+    if write_slots.shape not in ((sequences,), tokens):
+        raise ValueError(
+            f"write_slots: expected shape [B] = {[sequences]} or [B,T] = {list(tokens)}, "
+            f"got {list(write_slots.shape)}"
         )
 
 

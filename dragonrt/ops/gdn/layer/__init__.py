@@ -1,0 +1,1 @@
+"""The delta-rule layer: everything between a linear-attention layer's projections."""

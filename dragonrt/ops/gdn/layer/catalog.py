@@ -1,0 +1,59 @@
+"""The layer's kernels as `dragonrt compile` and `dragonrt arch` list them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dragonrt.ops.gdn.layer import convolution, gated_norm
+from dragonrt.ops.gdn.layer.backward import LAYER_BACKWARD
+from dragonrt.ops.gdn.layer.forward import LAYER_FORWARD
+from dragonrt.ops.gdn.layer.problem import Options
+from dragonrt.runtime.arch import Target
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from dragonrt.runtime.layout import Layout, dense
+from dragonrt.runtime.script import Script
+
+_HEADS, _TOKENS = 48, 64
+
+
+def _arrays(element: DType, key_size: int = 128, value_size: int = 128) -> dict[str, Layout]:
+    channels, rows = _HEADS * (2 * key_size + value_size), (1, _TOKENS, _HEADS)
+    shapes = {
+        "x": (1, _TOKENS, channels),
+        "conv_weight": (channels, 4),
+        "history": (1, channels, 3),
+        "gamma": (value_size,),
+    }
+    shapes |= dict.fromkeys(("a", "b"), rows) | dict.fromkeys(("a_log", "dt_bias"), (_HEADS,))
+    shapes |= dict.fromkeys(("z", "grad_output"), (*rows, value_size))
+    return {name: dense(name, shape, element) for name, shape in shapes.items()}
+
+
+def _passes(target: Target, element: DType, *sizes: int, **options: Any) -> tuple[Script, Script]:
+    given, arrays = Options(_HEADS, **options), _arrays(element, *sizes)
+    forward = LAYER_FORWARD.script(target, given, **arrays)
+    return forward, LAYER_BACKWARD.script(target, given, **arrays)
+
+
+def scripts(target: Target) -> Iterator[Script]:
+    yield from _passes(target, BFLOAT16)
+    yield from _passes(target, FLOAT32, gate="sigmoid")
+    yield from _passes(target, BFLOAT16, 96, 192)
+    yield from _passes(target, FLOAT16, 45, 70)
+
+    x, weight = (_arrays(FLOAT16)[name] for name in ("x", "conv_weight"))
+    rows, gamma = dense("x", (1, _TOKENS, 1, 512), BFLOAT16), dense("weight", (512,), FLOAT32)
+    for operation in (convolution.CONVOLUTION, convolution.CONVOLUTION_BACKWARD):
+        yield operation.script(
+            target, convolution.Options(False), x=x, weight=weight, grad_output=x
+        )
+    arrays = {"x": rows, "g": rows, "weight": gamma, "grad_output": rows}
+    for norm in (gated_norm.GATED_NORM, gated_norm.GATED_NORM_BACKWARD):
+        yield norm.script(target, gated_norm.Options("silu", 1e-6), **arrays)
+
+
+def choices(target: Target) -> dict[str, str]:
+    forward, backward = _passes(target, BFLOAT16)
+    return {
+        "DeltaLayer.forward: 16-bit, head size 128": forward.kernel_names,
+        "DeltaLayer.backward: 16-bit, head size 128": backward.kernel_names,
+    }

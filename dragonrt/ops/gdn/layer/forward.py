@@ -1,0 +1,123 @@
+"""The layer's forward pass: the convolution with the gates, the delta rule, and the norm."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dragonrt.ops.gdn import choose, validate
+from dragonrt.ops.gdn.forward.launches import forward
+from dragonrt.ops.gdn.layer.problem import Options, Problem, on_host
+from dragonrt.ops.gdn.problem import Rule
+from dragonrt.ops.gdn.sequences import Sequences, find_sequences
+from dragonrt.ops.gdn.stages import gates
+from dragonrt.ops.gdn.stages.conv import conv
+from dragonrt.ops.gdn.stages.norm import norm_gate
+from dragonrt.runtime import checks
+from dragonrt.runtime.declaration import Result, like
+from dragonrt.runtime.dtypes import FLOAT32
+from dragonrt.runtime.layout import Array, Layout, working_type
+from dragonrt.runtime.operation import Operation
+from dragonrt.runtime.script import Script
+
+
+class Arguments(NamedTuple):
+    x: Layout
+    a: Layout
+    b: Layout
+    z: Layout
+    conv_weight: Layout
+    conv_bias: Layout | None
+    a_log: Layout
+    dt_bias: Layout
+    gamma: Layout
+    history: Layout | None
+    initial_state: Layout | None
+    cu_seqlens: Layout | None
+    out: Layout
+    history_out: Layout | None
+    state_out: Layout | None
+    h: Layout | None
+    o: Layout | None
+    g: Layout | None
+    beta: Layout | None
+
+
+class Saved(NamedTuple):
+    """What passes between the stages, and what the backward pass needs of them."""
+
+    h: Layout  # q, k and v, normalised
+    o: Layout  # the rule's output. It lacks the scale, so that float16 keeps its small values
+    g: Layout
+    beta: Layout
+
+    @classmethod
+    def scratch(cls, script: Script, problem: Problem, o: Layout | None = None) -> "Saved":
+        x, a, _, z = problem.inputs[:4]
+        g, beta = (script.scratch(FLOAT32, *a.shape) for _ in range(2))
+        h = script.scratch(x.dtype, *x.shape)
+        return cls(h, o or script.scratch(z.dtype, *z.shape), g, beta)
+
+
+def up_to_norm(
+    script: Script,
+    problem: Problem,
+    sequences: Sequences,
+    saved: Saved,
+    history_out: Layout | None = None,
+    state_out: Layout | None = None,
+) -> None:
+    """Fills `saved`."""
+    options, (h, o, g, beta) = problem.options, saved
+    gate_blocks = gates.forward(problem.logits, sequences, g, beta)
+    conv(script, problem.convolution(sequences), h, history_out, gate_blocks=gate_blocks)
+    arrays = *problem.split(h), g, beta, o, problem.inputs.state, state_out
+    rule = Rule(*arrays, sequences, 1.0, False, options.head_map == "cyclic")
+    sizes = problem.key_size, problem.value_size
+    design = choose.design(script.target, h.dtype, sizes, options.algorithm, options.precision)
+    inner = script.nested()
+    forward(inner, design, rule, options.precision)
+    script.include(inner)
+
+
+class _Forward(Operation[Arguments, Options]):
+    arguments, options = Arguments, Options
+    results = "out", "history_out", "state_out", *Saved._fields
+    uploads = ("cu_seqlens",)
+
+    def shapes(self, x: Arguments, options: Options) -> Sequence[Result | None]:
+        problem, wide = Problem(x, options, x.cu_seqlens), working_type(x.x, x.initial_state)
+        history = Result("N,C,W-1", problem.history_shape, x.x.dtype)
+        state = Result("N,Hv,K,V", problem.state_shape, wide)
+        states = (history, state) if options.return_state else (None, None)
+        gate = Result("B,T,Hv", x.a.shape, wide)
+        saved = (like(x.x), like(x.z), gate, gate) if options.save else (None,) * 4
+        return like(x.z, "B,T,Hv,V"), *states, *saved
+
+    def check(self, x: Arguments, options: Options) -> None:
+        Problem(x, options, x.cu_seqlens).check()
+        if x.initial_state:
+            checks.state_dtype(x.initial_state)
+
+    def host_indices(self, indices: np.ndarray[Any, Any], x: Arguments) -> np.ndarray[Any, Any]:
+        return validate.host_offsets(indices, checks.rank(x.x, "B,T,C")[1])
+
+    def launches(self, script: Script, x: Arguments, options: Options) -> None:
+        problem = Problem(x, options, x.cu_seqlens)
+        if x.h and x.o and x.g and x.beta:
+            saved = Saved(x.h, x.o, x.g, x.beta)
+            sequences = find_sequences(script, x.cu_seqlens, x.out, *saved)
+        else:  # the norm works in place, where TMA can write the output
+            saved = Saved.scratch(script, problem, x.out if x.out.tileable else None)
+            sequences = find_sequences(script, x.cu_seqlens, x.out)
+        up_to_norm(script, problem, sequences, saved, x.history_out, x.state_out)
+        norm_gate(script, saved.o, problem.scale, problem.norm, sequences, x.out)
+
+    def on_host(self, x: Any, options: Options) -> Sequence[Array]:
+        layer = on_host(x, options, working_type(x.x, x.initial_state))
+        return layer.forward(
+            *x[:4], cu_seqlens=x.cu_seqlens, history=x.history, initial_state=x.initial_state
+        )
+
+
+LAYER_FORWARD = _Forward()

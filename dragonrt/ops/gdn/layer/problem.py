@@ -1,0 +1,146 @@
+"""What every operation of the layer is given: its options, its sizes, and their checks."""
+
+from typing import Any, NamedTuple
+
+from dragonrt.ops.gdn import validate
+from dragonrt.ops.gdn.sequences import Sequences
+from dragonrt.ops.gdn.stages import gates
+from dragonrt.ops.gdn.stages.conv import Convolution
+from dragonrt.ops.gdn.stages.norm import GatedNorm
+from dragonrt.reference import gdn_layer as reference
+from dragonrt.runtime import checks
+from dragonrt.runtime.dtypes import DType
+from dragonrt.runtime.layout import Layout, Shape
+
+
+class Options(NamedTuple):
+    key_heads: int
+    gate: str = "silu"
+    eps: float = 1e-6
+    beta_scale: float = 1.0
+    lower_bound: float | None = None
+    head_map: str = "grouped"
+    precision: str = "highest"
+    algorithm: str = "auto"
+    # Only the forward pass reads these.
+    return_state: bool = True
+    save: bool = False  # it also returns what spares the backward pass a recomputation
+
+
+def checked_options(
+    key_heads: int,
+    gate: str,
+    eps: float,
+    beta_scale: float,
+    lower_bound: float | None,
+    head_map: str,
+    precision: str,
+    algorithm: str,
+) -> tuple[Any, ...]:
+    """The first fields of `Options`."""
+    key_heads = checks.integer("key_heads", key_heads, 1, validate.MAX_CHANNELS)
+    checks.one_of("gate", gate, validate.GATES)
+    validate.options(head_map, precision, algorithm)
+    if not 0 <= (beta_scale := checks.finite_number("beta_scale", beta_scale)) <= 2:
+        raise ValueError(f"beta_scale: expected a number from 0 to 2, got {beta_scale}")
+    lower_bound = None if lower_bound is None else checks.finite_number("lower_bound", lower_bound)
+    if lower_bound is not None and lower_bound > 0:
+        raise ValueError(f"lower_bound: expected None or a number of at most 0, got {lower_bound}")
+    eps = validate.epsilon("eps", eps)
+    return key_heads, gate, eps, beta_scale, lower_bound, head_map, precision, algorithm
+
+
+class Inputs(NamedTuple):
+    """The first arguments of each operation."""
+
+    x: Layout
+    a: Layout
+    b: Layout
+    z: Layout
+    conv_weight: Layout
+    conv_bias: Layout | None
+    a_log: Layout
+    dt_bias: Layout
+    gamma: Layout
+    history: Layout | None
+    state: Layout | None
+
+
+class Problem:
+    """A call's inputs, with the sizes and the stages that follow from them."""
+
+    def __init__(
+        self, arguments: tuple[Any, ...], options: Options, offsets: Layout | None
+    ) -> None:
+        self.inputs = x = Inputs(*arguments[: len(Inputs._fields)])
+        self.options, self.offsets = options, offsets
+        self.batch, self.tokens, self.channels = checks.rank(x.x, "B,T,C")
+        self.heads, self.value_size = checks.rank(x.z, "B,T,Hv,V")[2:]
+        self.key_size = (self.channels - self.heads * self.value_size) // (2 * options.key_heads)
+        count, taps = validate.sequence_count(x.x, offsets), checks.rank(x.conv_weight, "C,W")[1]
+        self.history_shape: Shape = count, self.channels, taps - 1
+        self.state_shape: Shape = count, self.heads, self.key_size, self.value_size
+
+    def check(self) -> None:
+        """All but the type of the state, which depends on the operation."""
+        x, key_heads = self.inputs, self.options.key_heads
+        rows = self.batch, self.tokens, self.heads
+        checks.floating(x.x)
+        checks.dtype(x.z, x.x.dtype)
+        checks.shape(x.z, "B,T,Hv,V", (*rows, self.value_size))
+        validate.head_counts("z", key_heads, self.heads)
+        validate.head_size("z", self.value_size)
+        values = self.heads * self.value_size
+        if self.key_size < 1 or 2 * key_heads * self.key_size + values != self.channels:
+            raise ValueError(
+                f"x: expected 2 * {key_heads} * K + {self.heads} * {self.value_size} channels, for "
+                f"key_heads and the shape of z, got {self.channels}"
+            )
+        validate.head_size("x", self.key_size)
+        validate.token_count("z (all tokens times heads)", self.batch * self.tokens * self.heads)
+        validate.gates(x.a, x.b, "B,T,Hv", rows)
+        validate.convolution(x.x, x.conv_weight, x.conv_bias)
+        validate.floats(x.a_log, "Hv", self.heads)
+        validate.floats(x.dt_bias, "Hv", self.heads)
+        validate.floats(x.gamma, "V", self.value_size)
+        if self.offsets:
+            validate.offsets(self.offsets, x.x)
+        validate.floats(x.history, "N,C,W-1", *self.history_shape)
+        validate.floats(x.state, "N,Hv,K,V", *self.state_shape)
+
+    @property
+    def scale(self) -> float:
+        return float(self.key_size**-0.5)
+
+    @property
+    def logits(self) -> gates.Logits:
+        x, options = self.inputs, self.options
+        weights = gates.Weights(x.a_log, x.dt_bias, options.beta_scale, options.lower_bound)
+        return gates.Logits(x.a, x.b, weights)
+
+    @property
+    def norm(self) -> GatedNorm:
+        x, options = self.inputs, self.options
+        return GatedNorm(x.z, x.gamma, options.eps, options.gate == "silu")
+
+    def convolution(self, sequences: Sequences) -> Convolution:
+        x, norm = self.inputs, (self.key_size, 2 * self.options.key_heads, reference.QK_EPS)
+        return Convolution(x.x, x.conv_weight, x.conv_bias, x.history, sequences, *norm)
+
+    def split(self, h: Layout) -> tuple[Layout, Layout, Layout]:
+        """q, k and v, as views of an array that is shaped like x."""
+        *strides, step = h.strides
+        keys = self.options.key_heads, self.key_size
+
+        def rows(first: int, heads: int, size: int) -> Layout:
+            return h.view((*h.shape[:2], heads, size), (*strides, size * step, step), first * step)
+
+        width = keys[0] * keys[1]
+        return rows(0, *keys), rows(width, *keys), rows(2 * width, self.heads, self.value_size)
+
+
+def on_host(x: Any, options: Options, dtype: DType) -> reference.Layer:
+    """The layer of an operation's NumPy arrays."""
+    weights = x.conv_weight, x.a_log, x.dt_bias, x.gamma
+    shared = {name: y for name, y in options._asdict().items() if name in reference.Layer._fields}
+    return reference.Layer(*weights, conv_bias=x.conv_bias, **shared, dtype=dtype)

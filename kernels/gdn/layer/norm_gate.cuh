@@ -1,0 +1,101 @@
+// The gated RMS norm that ends the layer. With o = scale * raw, and a sigmoid or SiLU gate:
+//
+//     y = o rsqrt(mean(o^2) + eps) gamma gate(z)
+//
+// A warp owns one head of a run of kInFlight tokens. It reads its rows before it writes, so `raw`
+// may alias y or y16. All arithmetic is float32, and y16 is y rounded to Half.
+#pragma once
+
+#include "gdn/layer/activation.cuh"
+#include "gdn/layer/row.cuh"
+#include "gdn/layer/sequences.cuh"
+#include "ptx/pdl.cuh"
+
+namespace gdn::norm_gate {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = 32 * kWarps;
+
+template <class Config>
+struct Inputs {
+  View<const typename Config::Raw, 4> raw;  // [batch, token, head, channel]
+  View<const typename Config::Element, 4> z;
+  View<const typename Config::Gamma, 1> gamma;
+  Runs runs;
+  int heads;
+  float scale, eps;
+};
+
+template <class Config>
+struct Call {
+  Inputs<Config> inputs;
+  View<typename Config::Output, 4> y;
+  View<Half, 4> y16;  // only with kHalfCopy
+};
+
+// A warp's work, in either pass.
+template <class Config>
+struct Job : RowShare<Config::kSize, 32, Config::kVectorized> {
+  int head;
+  Run run;
+  float gamma[Job::kCount];
+
+  DEVICE explicit Job(const Inputs<Config>& inputs) {
+    const u32 warp = blockIdx.x * kWarps + common::warp();
+    head = warp % inputs.heads;
+    run = inputs.runs[warp / inputs.heads];
+#pragma unroll
+    for (int i = 0; i < Job::kCount; i += 4) {
+      const common::Quad quad = common::load_quad(inputs.gamma, this->channel(i), Config::kSize);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) gamma[i + j] = quad.at[j];
+    }
+  }
+
+  template <class Element>
+  DEVICE Cursor<Element> cursor(View<Element, 4> array) const {
+    return {array[run.batch].head(head), run.begin};
+  }
+};
+
+// Turns a lane's share of o, with zeros for missing channels, into that of y.
+template <int kSize, bool kSilu, int kCount, class Z>
+DEVICE void finish_row(float (&o)[kCount], const Z& z, const float (&gamma)[kCount], float eps) {
+  float squares = 0.f;
+#pragma unroll
+  for (const float x : o) squares = fmaf(x, x, squares);
+  const float inverse_rms = rsqrtf(common::sum_lanes(squares) * (1.f / kSize) + eps);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) o[i] = gamma[i] * (o[i] * inverse_rms * activation<kSilu>(z[i]));
+}
+
+template <class Config>
+DEVICE void run(const Call<Config>& call) {
+  constexpr int kInFlight = Config::kInFlight, kCount = Job<Config>::kCount;
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  const Job<Config> job(call.inputs);
+  const int count = job.run.end - job.run.begin;
+  auto raw_rows = job.cursor(call.inputs.raw);
+  auto z_rows = job.cursor(call.inputs.z);
+  decltype(job.load(raw_rows.row)) raw[kInFlight];
+  decltype(job.load(z_rows.row)) z[kInFlight];
+#pragma unroll
+  for (int t = 0; t < kInFlight; ++t) {
+    raw[t] = job.load(raw_rows.next(), t < count);
+    z[t] = job.load(z_rows.next(), t < count);
+  }
+  auto y_rows = job.cursor(call.y);
+  auto y16_rows = job.cursor(call.y16);
+#pragma unroll
+  for (int t = 0; t < kInFlight; ++t) {
+    float y[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) y[i] = raw[t][i] * call.inputs.scale;
+    finish_row<Config::kSize, Config::kSilu>(y, z[t], job.gamma, call.inputs.eps);
+    job.store(y_rows.next(), y, t < count);
+    if constexpr (Config::kHalfCopy) job.store(y16_rows.next(), y, t < count);
+  }
+}
+
+}  // namespace gdn::norm_gate

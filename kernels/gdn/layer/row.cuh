@@ -1,0 +1,86 @@
+// A row of kSize channels, shared by kLanes neighbouring lanes. They take its quads in turn.
+#pragma once
+
+#include "common/packed.cuh"
+#include "common/warp.cuh"
+
+namespace gdn {
+
+using common::View;
+
+// One lane's channels. kVectorized promises that every array's rows are dense, aligned quads.
+template <int kSize, int kLanes, bool kVectorized>
+struct RowShare {
+  static constexpr int kQuads = common::ceil_div(kSize, 4 * kLanes), kCount = 4 * kQuads;
+  using Floats = float[kCount];
+
+  // The lane's elements in their stored type. Widening them would stall until the loads return.
+  template <class Element>
+  struct Stored {
+    common::Packed<Element, 4> quads[kQuads];
+    DEVICE float operator[](int i) const { return quads[i / 4][i % 4]; }
+  };
+
+  int first, end;
+
+  // For the row that starts at channel `begin`. Only channels before `limit` exist.
+  DEVICE explicit RowShare(int begin = 0, int limit = kSize)
+      : first(begin + 4 * (threadIdx.x % kLanes)), end(min(begin + kSize, limit)) {}
+
+  DEVICE int channel(int i) const { return first + i / 4 * 4 * kLanes + i % 4; }
+  DEVICE bool exists(int i) const { return channel(i) < end; }
+
+  // For a weight's index. A missing channel reads the last one, and its result is dropped.
+  DEVICE int clamped(int i) const { return min(channel(i), end - 1); }
+
+  // Gives zeros for missing channels, and reads nothing unless `valid`.
+  template <class Element>
+  DEVICE Stored<Element> load(View<const Element, 1> row, bool valid = true) const {
+    Stored<Element> x = {};
+#pragma unroll
+    for (int j = 0; j < kQuads; ++j) {
+      if (!kVectorized && !valid) continue;
+      x.quads[j] = common::Packed<Element, 4>::template load<kVectorized>(row, channel(4 * j),
+                                                                          valid ? end : 0);
+    }
+    return x;
+  }
+
+  template <class Element>
+  DEVICE void store(View<Element, 1> row, const Floats& x, bool valid = true) const {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const common::Quad quad = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+      if (valid && exists(i))
+        common::store_rounded(common::quads_of<kVectorized>(row), channel(i), end, quad);
+    }
+  }
+
+  // The dot product over a whole row, in each of its lanes.
+  template <class X, class Y>
+  DEVICE float dot(const X& x, const Y& y) const {
+    float sum = 0.f;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (kSize == kLanes * kCount || exists(i)) sum = fmaf(x[i], y[i], sum);
+    }
+    return common::sum_lanes<kLanes>(sum);
+  }
+};
+
+// A token's row of an array [token, ...], which then moves on by one addition a token.
+template <class Element>
+struct Cursor {
+  View<Element, 1> row;
+  i64 stride;
+
+  DEVICE Cursor(View<Element, 2> rows, int token) : row(rows[token]), stride(rows.stride[0]) {}
+
+  DEVICE View<Element, 1> next() {
+    const View<Element, 1> current = row;
+    ptx::walk(row.data, stride);
+    return current;
+  }
+};
+
+}  // namespace gdn
