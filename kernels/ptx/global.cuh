@@ -19,6 +19,12 @@ DEVICE void store_if(bool condition, Element& target, Element value) {
   }
 }
 
+DEVICE void store_8_bytes_if(bool condition, void* target, const u32* words) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
+                   int(condition)),
+               "l"(__cvta_generic_to_global(target)), "r"(words[0]), "r"(words[1]));
+}
+
 DEVICE void store_16_bytes_if(bool condition, void* target, const u32* words) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(

@@ -63,19 +63,20 @@ struct Job {
         const int t = base + i;
         window.template push<kNorm>(batch.x[i], batch.grad_out[i], call.inputs.eps);
         window.store(grad_x.next(), window.grad_inputs[0], t >= begin + kTaps - 1 && t < stop);
-        if (t < end) add_terms();
+        add_terms(t < end);
       }
       if constexpr (!Config::kAhead) next = fetch(base + kInFlight);
     }
   }
 
-  DEVICE void add_terms() {
+  DEVICE void add_terms(bool own) {
 #pragma unroll
     for (int c = 0; c < kCount; ++c) {
+      const float grad_sum = own ? window.grad_sum[c] : 0.f;
 #pragma unroll
       for (int j = 0; j < kTaps; ++j)
-        grad_weights[j][c] = fmaf(window.grad_sum[c], window.inputs[j][c], grad_weights[j][c]);
-      grad_weights[kTaps][c] += window.grad_sum[c];
+        grad_weights[j][c] = fmaf(grad_sum, window.inputs[j][c], grad_weights[j][c]);
+      grad_weights[kTaps][c] += grad_sum;
     }
   }
 

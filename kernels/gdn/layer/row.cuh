@@ -50,9 +50,13 @@ struct RowShare {
   DEVICE void store(View<Element, 1> row, const Floats& x, bool valid = true) const {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
-      const common::Quad quad = {x[i], x[i + 1], x[i + 2], x[i + 3]};
-      if (valid && exists(i))
-        common::store_rounded(common::quads_of<kVectorized>(row), channel(i), end, quad);
+      if constexpr (kVectorized && sizeof(Element) == 2) {
+        const auto quad = common::Packed<Element, 4>::of([&](int j) { return x[i + j]; });
+        ptx::store_8_bytes_if(valid && exists(i), row.data + channel(i), quad.word);
+      } else if (valid && exists(i)) {
+        common::store_rounded(common::quads_of<kVectorized>(row), channel(i), end,
+                              {x[i], x[i + 1], x[i + 2], x[i + 3]});
+      }
     }
   }
 
@@ -68,18 +72,17 @@ struct RowShare {
   }
 };
 
-// A token's row of an array [token, ...], which then moves on by one addition a token.
+// The rows of an array [token, ...] in turn, from `token` on, at one addition each.
 template <class Element>
 struct Cursor {
   View<Element, 1> row;
   i64 stride;
 
-  DEVICE Cursor(View<Element, 2> rows, int token) : row(rows[token]), stride(rows.stride[0]) {}
+  DEVICE Cursor(View<Element, 2> rows, int token) : row(rows[token - 1]), stride(rows.stride[0]) {}
 
   DEVICE View<Element, 1> next() {
-    const View<Element, 1> current = row;
     ptx::walk(row.data, stride);
-    return current;
+    return row;
   }
 };
 

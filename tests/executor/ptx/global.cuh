@@ -34,6 +34,10 @@ inline void store_past_l1(void* target, const u32* words) {
   *static_cast<Words*>(target) = {words[0], words[1], words[2], words[3]};
 }
 
+inline void store_8_bytes_if(bool condition, void* target, const u32* words) {
+  if (condition) *static_cast<u64*>(target) = u64(words[1]) << 32 | words[0];
+}
+
 inline void store_16_bytes_if(bool condition, void* target, const u32* words) {
   if (condition) store_past_l1(target, words);
 }

@@ -233,7 +233,7 @@ def test_a_nan_stays_in_its_sequence(anywhere):
 @pytest.mark.parametrize("lower_bound", [None, -5.0])
 def test_saturated_gates(anywhere, lower_bound):
     x = inputs(1, 70)
-    x.a[0, ::7], x.a[0, 3::7], x.b[0, ::5], x.b[0, 1::5] = 3e4, -3e4, 200, -200
+    x.a[0, 5::7], x.a[0, 3::7], x.b[0, ::5], x.b[0, 1::5] = 3e4, -3e4, 200, -200
     x.z[0, ::9, :, ::2], x.x[0, 30, ::3] = -300, -300
     check(anywhere, x, lower_bound=lower_bound)
 
