@@ -1,18 +1,13 @@
 """The gated delta rule beside FlashQLA and FLA."""
 
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 import dragonrt
 from bench import peers
 from bench.measurement import (
     Measurement,
+    cold_seconds,
     memory_floor,
     microseconds,
     scratch_megabytes,
@@ -20,7 +15,7 @@ from bench.measurement import (
 )
 from dragonrt.bench.gdn import delta_rule_bytes, recurrence_bytes
 from dragonrt.bench.machine import Gpu
-from dragonrt.inputs.gdn import DeltaRuleInputs, Generator
+from dragonrt.inputs.gdn import DeltaRuleInputs, Generator, random_offsets
 from dragonrt.reference import gdn as reference
 from dragonrt.reference.accuracy import error_limit
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -70,9 +65,7 @@ def delta_rule(
 
 
 def packed(gpu: Gpu, tokens: int, sequences: int) -> Measurement:
-    """Cut at random places."""
-    cuts = np.random.default_rng(0).choice(tokens, sequences - 1, replace=False)
-    offsets = gpu.xp.asarray([0, *sorted(cuts), tokens])
+    offsets = gpu.xp.asarray(random_offsets(tokens, sequences))
     states = Generator(gpu.xp, 1).delta_rule(sequences, 1, BFLOAT16).state
     sets = [x._replace(state=states) for x in _inputs(gpu, 1, tokens)]
     ours, error = timed_delta_rule(gpu, sets, cu_seqlens=offsets)
@@ -150,11 +143,7 @@ print(time.perf_counter() - start)
 
 
 def first_call(gpu: Gpu, operation: str, seconds: float) -> Measurement:
-    """In a new process, with CuPy's and the driver's caches empty."""
-    with tempfile.TemporaryDirectory() as cache:
-        environment = {**os.environ, "CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
-        command = [sys.executable, "-c", _FIRST_CALL, operation]
-        took = float(subprocess.check_output(command, env=environment))
+    took = cold_seconds(_FIRST_CALL, operation)
     return Measurement(f"First `{operation}` on a cold cache", "s", took, "budget", seconds)
 
 

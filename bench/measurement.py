@@ -1,6 +1,10 @@
 """What every comparison gives back, and the steps that they share."""
 
 import math
+import os
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -35,6 +39,14 @@ def scratch_megabytes(
         results = call()
     returned = sum(x.nbytes for x in results)
     return (pool.total_bytes() - returned) / 1e6, (returned + sum(x.nbytes for x in inputs)) / 1e6
+
+
+def cold_seconds(program: str, *arguments: str) -> float:
+    """What a program prints in a new process, with CuPy's and the driver's caches empty."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+        command = [sys.executable, "-c", program, *arguments]
+        return float(subprocess.check_output(command, env=environment))
 
 
 def memory_floor(gpu: Gpu, moved_bytes: int) -> float:

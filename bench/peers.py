@@ -91,6 +91,17 @@ def differentiated(
     )
 
 
+def peak_megabytes(call: Callable[[], object]) -> float:
+    """What PyTorch's allocator holds beyond the call's inputs."""
+    import torch
+
+    call()  # FLA's tuning has buffers of its own
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return float(torch.cuda.max_memory_allocated() - before) / 1e6
+
+
 def host_microseconds(ours: Callable[[], object], theirs: Callable[[], object]) -> list[float]:
     """The two take turns, since a host's speed drifts."""
     rounds = [[1e3 * host_time(call).ms for call in (ours, theirs)] for _ in range(5)]

@@ -2,8 +2,10 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from bench import peers
 from bench.measurement import Measurement, worst_error
 from dragonrt.bench.machine import Gpu
 from dragonrt.bench.timing import host_time
@@ -69,21 +71,12 @@ def wall_time(gpu: Gpu, tokens: int, steps: int) -> Measurement:
 
 
 def peak_memory(gpu: Gpu, tokens: int) -> Measurement:
-    """Beyond the inputs and the output's gradient, by PyTorch's allocator, which both use."""
-    import torch
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     import dragonrt.torch
 
     step = _Step(gpu, tokens)
-
-    def megabytes(function: Callable[..., Any]) -> float:
-        step(function)  # FLA's tuning has buffers of its own
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step(function)
-        return float(torch.cuda.max_memory_allocated() - before) / 1e6
-
-    ours, theirs = map(megabytes, (dragonrt.torch.chunk_gated_delta_rule, chunk_gated_delta_rule))
+    functions = dragonrt.torch.chunk_gated_delta_rule, chunk_gated_delta_rule
+    ours, theirs = (peers.peak_megabytes(partial(step, function)) for function in functions)
     case = f"Peak memory of forward and backward, 1 x {tokens}"
     return Measurement(case, "MB", ours, "FLA", theirs)

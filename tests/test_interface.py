@@ -32,7 +32,22 @@ ON_ARRAYS = {
         "state h g beta z gamma * eps=1e-05 gate='sigmoid' head_map='cyclic' precision='highest' "
         "algorithm='auto' out=None out16=None stream=None"
     ),
-    "gdn_conv": "x weight history * key_heads head_size eps=1e-05 slots=None out=None stream=None",
+    "gdn_conv": (
+        "x weight history * key_heads head_size eps=1e-05 bias=None cu_seqlens=None slots=None "
+        "write_slots=None out=None stream=None"
+    ),
+    "DeltaLayer": (
+        "conv_weight a_log dt_bias gamma * key_heads conv_bias=None gate='silu' eps=1e-06 "
+        "beta_scale=1.0 lower_bound=None head_map='grouped' precision='highest' algorithm='auto'"
+    ),
+    "DeltaLayer.forward": (
+        "x a b z * cu_seqlens=None history=None initial_state=None return_state=True out=None "
+        "stream=None"
+    ),
+    "DeltaLayer.backward": (
+        "x a b z grad_output * cu_seqlens=None history=None initial_state=None grad_history=None "
+        "grad_state=None stream=None"
+    ),
     "gdn_gates": "a b a_log dt_bias * stream=None",
     "recurrent_attention": (
         "query value * decay=None rho=None precision='highest' return_state=True out=None "
@@ -87,6 +102,10 @@ RESULTS = {
     "gated_delta_rule_backward": "q k v g beta initial_state",
     "gdn_recurrence": "y y16",
     "gdn_gates": "g beta",
+    "DeltaLayer.forward": "output history state",
+    "DeltaLayer.backward": (
+        "x a b z conv_weight conv_bias a_log dt_bias gamma history initial_state"
+    ),
     "recurrent_attention": "context rho",
     "recurrent_attention_backward": "query value decay rho",
     "rwkv8": "context rho rho_norm",

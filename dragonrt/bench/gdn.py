@@ -1,4 +1,4 @@
-"""`dragonrt bench gdn`: the packed layer on each algorithm, then bfloat16 forward and backward."""
+"""`dragonrt bench gdn`: `gdn_recurrence` on each algorithm, then bfloat16 forward and backward."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -22,15 +22,13 @@ DEFAULT_LENGTHS = (1024, 4096, 8192)
 _VALUES = VALUE_HEADS * HEAD_SIZE
 _INPUTS = 2 * KEY_HEADS * HEAD_SIZE + _VALUES
 _STATE_BYTES = 4 * _VALUES * HEAD_SIZE
-_OPERATIONS = 6 * _VALUES * HEAD_SIZE  # a token: read by k, update, read by q
-_BACKWARD_OPERATIONS = 16 * _VALUES * HEAD_SIZE  # the state again, its gradient, then dq and dk
+OPERATIONS = 6 * _VALUES * HEAD_SIZE  # a token: read by k, update, read by q
+BACKWARD_OPERATIONS = 16 * _VALUES * HEAD_SIZE  # the state again, its gradient, then dq and dk
 _FORMS = {"token_loop": reference.token_loop, "chunk_form": reference.chunk_form}
 
 
 def suite(machine: Machine, lengths: Sequence[int] = DEFAULT_LENGTHS) -> Suite:
-    if not len(lengths) or not all(isinstance(t, int | np.integer) and t > 0 for t in lengths):
-        raise ValueError(f"lengths: expected positive token counts, got {list(lengths)}")
-    lengths = [int(tokens) for tokens in dict.fromkeys(lengths)]
+    lengths = checked_lengths(lengths)
     cases = [recurrence_case(machine, tokens) for tokens in lengths]
     decays = (True, False) if isinstance(machine, Gpu) else (True,)
     cases += [delta_rule_case(machine, 1, tokens, decay) for decay in decays for tokens in lengths]
@@ -40,6 +38,12 @@ def suite(machine: Machine, lengths: Sequence[int] = DEFAULT_LENGTHS) -> Suite:
     if isinstance(machine, Gpu):
         needed += machine.settings.iters * _STATE_BYTES
     return Suite(partial(measure_cases, machine, cases), needed, {"lengths": lengths})
+
+
+def checked_lengths(lengths: Sequence[int]) -> list[int]:
+    if not len(lengths) or not all(isinstance(t, int | np.integer) and t > 0 for t in lengths):
+        raise ValueError(f"lengths: expected positive token counts, got {list(lengths)}")
+    return [int(tokens) for tokens in dict.fromkeys(lengths)]
 
 
 def recurrence_bytes(tokens: int) -> int:
@@ -60,7 +64,7 @@ def recurrence_case(machine: Machine, tokens: int) -> Case:
         shape={"tokens": tokens, **HEADS, "dtype": "float32"},
         tokens=tokens,
         moved_bytes=recurrence_bytes(tokens),
-        operations=tokens * _OPERATIONS,
+        operations=tokens * OPERATIONS,
         variant_names=choose.ALGORITHMS if on_gpu else list(_FORMS),
         make=partial(_recurrence_on_gpu if on_gpu else _recurrence_on_cpu, machine, tokens),  # type: ignore[arg-type]
     )
@@ -75,7 +79,7 @@ def delta_rule_case(machine: Machine, batch: int, tokens: int, decay: bool) -> C
         shape={"batch": batch, "tokens": tokens, **HEADS, "dtype": "bfloat16"},
         tokens=batch * tokens,
         moved_bytes=moved,
-        operations=batch * tokens * _OPERATIONS,
+        operations=batch * tokens * OPERATIONS,
         variant_names=["forward"],
         make=partial(_delta_rule, machine, batch, tokens, decay, sets),
     )
@@ -90,7 +94,7 @@ def backward_case(machine: Machine, tokens: int) -> Case:
         shape={"batch": 1, "tokens": tokens, **HEADS, "dtype": "bfloat16"},
         tokens=tokens,
         moved_bytes=moved,
-        operations=tokens * _BACKWARD_OPERATIONS,
+        operations=tokens * BACKWARD_OPERATIONS,
         variant_names=["backward"],
         make=partial(_backward, machine, tokens, sets),
         needed_bytes=(sets + 6) * moved,  # with the float64 gradients and the checkpoints

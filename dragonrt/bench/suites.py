@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from dragonrt.bench import decode, dragon, gdn, graph, lowbit
+from dragonrt.bench import decode, dragon, gdn, graph, layer, lowbit
 from dragonrt.bench.machine import choose_machine
 from dragonrt.bench.report import Report
 from dragonrt.bench.timing import LOWEST, Settings
@@ -16,6 +16,7 @@ from dragonrt.runtime import checks
 
 _SUITES: dict[str, Callable[..., Suite]] = {
     "gdn": gdn.suite,
+    "layer": layer.suite,
     "recurrent": dragon.attention_suite,
     "decode": decode.suite,
     "rwkv8": dragon.rwkv8_suite,
@@ -53,7 +54,7 @@ def run(
         warmup, samples, iters: samples thrown away, samples kept, and calls a sample.
         cpu_seconds: on the CPU, rows are left out that would take the run past this.
         progress: called with (what is next, steps done, steps in all).
-        options: the suite's own; "gdn" takes `lengths`, and "lowbit" and "rwkv8" `profile`.
+        options: `lengths` for "gdn" and "layer", `profile` for "lowbit" and "rwkv8".
     """
     checks.one_of("suite", suite, SUITES)
     cpu_seconds = checks.finite_number("cpu_seconds", cpu_seconds)

@@ -86,6 +86,17 @@ def _gdn(
     _run_one("gdn", common, **({"lengths": lengths} if lengths else {}))
 
 
+@_command("layer")
+def _layer(
+    common: Common,
+    lengths: Annotated[
+        list[int] | None, typer.Argument(metavar="T", help="Default: 1024 8192.")
+    ] = None,
+) -> None:
+    """The whole delta-rule layer on T tokens, forward and backward."""
+    _run_one("layer", common, **({"lengths": lengths} if lengths else {}))
+
+
 @_command("decode")
 def _decode(common: Common) -> None:
     """The gated delta rule's decoding step, on float32 and bfloat16 pools."""

@@ -12,6 +12,12 @@ HEADS = {"key_heads": KEY_HEADS, "value_heads": VALUE_HEADS, "head_size": HEAD_S
 _SEGMENT = 512  # tokens widened to float64 at a time
 
 
+def random_offsets(tokens: int, sequences: int) -> list[int]:
+    """Cuts the tokens at random places, always the same ones."""
+    cuts = np.random.default_rng(0).choice(tokens, min(sequences - 1, tokens), replace=False)
+    return [0, *sorted(cuts.tolist()), tokens]
+
+
 class DeltaRuleInputs(NamedTuple):
     q: Array
     k: Array

@@ -10,7 +10,7 @@ from dragonrt.ops.gdn.layer.delta_layer import DeltaLayer, LayerResult
 from dragonrt.reference import gdn_layer as reference
 from dragonrt.reference.accuracy import error_limit, errors, gradient_error_limit
 from dragonrt.reference.arrays import Array
-from dragonrt.reference.gdn_layer import Gradients
+from dragonrt.reference.gdn_layer import Gradients, Terms
 
 _ROUNDINGS = 2  # the layer may err twice as much as the rule alone, since it rounds h and o
 _GATES = "a", "b", "a_log", "dt_bias"
@@ -108,10 +108,9 @@ class LayerInputs(NamedTuple):
         layer, keywords = self._layer(reference.Layer, options)
         return LayerResult(*layer.forward(*self[:4], **keywords)[:3])
 
-    def expected_terms(self, **options: Any) -> Gradients:
-        """The gradients, with those of a_log and dt_bias not yet summed over the tokens."""
+    def expected_terms(self, **options: Any) -> Terms:
         layer, keywords = self._layer(reference.Layer, options)
-        return layer.terms(*self[:4], **self._given, **keywords)  # type: ignore[no-any-return]
+        return layer.backward(*self[:4], **self._given, **keywords)  # type: ignore[no-any-return]
 
     @property
     def _given(self) -> dict[str, Array]:
@@ -133,7 +132,7 @@ def gradient_limit(name: str, dtype: Any, precision: str = "highest") -> float:
     return _ROUNDINGS * gradient_error_limit(precision, dtype, kind)
 
 
-def gradient_errors(found: Gradients, terms: Gradients) -> dict[str, float]:
+def gradient_errors(found: Gradients, terms: Terms) -> dict[str, float]:
     """Relative L2 errors. A sum that cancels is held against the size of its terms."""
     result = {}
     for name, x, exact in zip(Gradients._fields, found, terms, strict=True):

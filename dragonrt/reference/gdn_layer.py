@@ -36,6 +36,15 @@ class Gradients(NamedTuple):
     initial_state: Array
 
 
+class Terms(Gradients):
+    """The gradients, with those of a_log and dt_bias not yet summed over the tokens."""
+
+    def summed(self) -> Gradients:
+        return Gradients(*self)._replace(
+            a_log=self.a_log.sum((0, 1)), dt_bias=self.dt_bias.sum((0, 1))
+        )
+
+
 class Layer(NamedTuple):
     conv_weight: Array
     a_log: Array
@@ -72,12 +81,7 @@ class Layer(NamedTuple):
         output[inside] = gdn.norm_and_gate(o[inside] * self._scale, *norm)
         return Forward(output, history, state, h, o, g, beta)
 
-    def backward(self, *arrays: Array, **others: Any) -> Gradients:
-        """It takes the arguments of `terms`."""
-        found = self.terms(*arrays, **others)
-        return found._replace(a_log=found.a_log.sum((0, 1)), dt_bias=found.dt_bias.sum((0, 1)))
-
-    def terms(
+    def backward(
         self,
         x: Array,
         a: Array,
@@ -90,8 +94,7 @@ class Layer(NamedTuple):
         initial_state: Array = None,
         grad_history: Array = None,
         grad_state: Array = None,
-    ) -> Gradients:
-        """The gradients, with those of a_log and dt_bias not yet summed over the tokens."""
+    ) -> Terms:
         xp, inside = namespace(x), _inside(cu_seqlens)
         given = {"cu_seqlens": cu_seqlens, "history": history, "initial_state": initial_state}
         h, o, g, beta = self.forward(x, a, b, z, **given)[3:]
@@ -114,7 +117,7 @@ class Layer(NamedTuple):
             *(self._convolution, x, history, cu_seqlens),
             *(xp.concatenate(flat, axis=2), grad_history, self.dtype),
         )
-        return Gradients(
+        return Terms(
             *(grad_x, grad_a, grad_b, grad_z, grad_weight),
             conv_bias=None if self.conv_bias is None else grad_bias,
             a_log=a_log_terms,

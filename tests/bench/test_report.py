@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 import dragonrt
-from dragonrt.bench import Report, decode, dragon, machine
+from dragonrt.bench import Report, decode, dragon, layer, machine
 from dragonrt.inputs.dragon import Shape
+from dragonrt.inputs.gdn_layer import Geometry
 from tests.markdown import rendered_tables
 
 STORED = Path(__file__).with_name("report_schema_1.json")
@@ -101,6 +102,17 @@ def test_the_decode_suite(monkeypatch):
         ("B=2, float32 pool", True),
         ("B=2, bfloat16 pool", True),
     ]
+
+
+def test_the_layer_suite(monkeypatch):
+    monkeypatch.setattr(layer, "GEOMETRY", Geometry(2, 16, 16, 16))
+    rows = dragonrt.bench.run("layer", device="cpu", lengths=[30], samples=1).rows
+    assert [(row["operation"], row["case"], row["passed"]) for row in rows] == [
+        (f"DeltaLayer.{method}", case, True)
+        for method in ("forward", "backward")
+        for case in ("1x30", "30 packed in 20")
+    ]
+    assert {"x", "conv_weight", "a_log", "gamma"} < rows[2]["errors"].keys()
 
 
 def test_the_profile_of_rwkv8_can_come_from_a_variable(monkeypatch):

@@ -117,7 +117,8 @@ class _Backward(Operation[Arguments, Options]):
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         layer = on_host(x, options, working_type(x.x, x.initial_state, x.grad_state))
         names = "cu_seqlens", "history", "initial_state", "grad_history", "grad_state"
-        return layer.backward(*x[:4], x.grad_output, **{name: getattr(x, name) for name in names})
+        given = {name: getattr(x, name) for name in names}
+        return layer.backward(x.x, x.a, x.b, x.z, x.grad_output, **given).summed()
 
 
 def _scratch_gradients(script: Script, problem: Problem, grad_x: Layout) -> Saved:
