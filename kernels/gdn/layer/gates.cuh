@@ -38,8 +38,8 @@ struct Decay {
   bool bounded;
   float lower_bound;
 
-  struct Derivatives {
-    float by_a, by_a_log;
+  struct Differentiated {
+    float g, by_a, by_a_log;
   };
 
   DEVICE static Decay of(const Weights& weights, int head) {
@@ -53,11 +53,11 @@ struct Decay {
     return ptx::multiply(-rate, (x < 0.f ? 0.f : x) + log1pf(expf(-fabsf(x))));
   }
 
-  DEVICE Derivatives derivatives(float a) const {
-    const float x = a + bias;
-    if (!bounded) return {-rate * sigmoid(x), (*this)(a)};
+  DEVICE Differentiated with_derivatives(float a) const {
+    const float x = a + bias, g = (*this)(a);
+    if (!bounded) return {g, -rate * sigmoid(x), g};
     const float by_a = lower_bound * rate * sigmoid_derivative(rate * x);
-    return {by_a, by_a * x};
+    return {g, by_a, by_a * x};
   }
 };
 

@@ -40,8 +40,8 @@ struct Job : RowShare<Config::kSize, 32, Config::kVectorized> {
   Run run;
   float gamma[Job::kCount];
 
-  DEVICE explicit Job(const Inputs<Config>& inputs) {
-    const u32 warp = blockIdx.x * kWarps + common::warp();
+  DEVICE Job(const Inputs<Config>& inputs, u32 block) {
+    const u32 warp = block * kWarps + common::warp();
     head = warp % inputs.heads;
     run = inputs.runs[warp / inputs.heads];
 #pragma unroll
@@ -74,7 +74,8 @@ DEVICE void run(const Call<Config>& call) {
   constexpr int kInFlight = Config::kInFlight, kCount = Job<Config>::kCount;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  const Job<Config> job(call.inputs);
+  // The last tokens come first, while L2 still holds them from the delta rule.
+  const Job<Config> job(call.inputs, gridDim.x - 1 - blockIdx.x);
   const int count = job.run.end - job.run.begin;
   auto raw_rows = job.cursor(call.inputs.raw);
   auto z_rows = job.cursor(call.inputs.z);

@@ -83,7 +83,7 @@ DEVICE void run(const Call<Config>& call) {
   constexpr int kInFlight = Config::kInFlight, kCount = Job<Config>::kCount;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  const Job<Config> job(call.inputs);
+  const Job<Config> job(call.inputs, blockIdx.x);
   auto raw_rows = job.cursor(call.inputs.raw), grad_y_rows = job.cursor(call.grad_y);
   auto z_rows = job.cursor(call.inputs.z);
   auto grad_raw_rows = job.cursor(call.grad_raw);

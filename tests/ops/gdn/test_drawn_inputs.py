@@ -9,6 +9,9 @@ import dragonrt
 from dragonrt.ops.gdn import delta_rule
 from dragonrt.ops.gdn.backward import arguments as backward
 from dragonrt.ops.gdn.backward.gradients import DELTA_RULE_BACKWARD
+from dragonrt.ops.gdn.layer import problem as layer_problem
+from dragonrt.ops.gdn.layer.backward import LAYER_BACKWARD
+from dragonrt.ops.gdn.layer.forward import LAYER_FORWARD
 from dragonrt.runtime.arch import Arch, Target
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
 from dragonrt.runtime.layout import dense
@@ -81,7 +84,17 @@ def kernels_of(target, dtype, size, sequences, heads, tokens, packed):
     arrays = {name: dense(name, (*rows, size), dtype) for name in "qkv"}
     arrays |= {name: dense(name, rows, FLOAT32) for name in ("g", "beta")}
     arrays |= {"cu_seqlens": dense("cu_seqlens", (sequences + 1,), INT32)} if packed else {}
+    channels = 3 * heads * size
+    layer = {"x": (*rows[:2], channels), "a": rows, "b": rows, "conv_weight": (channels, 4)}
+    layer |= {"a_log": (heads,), "dt_bias": (heads,), "gamma": (size,)}
+    layer |= {"history": (sequences, channels, 3)}
+    layer = arrays | {name: dense(name, shape, dtype) for name, shape in layer.items()}
+    layer |= {"z": arrays["v"], "grad_output": arrays["v"]}
     scripts = (
+        *(
+            x.script(target, layer_problem.Options(heads), **layer)
+            for x in (LAYER_FORWARD, LAYER_BACKWARD)
+        ),
         delta_rule.DELTA_RULE.script(target, delta_rule.Options(), **arrays),
         DELTA_RULE_BACKWARD.script(target, backward.Options(), grad_output=arrays["v"], **arrays),
     )

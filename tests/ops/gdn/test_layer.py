@@ -18,7 +18,7 @@ from tests import views
 from tests.comparisons import assert_same_bits, more
 from tests.ops.gdn.cases import assert_close
 
-SMALL = Geometry(1, 2)
+SMALL, ODD = Geometry(1, 2), Geometry(1, 2, 45, 68, 3)
 BY_TOKEN = "x", "a", "b", "z", "grad_output"
 BY_SEQUENCE = "history", "initial_state", "grad_history", "grad_state"
 
@@ -99,7 +99,7 @@ def test_cyclic_heads(anywhere):
 @pytest.mark.parametrize(
     ("dtype", "geometry", "precision"),
     [
-        (FLOAT32, Geometry(1, 2, 45, 68, 3), "highest"),
+        (FLOAT32, ODD, "highest"),
         more(FLOAT32, SMALL, "highest"),
         more(FLOAT32, SMALL, "fast"),
         more(FLOAT16, SMALL, "highest"),
@@ -232,10 +232,18 @@ def test_a_nan_stays_in_its_sequence(anywhere):
 
 @pytest.mark.parametrize("lower_bound", [None, -5.0])
 def test_saturated_gates(anywhere, lower_bound):
-    x = inputs(1, 70)
+    x = inputs(1, 70, FLOAT32, ODD)
     x.a[0, 5::7], x.a[0, 3::7], x.b[0, ::5], x.b[0, 1::5] = 3e4, -3e4, 200, -200
     x.z[0, ::9, :, ::2], x.x[0, 30, ::3] = -300, -300
     check(anywhere, x, lower_bound=lower_bound)
+
+
+@pytest.mark.parametrize("logit", [8, 300, np.inf])
+def test_resets_leave_no_rounding_error_in_the_gradient_of_a_log(anywhere, logit):
+    x = inputs(1, 140)
+    x.a[0, 5::20], x.a_log[:] = logit, 0
+    found, terms = run(anywhere, "backward", x), x.expected_terms()
+    assert gradient_errors(found, terms)["a_log"] <= gradient_limit("a_log", BFLOAT16)
 
 
 def test_left_padding_of_zeros_changes_no_real_token(anywhere):
