@@ -15,6 +15,13 @@ RAW_ENVIRONMENT: dict[Any, Any] | None = getattr(os.environ, "_data", None)
 # make a decoding step a tenth slower.
 CUPY_IS_DENSE = "_c_contiguous"
 
+# Where accelerate keeps a module's hook, which loads offloaded weights, and the forward method that
+# the module had before. It has no public way to reach either.
+ACCELERATE_HOOK, ACCELERATE_FORWARD = "_hf_hook", "_old_forward"
+
+# The kind of attention that a model of transformers runs. Its setter is public, but no getter.
+TRANSFORMERS_ATTENTION = "_attn_implementation"
+
 
 def torch_stream_getter(torch: Any) -> Callable[[int], int]:
     """From a card to its current stream. `torch.cuda.current_stream` takes longer than a launch."""

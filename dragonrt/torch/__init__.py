@@ -12,6 +12,7 @@ except ModuleNotFoundError as error:
 
 from dragonrt.torch.dragon import recurrent_attention, rwkv8
 from dragonrt.torch.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from dragonrt.torch.fla_modules import causal_conv1d, rms_norm_gated
 from dragonrt.torch.gdn import gated_delta_rule
 from dragonrt.torch.layer import DeltaLayer
 from dragonrt.torch.lowbit import decoder_tail, lowrank_projection
@@ -20,6 +21,7 @@ from dragonrt.torch.patch import Patch, patch_transformers
 __all__ = [
     "DeltaLayer",
     "Patch",
+    "causal_conv1d",
     "chunk_gated_delta_rule",
     "decoder_tail",
     "fused_recurrent_gated_delta_rule",
@@ -27,5 +29,6 @@ __all__ = [
     "lowrank_projection",
     "patch_transformers",
     "recurrent_attention",
+    "rms_norm_gated",
     "rwkv8",
 ]

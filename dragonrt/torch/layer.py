@@ -14,8 +14,7 @@ from dragonrt.torch.operators import Operator, recurrence
 _forward = recurrence(
     "delta_layer", LAYER_FORWARD, LAYER_BACKWARD, "grad_output", "grad_history", "grad_state"
 )
-# Takes x, a, b, z, the weights, a history and a state that it updates, and then the options.
-step = Operator("delta_layer_step", LAYER_STEP)
+_step = Operator("delta_layer_step", LAYER_STEP)
 
 
 class DeltaLayer(LayerDefinition):
@@ -48,6 +47,32 @@ class DeltaLayer(LayerDefinition):
         check_tensors({"x": x, "a": a, "b": b, "z": z, **weights}, conv_bias=bias, **states)
         x, z = cast(autocast_type(x), x, z)
         tensors = x, a, b, z, *self._weights, history, initial_state
-        save = torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in tensors)
-        options = *self._options, bool(return_state), save
+        options = *self._options, bool(return_state), _wants_gradients(*tensors)
         return LayerResult(*_forward.call(*tensors, offsets_tensor(cu_seqlens), *options)[:3])
+
+
+class DecodingLayer(DeltaLayer):
+    """A layer that also decodes on another library's cache. It is not public."""
+
+    def advance(
+        self,
+        x: torch.Tensor,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        z: torch.Tensor,
+        history: torch.Tensor,
+        state: torch.Tensor,
+    ) -> torch.Tensor:
+        """The output of a few tokens a row, in two launches and without gradients.
+
+        It updates `history` [B,C,W-1] and `state` [B,Hv,K,V], of any strides and float types.
+        """
+        return _step.call(x, a, b, z, *self._weights, history, state, *self._options, True, False)
+
+    def wants_gradients(self, *tensors: torch.Tensor | None) -> bool:
+        """Whether autograd would record a call on these."""
+        return _wants_gradients(*tensors, *self._weights)
+
+
+def _wants_gradients(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

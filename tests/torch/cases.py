@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch.nn.functional import silu, softplus
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dragonrt.torch
@@ -12,7 +13,9 @@ from dragonrt import lowbit
 from dragonrt.reference.accuracy import error_limit, gradient_error_limit
 from dragonrt.runtime.dtypes import dtype_from_torch
 
-_DECAYS = {"g": "decay", "beta": "decay", "decay": "channel decay"}
+KEY_HEADS = 2
+_GATES = "g", "beta", "a", "b", "a_log", "dt_bias"
+_DECAYS = dict.fromkeys(_GATES, "decay") | {"decay": "channel decay"}
 
 
 class Case(NamedTuple):
@@ -54,6 +57,41 @@ def delta_rule(q, k, v, g, beta, initial_state=None, scale=None, normalize_qk=Fa
     return torch.stack(outputs, 1) * (scale or q.shape[3] ** -0.5), state
 
 
+def convolution(x, weight, bias, history):
+    """The output, and all the inputs that it read, [B,C,W-1+T]."""
+    inputs = torch.cat([history, x.mT], 2)
+    taps = (inputs[..., i : i + x.shape[1]] * tap[:, None] for i, tap in enumerate(weight.T))
+    return sum(taps).mT + bias, inputs
+
+
+def _layer_formula(
+    x, a, b, z, conv_weight, a_log, dt_bias, gamma, conv_bias=0, history=None, initial_state=None,
+    gate="silu", eps=1e-6, beta_scale=1.0, lower_bound=None,
+):  # fmt: skip
+    if history is None:
+        history = x.new_zeros(len(x), x.shape[2], conv_weight.shape[1] - 1)
+    h, inputs = convolution(x, conv_weight, conv_bias, history)
+    values = z.shape[2] * z.shape[3]
+    q, k = silu(h[..., :-values]).unflatten(2, (2, KEY_HEADS, -1)).unbind(2)
+    v = silu(h[..., -values:]).reshape(z.shape)
+    g = -a_log.exp() * softplus(a + dt_bias)
+    if lower_bound is not None:
+        g = lower_bound * (a_log.exp() * (a + dt_bias)).sigmoid()
+    o, state = delta_rule(q, k, v, g, beta_scale * b.sigmoid(), initial_state, normalize_qk=True)
+    o = o * (o.square().mean(3, keepdim=True) + eps).rsqrt() * gamma
+    return o * (silu(z) if gate == "silu" else z.sigmoid()), inputs[..., x.shape[1] :], state
+
+
+def _layer(
+    x, a, b, z, conv_weight, a_log, dt_bias, gamma, history=None, initial_state=None,
+    cu_seqlens=None, return_state=True, **options,
+):  # fmt: skip
+    weights = conv_weight, a_log, dt_bias, gamma
+    layer = dragonrt.torch.DeltaLayer(*weights, key_heads=KEY_HEADS, **options)
+    states = {"history": history, "initial_state": initial_state, "return_state": return_state}
+    return layer.forward(x, a, b, z, cu_seqlens=cu_seqlens, **states)
+
+
 def _attention(query, value, decay=None, rho=0):
     contexts = []
     for q, v in zip(query[..., None].unbind(2), value[..., None, :].unbind(2), strict=True):
@@ -92,6 +130,24 @@ def _draw_delta_rule(tokens, batch=2, size=32):
     return activations, gates | {"initial_state": torch.randn(batch, 4, size, 48)}
 
 
+def _draw_layer(tokens):
+    """With the heads of the delta rule's case and of the small models, which so share kernels."""
+    channels = 2 * KEY_HEADS * 32 + 4 * 48
+    activations = {
+        "x": torch.randn(2, tokens, channels),
+        "a": torch.randn(2, tokens, 4),
+        "b": torch.randn(2, tokens, 4),
+        "z": torch.randn(2, tokens, 4, 48),
+        "conv_weight": torch.randn(channels, 4) / 2,
+        "conv_bias": torch.randn(channels) / 2,
+        "a_log": -1 - 2 * torch.rand(4),
+        "dt_bias": torch.randn(4),
+        "gamma": 0.5 + torch.rand(48),
+        "history": torch.randn(2, channels, 3),
+    }
+    return activations, {"initial_state": torch.randn(2, 4, 32, 48)}
+
+
 def _draw_attention(tokens):
     activations = {"query": torch.rand(2, 3, tokens, 24), "value": torch.randn(2, 1, tokens, 16)}
     return activations, {"decay": 1 - 0.2 * torch.rand(3), "rho": torch.randn(2, 3, 24, 16)}
@@ -122,6 +178,7 @@ PRODUCTS = {
 }
 CASES = RECURRENCES | PRODUCTS
 GDN = CASES["gated_delta_rule"]
+LAYER = Case(_layer, _layer_formula, _draw_layer)
 
 
 def with_gradients(function, inputs, **options):
@@ -140,13 +197,13 @@ def error(result, reference):
     return float((result - reference).norm() / reference.norm())
 
 
-def assert_within_limits(found, expected, dtype=torch.float32):
+def assert_within_limits(found, expected, dtype=torch.float32, times=1):
     assert found.keys() == expected.keys()
     for name, x in found.items():
         limit = gradient_error_limit("highest", dtype_from_torch(dtype), _DECAYS.get(name, "input"))
         if name.startswith("result"):
             limit = error_limit(dtype_from_torch(dtype))
-        assert error(x, expected[name]) <= limit, name
+        assert error(x, expected[name]) <= times * limit, name
 
 
 def assert_identical(found, expected):

@@ -1,4 +1,4 @@
-"""The public names of `dragonrt.torch`. test_fla.py holds the parameters of the drop-ins."""
+"""The public names of `dragonrt.torch`. The drop-ins' own tests hold their parameters."""
 
 import re
 
@@ -16,11 +16,23 @@ ON_TENSORS = {
         name: re.sub(r" (stream|\w*out)=None", "", ON_ARRAYS[name])
         for name in ("gated_delta_rule", "recurrent_attention", "rwkv8")
     },
+    "DeltaLayer": (
+        "conv_weight a_log dt_bias gamma * key_heads conv_bias=None gate='silu' eps=1e-06 "
+        "beta_scale=1.0 lower_bound=None head_map='grouped' precision='highest' algorithm='auto'"
+    ),
+    "DeltaLayer.forward": (
+        "x a b z * cu_seqlens=None history=None initial_state=None return_state=True"
+    ),
     "lowrank_projection": f"x {_QUANTISED}",
     "decoder_tail": f"y {_QUANTISED}",
 }
 SIGNATURES = ON_TENSORS | {"patch_transformers": "", "Patch": "", "Patch.undo": ""}
-DROP_INS = {"chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"}
+DROP_INS = {
+    "chunk_gated_delta_rule",
+    "fused_recurrent_gated_delta_rule",
+    "causal_conv1d",
+    "rms_norm_gated",
+}
 
 
 def test_every_public_name_is_held():

@@ -1,5 +1,6 @@
 """Streams, memory and graphs, which only a card has."""
 
+import functools
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,9 +8,10 @@ import pytest
 import torch
 
 import dragonrt
-from tests.torch.cases import CASES, GDN, assert_identical, each, with_gradients
+from tests.torch.cases import CASES, GDN, LAYER, assert_identical, each, with_gradients
 
 pytestmark = pytest.mark.gpu
+WITH_LAYER = CASES | {"delta_layer": LAYER}
 
 
 def training_step(case, inputs):
@@ -17,7 +19,7 @@ def training_step(case, inputs):
     return *results, *torch.autograd.grad(results, list(inputs.values()), results)
 
 
-@each(CASES)
+@each(WITH_LAYER)
 def test_runs_on_the_current_stream(cuda, case):
     """The inputs arrive late on a stream of their own, so that any other would read zeros."""
     inputs = case.inputs(cuda, torch.bfloat16)
@@ -33,7 +35,7 @@ def test_runs_on_the_current_stream(cuda, case):
     assert_identical(found, expected)
 
 
-@each(CASES)
+@each(WITH_LAYER)
 def test_all_memory_is_pytorchs(cuda, cupy, case):
     class Allocations(cupy.cuda.MemoryHook):
         count = 0
@@ -55,7 +57,7 @@ def test_all_memory_is_pytorchs(cuda, cupy, case):
     assert torch.cuda.memory_allocated() == before
 
 
-@each(CASES)
+@each(WITH_LAYER)
 def test_a_graph_replays_a_training_step_on_new_contents(cuda, case):
     """With no warm-up: this length is planned inside the capture."""
     inputs, fresh = (case.inputs(cuda, torch.bfloat16, tokens=83, seed=seed) for seed in (0, 1))
@@ -68,6 +70,19 @@ def test_a_graph_replays_a_training_step_on_new_contents(cuda, case):
     graph.replay()
     assert_identical(found, training_step(case, fresh))
     assert all((x == 1).all() for x in bystanders)
+
+
+def test_a_graph_replays_the_layer_on_new_offsets(cuda):
+    inputs = LAYER.inputs(cuda, torch.bfloat16, tokens=83)
+    inputs |= {name: inputs[name][:1].detach().requires_grad_() for name in "xabz"}
+    offsets = torch.tensor([0, 20, 83], dtype=torch.int32, device=cuda)
+    packed = functools.partial(LAYER, cu_seqlens=offsets)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = training_step(packed, inputs)
+    offsets.copy_(torch.tensor([0, 70, 72]))
+    graph.replay()
+    assert_identical(found, training_step(packed, inputs))
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

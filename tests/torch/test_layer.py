@@ -1,0 +1,222 @@
+"""`DeltaLayer` on tensors, and the private step that the patched models decode with."""
+
+import functools
+
+import pytest
+import torch
+
+from dragonrt.torch.layer import DecodingLayer
+from tests.torch.cases import (
+    KEY_HEADS,
+    LAYER,
+    Calls,
+    assert_identical,
+    assert_within_limits,
+    error,
+    with_gradients,
+)
+
+STATES = "history", "initial_state"
+OPTIONS = {"gate": "sigmoid", "eps": 1e-3, "beta_scale": 2.0, "lower_bound": -0.5}
+
+
+def assert_right(found, expected, dtype=torch.float32):
+    """The layer may round h and o, and so has twice the common limits."""
+    assert_within_limits(found, expected, dtype, times=2)
+
+
+def without(inputs, *names):
+    return {name: x for name, x in inputs.items() if name not in names}
+
+
+def test_results_and_gradients(every_path):
+    inputs = LAYER.inputs(every_path, torch.bfloat16)
+    before = {name: x.detach().clone() for name, x in inputs.items()}
+    found = with_gradients(LAYER, inputs)
+    assert_right(found, with_gradients(LAYER.exactly, inputs), torch.bfloat16)
+    types = [found[f"result {index}"].dtype for index in range(3)]
+    assert types == [torch.bfloat16, torch.bfloat16, torch.float32]
+    assert_identical(inputs, before)
+
+
+def test_float32(place):
+    inputs = LAYER.inputs(place, tokens=70)
+    assert_right(with_gradients(LAYER, inputs), with_gradients(LAYER.exactly, inputs))
+
+
+@pytest.mark.parametrize("options", [{}, OPTIONS], ids=["defaults", "options"])
+def test_float64_on_the_cpu(options):
+    inputs = LAYER.inputs("cpu", torch.float64)
+    found, expected = (with_gradients(f, inputs, **options) for f in (LAYER, LAYER.exactly))
+    torch.testing.assert_close(found, expected)
+
+
+def test_without_states_or_a_bias(place):
+    inputs = without(LAYER.inputs(place), "conv_bias", *STATES)
+    assert LAYER(**inputs, return_state=False)[1:] == (None, None)
+    expected = with_gradients(lambda **x: LAYER.exactly(**x)[:1], inputs)
+    assert_right(with_gradients(LAYER, inputs, return_state=False), expected)
+
+
+@pytest.mark.parametrize("used", range(3), ids=["output", "history", "state"])
+def test_one_result_alone_is_used(place, used):
+    inputs = LAYER.inputs(place)
+    found, expected = (
+        torch.autograd.grad(f(**inputs)[used].sum(), list(inputs.values()), materialize_grads=True)
+        for f in (LAYER, LAYER.exactly)
+    )
+    torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-3)
+
+
+def test_a_packed_buffer_with_nan_past_its_last_offset(every_path):
+    def packed(**inputs):
+        for name in "xabz":
+            rows = inputs[name].flatten(0, 1)
+            inputs[name] = torch.cat([rows, torch.full_like(rows[:9], torch.nan)])[None]
+        output, *states = LAYER(**inputs, cu_seqlens=torch.tensor([0, 19, 38], device=every_path))
+        assert (output[0, 38:] == 0).all()
+        return output[0, :38].unflatten(0, (2, 19)), *states
+
+    inputs = LAYER.inputs(every_path, torch.bfloat16)
+    found = with_gradients(packed, inputs)
+    assert_right(found, with_gradients(LAYER.exactly, inputs), torch.bfloat16)
+    assert_identical(found["result 0"], LAYER(**inputs)[0])
+
+
+def test_saved_intermediates_give_the_gradients_of_recomputed_ones(every_path):
+    inputs = LAYER.inputs(every_path, torch.bfloat16)
+    with Calls() as calls:
+        found = with_gradients(LAYER, inputs)
+    _, (backward, arguments) = calls.ours()
+    names = [argument.name for argument in backward._schema.arguments]
+    given = dict(zip(names, arguments, strict=True))
+    saved = "h", "o", "g", "beta"
+    assert all(torch.is_tensor(given[name]) for name in saved)
+    with torch.no_grad():
+        recomputed = backward(*(given | dict.fromkeys(saved)).values())
+    gradients = dict(zip(names, recomputed, strict=False))
+    assert_identical(gradients, {name: found[name] for name in inputs})
+
+
+def test_nothing_is_saved_without_gradients():
+    inputs = LAYER.inputs("cpu")
+    with torch.no_grad(), Calls() as calls:
+        LAYER(**inputs)
+    ((operator, arguments),) = calls.ours()
+    assert operator(*arguments)[3:] == (None,) * 4
+
+
+def test_no_other_operator_runs(place):
+    inputs = LAYER.inputs(place, torch.bfloat16)
+    grad = torch.ones_like(inputs["z"])
+    with Calls() as calls:
+        torch.autograd.grad(LAYER(**inputs)[0], list(inputs.values()), grad)
+    others = {operator for operator, _ in calls.seen if operator.namespace != "dragonrt"}
+    assert len(calls.ours()) == 2
+    assert others <= {torch.ops.aten.detach.default}
+
+
+def test_autocast(place):
+    inputs = LAYER.inputs(place)
+    with torch.autocast(place, torch.bfloat16):
+        found = with_gradients(LAYER, inputs)
+    assert found["result 0"].dtype == torch.bfloat16
+    assert {found[name].dtype for name in (*inputs, "result 2")} == {torch.float32}
+    rounded = inputs | {name: inputs[name].bfloat16() for name in "xz"}
+    assert_right(found, with_gradients(LAYER.exactly, rounded), torch.bfloat16)
+
+
+def test_opcheck(place):
+    with Calls() as calls:
+        with_gradients(LAYER, LAYER.inputs(place, torch.bfloat16, tokens=5))
+    assert len(calls.ours()) == 2
+    for index, (operator, arguments) in enumerate(calls.ours()):
+        leaves = [
+            x.detach().requires_grad_(index == 0) if torch.is_tensor(x) else x for x in arguments
+        ]
+        torch.library.opcheck(operator, leaves)
+
+
+def test_one_compiled_graph_serves_every_length(place):
+    torch.compiler.reset()
+    compiled = torch.compile(LAYER.function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens, stance in ((19, "default"), (7, "fail_on_recompile")):
+        inputs = LAYER.inputs(place, torch.bfloat16, tokens=tokens)
+        with torch.compiler.set_stance(stance):
+            found = with_gradients(compiled, inputs, eps=1e-5)
+        assert_identical(found, with_gradients(LAYER, inputs, eps=1e-5))
+
+
+def test_meta_tensors():
+    found, expected = (with_gradients(LAYER, LAYER.inputs(place)) for place in ("meta", "cpu"))
+    for name, x in expected.items():
+        assert (found[name].shape, found[name].dtype) == (x.shape, x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        ({"gamma": [1.0]}, TypeError, "gamma: expected a tensor, got list"),
+        ({"a_log": torch.ones(3)}, ValueError, "a_log: expected shape"),
+        ({"history": torch.ones(2, 320, 4)}, ValueError, "history: expected shape"),
+        ({"z": torch.ones(2, 19, 4, 48).half()}, TypeError, "z: .* got float16"),
+        ({"gate": "relu"}, ValueError, "gate: expected"),
+        ({"lower_bound": 1}, ValueError, "lower_bound: expected"),
+        ({"beta_scale": 3}, ValueError, "beta_scale: expected"),
+    ],
+)
+def test_bad_input(change, kind, message):
+    with pytest.raises(kind, match=message):
+        LAYER(**LAYER.inputs("cpu") | change)
+
+
+def decoding(place, tokens, dtype=torch.bfloat16, **options):
+    """Inputs, and a step on their states. The history is cut from a wider one, as in a cache."""
+    inputs = {name: x.detach() for name, x in LAYER.inputs(place, dtype, tokens).items()}
+    inputs["history"] = torch.nn.functional.pad(inputs["history"], (1, 0))[..., 1:]
+    weights = without(inputs, *"xabz", *STATES)
+    return inputs, DecodingLayer(**weights, key_heads=KEY_HEADS, **options).advance
+
+
+def arguments_of_step(inputs):
+    return [inputs[name] for name in (*"xabz", *STATES)]
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_step_updates_both_states_in_place(every_path, tokens):
+    inputs, advance = decoding(every_path, tokens)
+    expected = LAYER.exactly(**inputs)
+    output = advance(*arguments_of_step(inputs))
+    assert error(output, expected[0]) < 1.2e-2
+    assert_identical(inputs["history"].double(), expected[1])
+    assert error(inputs["initial_state"], expected[2]) < 1.2e-2
+
+
+def test_a_step_takes_the_layers_options():
+    inputs, advance = decoding("cpu", 2, torch.float64, **OPTIONS)
+    expected = LAYER.exactly(**inputs, **OPTIONS)
+    output = advance(*arguments_of_step(inputs))
+    torch.testing.assert_close((output, *(inputs[name] for name in STATES)), expected)
+
+
+def test_a_step_is_two_launches(stand_in):
+    inputs, advance = decoding("cpu", 1)
+    stand_in.launched.clear()
+    advance(*arguments_of_step(inputs))
+    assert len(stand_in.launched) == 2
+
+
+def test_opcheck_of_a_step(place):
+    inputs, advance = decoding(place, 1)
+    with Calls() as calls:
+        advance(*arguments_of_step(inputs))
+    torch.library.opcheck(*calls.ours()[0])
+
+
+def test_a_step_under_inductor(place):
+    results = []
+    for wrap in (functools.partial(torch.compile, fullgraph=True), lambda f: f):
+        inputs, advance = decoding(place, 1)
+        arguments = arguments_of_step(inputs)
+        results.append([wrap(advance)(*arguments), *arguments])
+    assert_identical(*results)
