@@ -4,6 +4,7 @@ import functools
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,15 @@ def to_tensor(result: Array) -> torch.Tensor:
 
 
 def _numpy_view(x: torch.Tensor) -> np.ndarray[Any, Any]:
-    # PyTorch does not know that NumPy can have the narrow floats of ml_dtypes.
-    bits = {1: torch.int8, 2: torch.int16}.get(x.itemsize, x.dtype)
-    return x.detach().view(bits).numpy().view(dtype_from_torch(x.dtype))  # type: ignore[no-any-return]
+    """`Tensor.numpy` knows no bfloat16, and pins the storage's size for good, which breaks FSDP."""
+    dtype = dtype_from_torch(x.dtype)
+    if x.numel() == 0:
+        return np.empty(x.shape, dtype)
+    interface = {
+        "version": 3,
+        "data": (x.data_ptr(), False),
+        "shape": tuple(x.shape),
+        "strides": tuple(x.itemsize * step for step in x.stride()),
+        "typestr": f"|V{x.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=x)).view(dtype)

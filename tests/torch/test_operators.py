@@ -71,6 +71,7 @@ def test_numpy_sees_the_tensors_own_memory(dtype):
     array = device.Tensors().numpy_view(view)
     assert array.ctypes.data == view.data_ptr()
     assert array.astype(np.float32).tolist() == view.tolist()
+    assert view.untyped_storage().resizable()
 
 
 @each(CASES)

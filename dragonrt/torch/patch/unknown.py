@@ -15,22 +15,23 @@ _DELTA_RULE = re.compile(r"delta_rule|delta_attention|_kda\b")
 
 
 def watch(known: Collection[type]) -> Callable[[], None]:
-    """Looks at the models imported so far, and at each module built until the result is called."""
-    seen = set(known)
+    """Looks at the models imported so far, and at those built until the result is called."""
+    seen = set()
 
-    def look_at(kind: type) -> None:
-        if kind not in seen:
-            seen.add(kind)
-            if _MODELING.fullmatch(kind.__module__) and _runs_delta_rule(kind):
-                warn(kind, "is a delta-rule layer that dragonrt does not know")
+    def look_at(name: str) -> None:
+        if name in seen or not _MODELING.fullmatch(name):
+            return
+        seen.add(name)
+        for x in list(getattr(sys.modules.get(name), "__dict__", {}).values()):
+            own = isinstance(x, type) and x.__module__ == name
+            if own and x not in known and _runs_delta_rule(x):
+                warn(x, "is a delta-rule layer that dragonrt does not know")
 
-    for name, module in list(sys.modules.items()):
-        if _MODELING.fullmatch(name) and module is not None:
-            for x in list(vars(module).values()):
-                if isinstance(x, type) and issubclass(x, torch.nn.Module):
-                    look_at(x)
-    hook = torch.nn.modules.module.register_module_module_registration_hook(
-        lambda _parent, _name, child: look_at(type(child))
+    for name in list(sys.modules):
+        look_at(name)
+    # A forward pass registers no parameter, so this costs it nothing and is never compiled.
+    hook = torch.nn.modules.module.register_module_parameter_registration_hook(
+        lambda module, *_: look_at(type(module).__module__)
     )
     return hook.remove  # type: ignore[no-any-return]
 

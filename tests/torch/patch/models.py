@@ -62,6 +62,7 @@ def new_model(name="qwen3_5", **changes):
         "linear_key_head_dim": 32,
         "linear_value_head_dim": 48,
         "initializer_range": 0.1,
+        "rms_norm_eps": 1e-4,  # or a head whose output is nearly zero would dominate every error
     }
     config = model_class.config_class(**settings | own | changes)
     torch.manual_seed(0)

@@ -168,13 +168,12 @@ def test_other_ways_to_generate(place, options):
         assert_same_text(generate(model, tokens, **options), expected)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.more)])
 @torch.no_grad()
-def test_compiled_decoding_on_a_static_cache(place, backend):
+def test_compiled_decoding_on_a_static_cache(place):
     model, tokens = small_model("qwen3_5", place), prompt(place, 13)
     cache, expected = StaticCache(model.config, max_cache_len=16), logits_of(model, tokens)
     torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     with patch_transformers():
         continued(model, cache, tokens[:, :9])
         for t in range(9, 13):

@@ -151,15 +151,16 @@ def test_by_the_rule_of_flash_attention():
 
 @pytest.mark.parametrize(("kind", "reads"), [(KINDS[0], 0), (KINDS[1], 1), (KINDS[2], 1)])
 def test_offsets_are_found_once_for_all_layers(place, kind, reads):
-    def count_reads():
+    def count_reads(**keywords):
         with Calls() as calls:
             logits_of(small_model("qwen3_5", place), tokens, **keywords)
         return sum(name in ("nonzero", "_local_scalar_dense") for name in names_of(calls.seen))
 
     tokens, keywords = tokens_for(ONE_ROW, place), packing(ONE_ROW, place, kind)
-    unpatched = count_reads()
+    # transformers reads positions too, for its mask.
+    unpatched = count_reads(**keywords) if kind == "position_ids" else count_reads()
     with patch_transformers():
-        assert count_reads() == unpatched + reads
+        assert count_reads(**keywords) == unpatched + reads
 
 
 def test_a_layer_alone_takes_indices():

@@ -109,20 +109,23 @@ def test_an_imported_layer_that_is_unknown_is_named(name, layer):
         del sys.modules[path]  # or every later patch would warn
 
 
-def test_an_unknown_layer_that_is_built_later_is_named():
+def test_an_unknown_layer_that_is_imported_later_is_named_once_it_is_built(monkeypatch):
     modeling = ModuleType("transformers_modules.remote.modeling_new")
 
-    class NewDeltaNet(torch.nn.Module):
+    class NewDeltaNet(torch.nn.Linear):
         __module__ = modeling.__name__
 
         def forward(self, x):
             return modeling.chunk_gated_delta_rule(x)
 
-    with patch_transformers(), pytest.warns(UserWarning, match="NewDeltaNet") as caught:
-        torch.nn.ModuleList([NewDeltaNet(), NewDeltaNet(), new_model()])
+    modeling.NewDeltaNet = NewDeltaNet
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        patch_transformers().undo()  # it watches no longer, or there would be two warnings
+        with patch_transformers():
+            monkeypatch.setitem(sys.modules, modeling.__name__, modeling)
+            with pytest.warns(UserWarning, match="NewDeltaNet") as caught:
+                torch.nn.ModuleList([NewDeltaNet(1, 1), NewDeltaNet(1, 1)])
     assert len(caught) == 1
-    with warnings.catch_warnings(action="error"):
-        torch.nn.ModuleList([type("Later", (NewDeltaNet,), dict(vars(NewDeltaNet)))()])
 
 
 @pytest.mark.parametrize("version", ["4.57.6", "5.2.0", "5.16.1"])

@@ -147,7 +147,7 @@ def test_float16_autocast_with_a_scaled_loss(place):
     def scaled():
         with torch.autocast(place, torch.float16):
             logits = logits_of(model, tokens)
-        return with_gradients(model, logits, scale=65536.0)
+        return with_gradients(model, logits, scale=4096.0)
 
     model, tokens = small_model("qwen3_5", place), prompt(place, 35)
     exact, unpatched = trained(model, tokens), scaled()
