@@ -51,7 +51,7 @@ def assert_apart(model, rows, place, *kinds, ignored="", **keywords):
 
 
 def without_attention(model):
-    """transformers' attention in PyTorch takes no notice of `seq_idx`, and mostly none of offsets."""
+    """Attention in plain PyTorch takes no notice of `seq_idx`, and mostly none of offsets."""
     torch.nn.init.zeros_(model.model.layers[1].self_attn.o_proj.weight)
     return model
 
