@@ -238,6 +238,8 @@ def test_rejected_drafts(place, kept, before):
 @each_model
 @pytest.mark.parametrize("drafts", ["looked up", "of an assistant"])
 def test_assisted_generation(name, drafts):
+    if (name, VERSION) == ("qwen4_exp", (5, 25)):
+        pytest.skip("transformers 5.25 cannot crop this model's cache, patched or not")
     model, tokens = small_model(name), torch.arange(63)[None]
     assistant = own_model()
     assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0.0)
