@@ -59,6 +59,17 @@ def kernel_microseconds(call: Callable[[], object], settings: Settings) -> float
     return float(sum(event.device_time_total for event in profile.key_averages())) / settings.iters
 
 
+def launches(call: Callable[[], object]) -> int:
+    """Its kernels and copies."""
+    import torch
+
+    call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
+
+
 def replayed(call: Call, settings: Settings, stream: Any = None) -> Timing:
     """From a PyTorch graph, between the same events as dragonrt."""
     import torch

@@ -17,7 +17,7 @@ class Forward(NamedTuple):
     history: Array
     state: Array
     h: Array  # q, k and v
-    o: Array  # the delta rule's output, without its scale
+    o: Array  # the delta rule's output
     g: Array
     beta: Array
 
@@ -78,7 +78,7 @@ class Layer(NamedTuple):
         )
         output, inside = namespace(x).zeros_like(o), _inside(cu_seqlens)
         norm = z[inside], self.gamma, self.eps, self.gate
-        output[inside] = gdn.norm_and_gate(o[inside] * self._scale, *norm)
+        output[inside] = gdn.norm_and_gate(o[inside], *norm)
         return Forward(output, history, state, h, o, g, beta)
 
     def backward(
@@ -101,10 +101,10 @@ class Layer(NamedTuple):
         grad_o, grad_z, grad_a, grad_b, a_log_terms = map(xp.zeros_like, (o, o, g, g, g))
         norm = z[inside], self.gamma, self.eps, self.gate
         grad_o[inside], grad_z[inside], grad_gamma = gdn_parts.norm_and_gate_backward(
-            o[inside] * self._scale, *norm, grad_output[inside]
+            o[inside], *norm, grad_output[inside]
         )
         *grad_rows, grad_g, grad_beta, grad_initial = gdn_backward.gated_delta_rule_backward(
-            *(*self._split(h), g, beta, grad_o * self._scale),
+            *(*self._split(h), g, beta, grad_o),
             grad_state=grad_state,
             **self._rule(initial_state, cu_seqlens),
         )
@@ -133,10 +133,6 @@ class Layer(NamedTuple):
         return (len(self.conv_weight) - values) // (2 * self.key_heads)
 
     @property
-    def _scale(self) -> float:
-        return float(self._key_size**-0.5)
-
-    @property
     def _convolution(self) -> gdn_parts.Convolution:
         norm = self._key_size, 2 * self.key_heads, QK_EPS
         return gdn_parts.Convolution(self.conv_weight, self.conv_bias, *norm)
@@ -149,7 +145,7 @@ class Layer(NamedTuple):
 
     def _rule(self, initial_state: Array, cu_seqlens: Any) -> dict[str, Any]:
         given = {"initial_state": initial_state, "cu_seqlens": cu_seqlens}
-        return given | {"scale": 1.0, "head_map": self.head_map, "dtype": self.dtype}
+        return given | {"head_map": self.head_map, "dtype": self.dtype}
 
 
 def _inside(cu_seqlens: Any) -> tuple[slice, slice]:

@@ -126,7 +126,7 @@ class _Recurrence(Operation[Arguments, Options]):
             raw = x.out16._replace(dtype=tensor_core_type(x.h.dtype))
         rule = _rule(x, raw, 1.0, options)
         forward(script, design, rule, precision)
-        norm_gate(script, rule.out, size**-0.5, norm, rule.sequences, x.out.batched())
+        norm_gate(script, rule.out, norm, rule.sequences, x.out.batched(), size**-0.5)
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         y, x.state[...] = reference.gdn_recurrence(

@@ -23,7 +23,7 @@ struct Inputs {
   View<const typename Config::Gamma, 1> gamma;
   Runs runs;
   int heads;
-  float scale, eps;
+  float eps;
 };
 
 template <class Config>
@@ -31,6 +31,7 @@ struct Call {
   Inputs<Config> inputs;
   View<typename Config::Output, 4> y;
   View<Half, 4> y16;  // only with kHalfCopy
+  float scale;
 };
 
 // A warp's work, in either pass.
@@ -92,7 +93,7 @@ DEVICE void run(const Call<Config>& call) {
   for (int t = 0; t < kInFlight; ++t) {
     float y[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) y[i] = raw[t][i] * call.inputs.scale;
+    for (int i = 0; i < kCount; ++i) y[i] = raw[t][i] * call.scale;
     finish_row<Config::kSize, Config::kSilu>(y, z[t], job.gamma, call.inputs.eps);
     job.store(y_rows.next(), y, t < count);
     if constexpr (Config::kHalfCopy) job.store(y16_rows.next(), y, t < count);

@@ -1,4 +1,4 @@
-// The backward pass of norm_gate.cuh. With r = rsqrt(mean(o^2) + eps) and n = r o:
+// The backward pass of norm_gate.cuh, with o = raw. With r = rsqrt(mean(o^2) + eps) and n = r o:
 //
 //     grad n = grad y gamma gate(z)             grad o = r (grad n - n mean(n grad n))
 //     grad z = grad y gamma n gate'(z)          grad gamma = sum over the rows of grad y n gate(z)
@@ -36,14 +36,13 @@ struct RowGradients {
   float raw[kCount], z[kCount], gamma[kCount];
 
   template <class Raw, class Z>
-  DEVICE RowGradients(const Job<Config>& job, const Raw& raw_row, const Z& z_row, const Raw& grad_y,
-                      float scale, float eps) {
-    float o[kCount], grad_n[kCount];
+  DEVICE RowGradients(const Job<Config>& job, const Raw& o, const Z& z_row, const Raw& grad_y,
+                      float eps) {
+    float grad_n[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Activated<Config::kSilu> gate(z_row[i]);
       const float gated = grad_y[i] * gate.value;
-      o[i] = raw_row[i] * scale;
       grad_n[i] = gated * job.gamma[i];
       gamma[i] = gated;
       z[i] = grad_y[i] * job.gamma[i] * gate.derivative;
@@ -53,7 +52,7 @@ struct RowGradients {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const float n = o[i] * r;
-      raw[i] = r * scale * fmaf(-along, n, grad_n[i]);
+      raw[i] = r * fmaf(-along, n, grad_n[i]);
       z[i] *= n;
       gamma[i] *= n;
     }
@@ -84,26 +83,25 @@ DEVICE void run(const Call<Config>& call) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const Job<Config> job(call.inputs, blockIdx.x);
-  auto raw_rows = job.cursor(call.inputs.raw), grad_y_rows = job.cursor(call.grad_y);
+  auto os = job.cursor(call.inputs.raw), grad_y_rows = job.cursor(call.grad_y);
   auto z_rows = job.cursor(call.inputs.z);
-  auto grad_raw_rows = job.cursor(call.grad_raw);
+  auto grad_os = job.cursor(call.grad_raw);
   auto grad_z_rows = job.cursor(call.grad_z);
   float grad_gamma[kCount] = {};
 #pragma unroll 1
   for (int left = job.run.end - job.run.begin; left > 0; left -= kInFlight) {
-    decltype(job.load(raw_rows.row)) raw[kInFlight], grad_y[kInFlight];
+    decltype(job.load(os.row)) raw[kInFlight], grad_y[kInFlight];
     decltype(job.load(z_rows.row)) z[kInFlight];
 #pragma unroll
     for (int t = 0; t < kInFlight; ++t) {
-      raw[t] = job.load(raw_rows.next(), t < left);
+      raw[t] = job.load(os.next(), t < left);
       z[t] = job.load(z_rows.next(), t < left);
       grad_y[t] = job.load(grad_y_rows.next(), t < left);
     }
 #pragma unroll
     for (int t = 0; t < kInFlight; ++t) {
-      const RowGradients<Config> grad(job, raw[t], z[t], grad_y[t], call.inputs.scale,
-                                      call.inputs.eps);
-      job.store(grad_raw_rows.next(), grad.raw, t < left);
+      const RowGradients<Config> grad(job, raw[t], z[t], grad_y[t], call.inputs.eps);
+      job.store(grad_os.next(), grad.raw, t < left);
       job.store(grad_z_rows.next(), grad.z, t < left);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {

@@ -91,7 +91,7 @@ class _Backward(Operation[Arguments, Options]):
 
         found = norm.Gradients(grad.o, x.z_gradient, x.gamma_gradient)
         gamma_sum = norm.norm_gate_backward(
-            script, saved.o, problem.scale, problem.norm, sequences, x.grad_output, found
+            script, saved.o, problem.norm, sequences, x.grad_output, found
         )
         _through_rule(script, problem, sequences, x, saved, grad)
         weights = gates.Weights(x.a_log_gradient, x.dt_bias_gradient)
@@ -139,7 +139,7 @@ def _through_rule(
     options = problem.options
     rule_options = rule.Options(options.head_map, "kv", options.precision, options.algorithm)
     inner = script.nested()
-    backward(inner, rule.Arguments(*given, None, 1.0, *found), sequences, rule_options)
+    backward(inner, rule.Arguments(*given, None, problem.scale, *found), sequences, rule_options)
     script.include(inner)
 
 

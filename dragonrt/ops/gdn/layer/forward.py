@@ -47,7 +47,7 @@ class Saved(NamedTuple):
     """What passes between the stages, and what the backward pass needs of them."""
 
     h: Layout  # q, k and v, normalised
-    o: Layout  # the rule's output. It lacks the scale, so that float16 keeps its small values
+    o: Layout  # the rule's output
     g: Layout
     beta: Layout
 
@@ -72,7 +72,7 @@ def up_to_norm(
     gate_blocks = gates.forward(problem.logits, sequences, g, beta)
     conv(script, problem.convolution(sequences), h, history_out, gate_blocks=gate_blocks)
     arrays = *problem.split(h), g, beta, o, problem.inputs.state, state_out
-    rule = Rule(*arrays, sequences, 1.0, False, options.head_map == "cyclic")
+    rule = Rule(*arrays, sequences, problem.scale, False, options.head_map == "cyclic")
     sizes = problem.key_size, problem.value_size
     design = choose.design(script.target, h.dtype, sizes, options.algorithm, options.precision)
     inner = script.nested()
@@ -111,7 +111,7 @@ class _Forward(Operation[Arguments, Options]):
             saved = Saved.scratch(script, problem, x.out if x.out.tileable else None)
             sequences = find_sequences(script, x.cu_seqlens, x.out)
         up_to_norm(script, problem, sequences, saved, x.history_out, x.state_out)
-        norm_gate(script, saved.o, problem.scale, problem.norm, sequences, x.out)
+        norm_gate(script, saved.o, problem.norm, sequences, x.out)
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         layer = on_host(x, options, working_type(x.x, x.initial_state))

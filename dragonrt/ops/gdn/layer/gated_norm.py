@@ -51,9 +51,9 @@ def _check(x: Arguments | BackwardArguments, options: Options) -> None:
 
 def _inputs(
     x: Arguments | BackwardArguments, options: Options
-) -> tuple[Layout, float, norm.GatedNorm, Sequences]:
+) -> tuple[Layout, norm.GatedNorm, Sequences]:
     gated = norm.GatedNorm(x.g, x.weight, options.eps, options.gate == "silu")
-    return x.x, 1.0, gated, Sequences(*x.x.shape[:2])  # type: ignore[arg-type]
+    return x.x, gated, Sequences(*x.x.shape[:2])  # type: ignore[arg-type]
 
 
 class _Forward(Operation[Arguments, Options]):

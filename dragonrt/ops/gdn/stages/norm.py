@@ -24,10 +24,9 @@ _INPUTS = Struct(
     gamma=View(1),
     runs=RUNS,
     heads=I32,
-    scale=F32,
     eps=F32,
 )
-_CALL = Struct("gdn::norm_gate::Call", inputs=_INPUTS, y=View(4), y16=View(4))
+_CALL = Struct("gdn::norm_gate::Call", inputs=_INPUTS, y=View(4), y16=View(4), scale=F32)
 _BACKWARD_CALL = Struct(
     "gdn::norm_gate_backward::Call",
     inputs=_INPUTS,
@@ -52,14 +51,13 @@ class GatedNorm(NamedTuple):
         vectorized = all(x.holds_quads for x in (raw, self.z, *others) if x)
         return raw.dtype, self.z.dtype, self.gamma.dtype, raw.shape[3], self.silu, vectorized
 
-    def pack(self, raw: Layout, scale: float, runs: Runs) -> Packed:
+    def pack(self, raw: Layout, runs: Runs) -> Packed:
         return _INPUTS(
             raw=raw,
             z=self.z,
             gamma=self.gamma,
             runs=runs.pack(),
             heads=raw.shape[2],
-            scale=scale,
             eps=self.eps,
         )
 
@@ -114,12 +112,17 @@ class NormGateBackward(NormConfig):
 
 
 def norm_gate(
-    script: Script, raw: Layout, scale: float, norm: GatedNorm, sequences: Sequences, y: Layout
+    script: Script,
+    raw: Layout,
+    norm: GatedNorm,
+    sequences: Sequences,
+    y: Layout,
+    scale: float = 1.0,
 ) -> None:
     """From `raw` times `scale` to y. Tokens outside every sequence stay as they are."""
     config = NormGate(*norm.fields(raw, y, norm.y16), y.dtype, norm.y16 is not None)  # type: ignore[call-arg]
     runs = Runs(sequences, config.in_flight)
-    call = _CALL(inputs=norm.pack(raw, scale, runs), y=y, y16=norm.y16)
+    call = _CALL(inputs=norm.pack(raw, runs), y=y, y16=norm.y16, scale=scale)
     script.launch(config, ceil_div(runs.number * raw.shape[2], _WARPS), call)
 
 
@@ -132,7 +135,6 @@ class Gradients(NamedTuple):
 def norm_gate_backward(
     script: Script,
     raw: Layout,
-    scale: float,
     norm: GatedNorm,
     sequences: Sequences,
     grad_y: Layout,
@@ -148,7 +150,7 @@ def norm_gate_backward(
     blocks = ceil_div(runs.number * heads, _WARPS)
     partials = script.scratch(FLOAT32, blocks, size)
     call = _BACKWARD_CALL(
-        inputs=norm.pack(raw, scale, runs),
+        inputs=norm.pack(raw, runs),
         grad_y=grad_y,
         grad_raw=found.raw,
         grad_z=found.z,
