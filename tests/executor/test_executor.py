@@ -27,7 +27,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) mistake(float* x, int which
     case 2: shared[t + 1] = 0; break;
     case 3: *(common::Vector<float, 4>*)(x + 1) = {}; break;
     case 4: if (t < 32) ptx::sync_threads<1, 64>(); else __syncthreads(); break;
-    case 5: if (t == 0) ptx::mbarrier_init(barrier, 1), ptx::wait(barrier, 0); break;
+    case 5: if (t == 0) ptx::mbarrier_init(barrier, 1),
+                        ptx::wait<ptx::Scope::kBlock>(barrier, 0); break;
     case 6: if (t % 2) __syncwarp(); else x[t] = __shfl_sync(~0u, 1.f, 0); break;
     case 7: if (t == 0 && blockIdx.x == 1) ptx::arrive_at(0, barrier); break;
     default: x[t] = shared[t];
