@@ -2,12 +2,15 @@
 
 import ctypes
 import functools
+import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from dragonrt.runtime import driver, nvrtc
-from dragonrt.runtime.arch import HOPPER, Arch
+from dragonrt.runtime import build_cache, driver, nvrtc
+from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.device import Function, LaunchSizes
 from dragonrt.runtime.driver import LAUNCH_CONFIG, PDL_ATTRIBUTE
 from dragonrt.runtime.errors import CompileError
@@ -57,28 +60,44 @@ class CupyFunction(Function):
 
 
 def load(program: Program, card: driver.Card) -> dict[str, Function]:
-    """Compiles it, or reads it from CuPy's disk cache."""
+    """Compiles it, or reads it from the disk cache."""
+    obtain = _compiled_by_cupy if nvrtc.cupy_can_compile(program.arch) else _compiled_by_nvrtc
+    shared_bytes = min(card.shared_bytes, Arch(program.arch).shared_bytes)
+    try:
+        with obtain(program) as (module, signatures):
+            return {
+                name: CupyFunction(_entry(module, name), parameters, shared_bytes)
+                for name, signature in signatures.items()
+                if (parameters := decode_mangled(signature)) is not None
+            }
+    except OSError as error:
+        raise unwritable_cache(error) from None
+
+
+@contextmanager
+def _compiled_by_cupy(program: Program) -> Iterator[tuple[Any, dict[str, str]]]:
+    """A RawModule, and the mangled probe of each kernel."""
     cupy = require_cupy()
-    # CuPy names the card's own target, which lacks wgmma; of two targets NVRTC takes ours.
-    target = (nvrtc.target(program.arch),) if program.arch == HOPPER else ()
     module = cupy.RawModule(
         code=program.source,
-        options=(*program.options, *target),
+        options=nvrtc.options_for_cupy(program),
         name_expressions=tuple(program.probes.values()),
     )
     try:
         module.compile()
     except cupy.cuda.compiler.CompileException as error:
         raise CompileError(str(error).strip()) from None
-    except OSError as error:
-        raise unwritable_cache(error) from None
-    shared_bytes = min(card.shared_bytes, Arch(program.arch).shared_bytes)
-    functions: dict[str, Function] = {}
-    for name, probe in program.probes.items():
-        parameters = decode_mangled(module.get_function(probe).name)
-        if parameters is not None:
-            functions[name] = CupyFunction(_entry(module, name), parameters, shared_bytes)
-    return functions
+    yield module, {name: module.get_function(probe).name for name, probe in program.probes.items()}
+
+
+@contextmanager
+def _compiled_by_nvrtc(program: Program) -> Iterator[tuple[Any, dict[str, str]]]:
+    """The same. A RawModule takes a cubin only as a file, which it reads at its first use."""
+    built = build_cache.build(program)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernels.cubin")
+        path.write_bytes(built.cubin)
+        yield require_cupy().RawModule(path=str(path)), built.signatures
 
 
 def _entry(module: Any, name: str) -> Any:

@@ -1,14 +1,20 @@
-"""NVRTC without a GPU: does a program compile, and what do its kernels cost?"""
+"""NVRTC's options, and compiling without CuPy or a GPU: what do a program's kernels cost?"""
 
 import functools
 import importlib
+import importlib.util
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from dragonrt.runtime.errors import CompileError, GpuUnavailableError
 from dragonrt.runtime.install import install_command, release_for
+from dragonrt.runtime.private import CUPY_CCCL_FOLDERS, CUPY_HEADER_FOLDER
 from dragonrt.runtime.render import Program
+
+_HOPPER = 90
+_TAKES_TWO_TARGETS = 12, 9  # and obeys the first; earlier releases refuse them
 
 
 @dataclass(frozen=True)
@@ -45,16 +51,35 @@ def version() -> tuple[int, int] | None:
     return major, minor
 
 
-def target(arch: int) -> str:
-    """wgmma needs the "a" target, whose code runs on no later card."""
-    return "-arch=sm_90a" if arch == 90 else f"-arch=sm_{arch}"
+def cupy_can_compile(arch: int) -> bool:
+    """wgmma needs the target sm_90a, and CuPy appends the card's own, sm_90, to any options."""
+    return arch != _HOPPER or (version() or _TAKES_TWO_TARGETS) >= _TAKES_TWO_TARGETS
+
+
+def options_for_cupy(program: Program) -> tuple[str, ...]:
+    """What a RawModule is given."""
+    target = ("-arch=sm_90a",) if program.arch == _HOPPER else ()
+    return *program.options, *_includes(_toolkit_folders()), *target
+
+
+def all_options(program: Program) -> tuple[str, ...]:
+    """What NVRTC is given on a card of the program's architecture, with all that CuPy adds."""
+    cupy = importlib.util.find_spec("cupy")
+    roots = [Path(folder) for folder in (cupy and cupy.submodule_search_locations) or ()]
+    return (
+        *_includes([root / folder for root in roots for folder in CUPY_CCCL_FOLDERS]),
+        *options_for_cupy(program),
+        *_includes([root / CUPY_HEADER_FOLDER for root in roots]),
+        "-ftz=true",
+        *([f"-arch=sm_{program.arch}"] if cupy_can_compile(program.arch) else []),
+        "--device-as-default-execution-space",
+    )
 
 
 def build(program: Program) -> Build:
-    """Compiles with the options that CuPy would add on a card of the program's architecture."""
+    """Compiles it as a call on a card of its architecture does. Any thread may call this."""
     nvrtc = _require(program.arch)
-    options = [*program.options, target(program.arch), *_toolkit_includes()]
-    options += ["-ftz=true", "-default-device", "--ptxas-options=-v"]
+    options = *all_options(program), "--ptxas-options=-v"
     _, handle = nvrtc.nvrtcCreateProgram(program.source.encode(), b"dragonrt.cu", 0, [], [])
     try:
         for expression in program.probes.values():
@@ -110,8 +135,14 @@ def _require(arch: int) -> Any:
     return nvrtc
 
 
+def _includes(folders: list[Path]) -> list[str]:
+    return [f"-I{folder}" for folder in folders]
+
+
 @functools.cache
-def _toolkit_includes() -> tuple[str, ...]:
-    """Lets a user's template include cuda_fp16.h and its like, as it can under CuPy."""
-    folder = importlib.import_module("cuda.pathfinder").find_nvidia_header_directory("cudart")
-    return (f"-I{folder}",) if folder else ()
+def _toolkit_folders() -> list[Path]:
+    """CUDA's headers. mma.h needs crt/, which the wheels of CUDA 12 keep with nvcc."""
+    find = importlib.import_module("cuda.pathfinder").find_nvidia_header_directory
+    release = version()
+    parts = ("cudart", "nvcc") if release and release[0] == 12 else ("cudart",)
+    return [Path(folder) for folder in map(find, parts) if folder]

@@ -34,3 +34,11 @@ def torch_hidden_from_compiler(torch: Any, function: Callable[..., Any]) -> Call
 def torch_in_forward_mode(torch: Any) -> bool:
     """Whether a tensor may carry a tangent. The public way asks each tensor, at 1 us apiece."""
     return torch.autograd.forward_ad._current_level >= 0  # type: ignore[no-any-return]
+
+
+# The headers that CuPy ships and gives to every RawModule: CUB, Thrust and cuda/std, and its own.
+# Compiling without CuPy needs the same ones, and its functions that list them change by release.
+CUPY_HEADER_FOLDER = "_core/include"
+CUPY_CCCL_FOLDERS = tuple(
+    f"{CUPY_HEADER_FOLDER}/cupy/_cccl/{library}" for library in ("cub", "thrust", "libcudacxx")
+)
