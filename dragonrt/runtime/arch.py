@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ class Arch:
 
     number: int
     source: str = field(default="argument", compare=False)
+    card_shared_bytes: int | None = field(default=None, repr=False)  # where the card has less
 
     def __str__(self) -> str:
         return f"compute_{self.number}"
@@ -43,7 +44,14 @@ class Arch:
     @property
     def shared_bytes(self) -> int:
         """The most shared memory that one block can have."""
-        return 1024 * _SHARED_KB.get(self.number, 99)
+        return self.card_shared_bytes or 1024 * _SHARED_KB.get(self.number, 99)
+
+    def fitted_to(self, capability: int) -> "Arch":
+        """A newer card may have less shared memory, as 8.6 has than 8.0."""
+        available = Arch(capability).shared_bytes
+        if self.runs_on(capability) and available < self.shared_bytes:
+            return replace(self, card_shared_bytes=available)
+        return self
 
     def runs_on(self, capability: int) -> bool:
         return self.number == capability if self.number == HOPPER else self.number <= capability
@@ -112,15 +120,15 @@ def arch(device: int | None = None) -> Arch:
     else it is the oldest that the installed NVRTC can compile for.
     """
     request = requested()
-    if request is not None:
-        return parse(*request)
+    chosen = parse(*request) if request else None
     index = None if device is None else int(device)
     try:
         card = driver.card(driver.current_device() if index is None else index)
     except GpuUnavailableError:
-        pass
+        if chosen:
+            return chosen
     else:
-        return Arch(card.capability, "driver")
+        return chosen.fitted_to(card.capability) if chosen else Arch(card.capability, "driver")
     spelling = driver.capability_from_nvidia_smi(index or 0)
     if spelling is not None:
         return parse(spelling, "nvidia-smi")

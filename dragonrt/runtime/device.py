@@ -93,7 +93,7 @@ class Device(ABC):
     def arch(self) -> Arch:
         """What kernels are rendered for: the user's choice, else the card's own."""
         request = requested()
-        return parse(*request) if request else self._own_arch
+        return parse(*request).fitted_to(self.capability) if request else self._own_arch
 
     @property
     def target(self) -> Target:
@@ -101,7 +101,7 @@ class Device(ABC):
 
     def check_runs(self, arch: Arch) -> None:
         if not arch.runs_on(self.capability):
-            origin = f" (from {self.arch.source})" if arch == self.arch else ""
+            origin = f" (from {self.arch.source})" if arch.number == self.arch.number else ""
             raise ValueError(
                 f"kernels for {arch}{origin} cannot run on {self}, which is "
                 f"compute_{self.capability}. A card runs its own architecture's kernels and older "
