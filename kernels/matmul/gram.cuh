@@ -89,6 +89,8 @@ DEVICE void consume(const Bands<Config>& bands, Shared<Config>& shared, int warp
   ptx::Accumulator near[16] = {}, opposite[4] = {};
   ptx::pin(near);
   if constexpr (kOpposite) ptx::pin(opposite);
+  // NVRTC 12.6 to 13.2 spill registers if they unroll this loop.
+#pragma unroll 1
   for (int step = 0; step < bands.steps; ++step, ++count) {
     const u64 slots = shared.stages[count % Config::kStages][group].descriptor();
     shared.full.wait(count);
