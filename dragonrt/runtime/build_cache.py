@@ -29,7 +29,7 @@ def _path(program: Program) -> Path:
     folder = os.environ.get("CUPY_CACHE_DIR") or Path("~/.cupy/kernel_cache").expanduser()
     # The source has a digest of the template's headers; CuPy's version stands for those it ships.
     key = program.source, nvrtc.all_options(program), nvrtc.version(), installed_cupy()
-    return Path(folder, f"{hashlib.sha256(repr(key).encode()).hexdigest()}.dragonrt")
+    return Path(folder, f"{hashlib.sha256(repr(key).encode()).hexdigest()}.dragonrt.cubin")
 
 
 def _read(path: Path) -> nvrtc.Build | None:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.metadata
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,16 @@ def extra_command(extra: str) -> str:
 
 def install_command(cuda: int) -> str:
     return extra_command(f"cuda{cuda}")
+
+
+def beside_torch(cuda: int) -> int:
+    """That release, or the older one of an installed PyTorch, whose packages it would replace."""
+    try:
+        requirements = importlib.metadata.requires("torch") or []
+    except importlib.metadata.PackageNotFoundError:
+        return cuda
+    built_for = map(int, re.findall(r"nvidia-cudnn-cu(\d+)", " ".join(requirements)))
+    return min({cuda, *built_for} & OLDEST_CARD.keys())
 
 
 def release_for(arch: int) -> int:
@@ -53,12 +64,13 @@ def installed_cupy() -> dict[int, str]:
 @functools.cache
 def require_cupy() -> Any:
     """The `cupy` module, once it is known to work with this driver and card."""
-    cuda = _best_cuda_release()
-    _check_wheel(cuda)
+    newest = _best_cuda_release()
+    cuda = beside_torch(newest)
+    _check_wheel(newest, cuda)
     try:
         cupy = importlib.import_module("cupy")
         cupy.cuda.runtime.getDeviceCount()
-        cupy.cuda.nvrtc.getVersion()
+        compiler, _ = cupy.cuda.nvrtc.getVersion()
     except ModuleNotFoundError as error:
         missing = "CuPy" if error.name == "cupy" else f"the module {error.name}"
         raise GpuUnavailableError(
@@ -70,6 +82,12 @@ def require_cupy() -> Any:
         raise unwritable_cache(error) from None
     except (ImportError, RuntimeError) as error:
         raise _broken(error, cuda) from None
+    if compiler > newest:  # of two that are installed, any CuPy loads the newer
+        raise GpuUnavailableError(
+            f"NVRTC {compiler} is installed, but this driver and card need CUDA {newest}. Run "
+            f"{install_command(newest)} in an environment without CUDA {compiler}'s libraries, "
+            "which a PyTorch built for it brings too"
+        )
     return cupy
 
 
@@ -102,10 +120,10 @@ def _best_cuda_release() -> int:
     return max(fitting)
 
 
-def _check_wheel(best: int) -> None:
+def _check_wheel(best: int, advised: int) -> None:
     wheels = installed_cupy()
     names = " ".join(f"cupy-cuda{cuda}x" for cuda in wheels)
-    fix = f"Run pip uninstall {names}, then {install_command(best)}"
+    fix = f"Run pip uninstall {names}, then {install_command(advised)}"
     if len(wheels) > 1:
         raise GpuUnavailableError(f"several CuPy wheels overwrite each other. {fix}")
     for cuda, version in wheels.items():

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dragonrt.runtime.errors import CompileError, GpuUnavailableError
-from dragonrt.runtime.install import install_command, release_for
+from dragonrt.runtime.install import beside_torch, install_command, release_for
 from dragonrt.runtime.private import CUPY_CCCL_FOLDERS, CUPY_HEADER_FOLDER
 from dragonrt.runtime.render import Program
 
@@ -124,7 +124,8 @@ def _require(arch: int) -> Any:
     nvrtc = _bindings()
     needed = release_for(arch)
     if nvrtc is None:
-        raise GpuUnavailableError(f"NVRTC is not installed. Run {install_command(needed)}")
+        command = install_command(beside_torch(needed))
+        raise GpuUnavailableError(f"NVRTC is not installed. Run {command}")
     known = nvrtc.nvrtcGetSupportedArchs()[1]
     if arch not in known:
         fix = f" Run {install_command(needed)}" if not min(known) < arch < max(known) else ""

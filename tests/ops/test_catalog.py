@@ -24,6 +24,8 @@ def cases():
 def test_compiles_cleanly(needs_nvrtc, arch, config):
     if arch.number < OLDEST_CARD[nvrtc.version()[0]]:
         pytest.skip('needs NVRTC 12: pip install ".[cuda12]"')
+    if arch.number >= 100 and nvrtc.version() < (12, 8):
+        pytest.skip("needs NVRTC 12.8")
     log = nvrtc.build(config.render(arch)).log
     used = nvrtc.resources(log, config.name)
     assert used.registers > 0

@@ -1,7 +1,12 @@
+import numpy as np
 import pytest
 
 import dragonrt
+from dragonrt.inputs.dragon import RWKV8, Shape
+from dragonrt.ops import catalog
+from dragonrt.reference.accuracy import errors
 from dragonrt.runtime import arch, driver, nvrtc
+from dragonrt.runtime.dtypes import BFLOAT16
 from tests.executor import Executor
 from tests.markdown import rendered_tables
 from tests.ops.gdn.cases import FLOAT32, inputs
@@ -80,3 +85,33 @@ def test_a_change_of_architecture_reaches_a_cached_call(compiler, monkeypatch):
     monkeypatch.setenv("DRAGONRT_ARCH", "100")
     with pytest.raises(ValueError, match=r"compute_100 \(from DRAGONRT_ARCH\) cannot run on"):
         dragonrt.gated_delta_rule(*arrays)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "card", "kilobytes"),
+    [(80, 86, 99), (87, 89, 99), (80, 120, 99), (100, 120, 99), (70, 75, 64), (80, 90, 163)],
+)
+def test_a_chosen_architecture_keeps_to_the_cards_shared_memory(
+    no_driver, monkeypatch, chosen, card, kilobytes
+):
+    monkeypatch.setenv("DRAGONRT_ARCH", str(chosen))
+    monkeypatch.setattr(driver, "current_device", lambda: 0)
+    monkeypatch.setattr(driver, "card", lambda _: driver.Card("card", card, 1, 1, 1, 1))
+    fitted = Executor(None, card).arch
+    assert dragonrt.arch() == fitted
+    assert (fitted.number, fitted.shared_bytes) == (chosen, kilobytes << 10)
+    assert max(config.shared_bytes for config in catalog.kernels(fitted)) <= kilobytes << 10
+
+
+@pytest.mark.more
+def test_rwkv8_for_80_on_a_card_with_99_kilobytes(compiler, monkeypatch):
+    monkeypatch.setenv("DRAGONRT_ARCH", "80")
+    executor = Executor(compiler, 86)
+    x = RWKV8.random(np, Shape(1, 1, 20, 64, 256, BFLOAT16))
+    results = RWKV8.call({name: executor.array(array) for name, array in x.items()}, True)
+    for name, expected in RWKV8.in_arrays(x, True).items():
+        error = errors(np.array(results[name]), expected).relative_l2
+        assert error <= RWKV8.limits(BFLOAT16, True)[name]
+    assert (
+        max(kernel.shared_bytes for kernel in executor.kernels(executor.arch).values()) <= 99 << 10
+    )

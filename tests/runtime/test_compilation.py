@@ -34,8 +34,7 @@ def program(value=1, arch=90):
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    if "cupy" not in sys.modules and nvrtc.version():
-        import cupy  # noqa: F401  (it reads the variable once, and must keep its own folder)
+    pytest.importorskip("cupy")  # which reads the variable once, and must keep its own folder
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("CUPY_CACHE_IN_MEMORY", raising=False)
     return tmp_path / "cache"
@@ -94,13 +93,17 @@ def load_without_a_card(monkeypatch, program):
     return options, stopped.value.args[0]
 
 
+def in_effect(options):
+    """The folders in the order of their first mention, and the other options in theirs."""
+    folders = dict.fromkeys(x for x in options if x.startswith("-I"))
+    return list(folders), [x for x in options if x not in (*folders, "--ptxas-options=-v")]
+
+
 @pytest.mark.parametrize("arch", [80, 90])
 def test_a_build_without_a_gpu_has_the_options_of_a_real_call(monkeypatch, arch):
     options, cubin = load_without_a_card(monkeypatch, program(arch=arch))
     assert cubin.startswith(b"\x7fELF")
-    # A folder that is named twice counts where it is named first.
-    real = [x for x in dict.fromkeys(options) if x != "--ptxas-options=-v"]
-    assert real == list(nvrtc.all_options(program(arch=arch)))
+    assert in_effect(options) == in_effect(nvrtc.all_options(program(arch=arch)))
 
 
 def test_cupy_compiles_wherever_it_can(monkeypatch):
@@ -188,7 +191,7 @@ def test_a_cubin_from_nvrtc_loads_in_any_thread_and_runs(gpu, cache, monkeypatch
     monkeypatch.setattr(nvrtc, "cupy_can_compile", lambda _: False)
     with ThreadPoolExecutor(1) as pool:
         assert list(pool.submit(gpu.device.functions, program(40)).result()) == ["put"]
-    assert len(list(cache.glob("*.dragonrt"))) == 1
+    assert len(list(cache.glob("*.dragonrt.cubin"))) == 1
     x = gpu.array(np.zeros(1, np.int32))
     dragonrt.compile(source=PUT, value=40)["put"].launch(1, 128, x, 2)
     assert x.item() == 42

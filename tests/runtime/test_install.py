@@ -2,12 +2,24 @@
 
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from packaging.requirements import Requirement
 
 from dragonrt import GpuUnavailableError
 from dragonrt.runtime import driver, install, nvrtc
 from dragonrt.runtime.render import render_text
+
+
+@pytest.fixture(autouse=True)
+def torch_requires(monkeypatch):
+    """What the installed PyTorch asks for: at first nothing, like a build for the CPU."""
+    requirements = []
+    monkeypatch.setattr(install.importlib.metadata, "requires", lambda _: requirements)
+    return requirements
 
 
 def test_no_driver(no_driver):
@@ -43,6 +55,18 @@ def test_mismatches(no_driver, monkeypatch, cuda, capability, wheels, import_err
         install.require_cupy()
 
 
+def test_an_nvrtc_that_is_too_new_for_the_driver(no_driver, monkeypatch):
+    monkeypatch.setattr(driver, "cuda_version", lambda: (12, 8))
+    monkeypatch.setattr(driver, "current_device", lambda: 0)
+    monkeypatch.setattr(driver, "card", lambda _: driver.Card("card", 90, 1, 1, 1, 1))
+    monkeypatch.setattr(install, "installed_cupy", lambda: {12: "14.2"})
+    cupy = Mock(**{"cuda.nvrtc.getVersion.side_effect": [(13, 0), (12, 9)]})
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    with pytest.raises(GpuUnavailableError, match=r"NVRTC 13 is installed, but .* need CUDA 12"):
+        install.require_cupy()
+    assert install.require_cupy() is cupy
+
+
 @pytest.mark.parametrize(
     ("cuda", "arch", "extra"), [(None, 90, 13), (None, 61, 12), (13, 90, 13), (12, 90, 12)]
 )
@@ -52,6 +76,44 @@ def test_a_missing_nvrtc_is_one_that_the_driver_can_use(no_driver, monkeypatch, 
     monkeypatch.setattr(nvrtc, "_bindings", lambda: None)
     with pytest.raises(GpuUnavailableError, match=rf"NVRTC is not installed.*\[cuda{extra}\]"):
         nvrtc.build(render_text("", arch, {}))
+
+
+@pytest.mark.parametrize(
+    ("cuda", "torch_cuda", "extra"), [(13, 12, 12), (13, 13, 13), (12, 13, 12)]
+)
+def test_the_advised_extra_suits_pytorch(
+    no_driver, monkeypatch, torch_requires, cuda, torch_cuda, extra
+):
+    torch_requires += ["jinja2", f'nvidia-cudnn-cu{torch_cuda}==9.1; platform_system == "Linux"']
+    monkeypatch.setattr(driver, "cuda_version", lambda: (cuda, 0))
+    monkeypatch.setattr(driver, "current_device", lambda: 0)
+    monkeypatch.setattr(driver, "card", lambda _: driver.Card("card", 90, 1, 1, 1, 1))
+    monkeypatch.setattr(install, "installed_cupy", dict)
+    monkeypatch.setattr(nvrtc, "_bindings", lambda: None)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    for attempt in (install.require_cupy, lambda: nvrtc.build(render_text("", 90, {}))):
+        with pytest.raises(GpuUnavailableError, match=rf"is not installed.*\[cuda{extra}\]"):
+            attempt()
+
+
+@pytest.mark.parametrize(
+    ("extra", "suffix", "versions"),
+    [
+        pytest.param("cuda12", "-cu12", "12.6.85 12.6.77 12.6.4.1 10.3.7.77", id="2.11+cu126"),
+        pytest.param("cuda12", "-cu12", "12.8.93 12.8.90 12.8.4.1 10.3.9.90", id="2.11+cu128"),
+        pytest.param("cuda13", "", "13.0.88 13.0.96 13.1.0.3 10.4.0.35", id="2.11+cu130"),
+        pytest.param("cuda13", "", "13.2.86 13.2.86 13.4.3.11 10.4.5.76", id="2.16"),
+    ],
+)
+def test_the_extras_accept_the_libraries_beside_pytorch(extra, suffix, versions):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    wanted = {x.name: x for x in map(Requirement, project["optional-dependencies"][extra])}
+    # Either of these would pin every library to one release of the toolkit.
+    assert "cuda-toolkit" not in wanted
+    assert not any(requirement.extras for requirement in wanted.values())
+    libraries = "cuda-nvrtc", "cuda-runtime", "cublas", "curand"
+    for library, version in zip(libraries, versions.split(), strict=True):
+        assert version in wanted[f"nvidia-{library}{suffix}"].specifier
 
 
 def test_outside_a_checkout_the_fix_needs_none(monkeypatch):
