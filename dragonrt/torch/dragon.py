@@ -51,7 +51,8 @@ def rwkv8(
     """`dragonrt.rwkv8` on tensors, differentiable in all. Returns (context, rho, rho_norm).
 
     query is [B,H,T,L], value [B,1 or H,T,E], decay [H,L] or [1,H,L], rho [B,H,L,E], rho_norm
-    [B,H,L] and the context [B,H,T,E]. Autocast casts the query and the value.
+    [B,H,L] and the context [B,H,T,E]. Give both states or neither. Autocast casts the query and
+    the value.
     """
     check_tensors({"query": query, "value": value, "decay": decay}, rho=rho, rho_norm=rho_norm)
     checks.one_of("precision", precision, checks.PRECISIONS)

@@ -58,7 +58,7 @@ def rwkv8(
         query: [B,H,T,L], at least 0; float32, float16 or bfloat16.
         value: [B,1 or H,T,E], of the same type. The context is [B,H,T,E].
         decay: [H,L] or [1,H,L], factors from 0 to 1.
-        rho, rho_norm: float32 [B,H,L,E] and [B,H,L]; zeros by default.
+        rho, rho_norm: float32 [B,H,L,E] and [B,H,L]. Give both, or neither for zeros.
         precision: "highest" or "fast", which differ in the backward pass alone.
         return_state: if false, the final states are not written, and are None.
         out, rho_out, rho_norm_out: arrays to write to. The last two may be the incoming states.
@@ -85,7 +85,7 @@ def rwkv8_backward(
 
     query [B,H,T,L], value [B,1 or H,T,E], decay [H,L] and the states are the forward call's.
     `grad_context` [B,H,T,E], `grad_rho` [B,H,L,E] and `grad_rho_norm` [B,H,L] are those of its
-    results; the last two are zeros by default. A state left as None has the gradient None.
+    results; the last two are zeros by default. States left as None have the gradient None.
     """
     arrays = query, value, decay, grad_context, rho, rho_norm, grad_rho, grad_rho_norm
     return Rwkv8Gradients(*RWKV8_BACKWARD.run(arrays, (precision,), stream))
@@ -138,6 +138,12 @@ def _check_others(
 ) -> None:
     common.check_states(common.rho(x.query, x.value, FLOAT32), x.rho, like_rho)
     common.check_states(common.rho_norm(x.query, FLOAT32), x.rho_norm, like_norm)
+    if (x.rho is None) != (x.rho_norm is None):
+        missing, given = ("rho", "rho_norm") if x.rho is None else ("rho_norm", "rho")
+        raise ValueError(
+            f"{missing}: expected an array beside {given}, got None. The two are one state, read "
+            f"as rho / rho_norm: pass both or neither"
+        )
     checks.floating(x.decay)
     shape = x.query.shape[1], x.query.shape[3]
     if x.decay.shape not in (shape, (1, *shape)):

@@ -39,7 +39,7 @@ def test_against_float64(anywhere, shape, backward):
     "missing",
     [
         ("grad_rho", "grad_rho_norm"),
-        ("rho", "grad_rho"),
+        ("rho", "rho_norm", "grad_rho"),
         ("rho", "rho_norm", "grad_rho", "grad_rho_norm"),
     ],
     ids=str,
@@ -49,6 +49,14 @@ def test_arguments_left_out(anywhere, backward, missing, tokens):
     options = {} if backward or "rho" in missing else {"return_state": False}
     x = RWKV8.random(np, MAIN._replace(tokens=tokens))
     check(anywhere, RWKV8, without(x, *missing), backward, **options)
+
+
+@both_ways
+@pytest.mark.parametrize(("missing", "given"), [("rho", "rho_norm"), ("rho_norm", "rho")])
+def test_half_a_state_is_refused(anywhere, backward, missing, given):
+    x = without(RWKV8.random(np, MAIN._replace(tokens=5)), missing)
+    with pytest.raises(ValueError, match=f"{missing}: expected an array beside {given}, got None"):
+        run(anywhere, RWKV8, x, backward)
 
 
 @both_ways
