@@ -1,5 +1,8 @@
 """What the public functions do to their arguments before an operator gets them."""
 
+import functools
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 
 
@@ -15,6 +18,22 @@ def autocast_type(x: torch.Tensor) -> torch.dtype | None:
     kind = x.device.type
     enabled = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if enabled else None
+
+
+def without_autocast(x: torch.Tensor) -> AbstractContextManager[object]:
+    """Turns autocast off on the tensor's device, at no cost where it is off already."""
+    if autocast_type(x) is None:
+        return nullcontext()
+    return torch.autocast(x.device.type, enabled=False)
+
+
+def promoted(*activations: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """In the narrowest type that holds them all. Integers are left for the operator to refuse."""
+    types = [x.dtype for x in activations]
+    if types.count(types[0]) == len(types) or not all(x.is_floating_point for x in types):
+        return activations
+    dtype = functools.reduce(torch.promote_types, types)
+    return tuple([x.to(dtype) for x in activations])
 
 
 def cast(dtype: torch.dtype | None, *activations: torch.Tensor) -> tuple[torch.Tensor, ...]:

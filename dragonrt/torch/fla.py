@@ -6,12 +6,14 @@ from typing import Any, TypeAlias
 import torch
 from torch.nn.functional import softplus
 
-from dragonrt.torch.arguments import check_tensors
+from dragonrt.torch.arguments import check_tensors, promoted, without_autocast
 from dragonrt.torch.gdn import gated_delta_rule
 
 Result: TypeAlias = tuple[torch.Tensor, torch.Tensor | None]
 
 _HALVES = torch.float16, torch.bfloat16
+# In FLA's words, by which programs filter the warning.
+_RENAMED = "`transpose_state_layout` is deprecated and renamed to `state_v_first`."
 
 # Options that would change the result, and what to do in their place.
 _REFUSED = {
@@ -64,15 +66,16 @@ def chunk_gated_delta_rule(
     q, k are [B,T,Hk,K], v and the output [B,T,Hv,V], and g, beta [B,T,Hv]. The states are
     [N,Hv,K,V], or [N,Hv,V,K] with `state_v_first`. `use_gate_in_kernel`, `A_log` [Hv] and `dt_bias`
     [Hv] are keywords, as in FLA. `cp_context` and `return_intermediate_states` raise
-    NotImplementedError.
+    NotImplementedError. q, k and v may differ in type; the output has q's, also under autocast.
     """
-    return _run(
+    output, state = _run(
         *("auto", q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens),
         *(use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first),
         cp_context=cp_context,
         return_intermediate_states=return_intermediate_states,
         **kwargs,
     )
+    return _in_type_of(q, output), state
 
 
 def fused_recurrent_gated_delta_rule(
@@ -100,6 +103,7 @@ def fused_recurrent_gated_delta_rule(
 
     Returns (output [B,T,Hv,V], final state or None). Shapes are those of `chunk_gated_delta_rule`.
     Without g there is no decay, and beta is 1 by default. `gk` and `gv` raise NotImplementedError.
+    q, k and v may differ in type; the output has v's, also under autocast.
     """
     check_tensors({"v": v})
     if g is None and not use_gate_in_kernel:
@@ -108,7 +112,7 @@ def fused_recurrent_gated_delta_rule(
         beta = v.new_ones(v.shape[:3])
     # On one token this kernel is about as fast as gated_delta_rule_step, which would need a copy
     # of the state to work on.
-    return _run(
+    output, state = _run(
         *("token_pipe", q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens),
         *(use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first),
         use_gate_in_kernel=use_gate_in_kernel,
@@ -118,6 +122,7 @@ def fused_recurrent_gated_delta_rule(
         gv=gv,
         **kwargs,
     )
+    return _in_type_of(v, output), state
 
 
 def _run(
@@ -143,8 +148,12 @@ def _run(
     **others: Any,
 ) -> Result:
     _check_others(others)
-    if transpose_state_layout is not None and state_v_first:
-        raise ValueError("transpose_state_layout: expected it or state_v_first, got both")
+    check_tensors({"q": q, "k": k, "v": v})
+    if transpose_state_layout is not None:
+        if state_v_first:
+            raise ValueError("transpose_state_layout: expected it or state_v_first, got both")
+        if not torch.compiler.is_compiling():
+            warnings.warn(_RENAMED, DeprecationWarning, stacklevel=3)
     if allow_neg_eigval and not beta_is_logit:
         raise ValueError("allow_neg_eigval: expected use_beta_sigmoid_in_kernel=True beside it")
     if use_gate_in_kernel:
@@ -155,17 +164,23 @@ def _run(
         beta = 2 * beta if allow_neg_eigval else beta
     if isinstance(initial_state, torch.Tensor) and initial_state.dtype in _HALVES:
         initial_state = initial_state.float()
-    output, state = gated_delta_rule(
-        *(q, k, v, g, beta),
-        scale=scale,
-        initial_state=initial_state,
-        cu_seqlens=cu_seqlens,
-        normalize_qk=normalize_qk,
-        state_layout="vk" if state_v_first or transpose_state_layout else "kv",
-        algorithm=algorithm,
-        return_state=output_final_state,
-    )
+    with without_autocast(q):  # FLA takes its inputs in the types that they have
+        output, state = gated_delta_rule(
+            *(*promoted(q, k, v), g, beta),
+            scale=scale,
+            initial_state=initial_state,
+            cu_seqlens=cu_seqlens,
+            normalize_qk=normalize_qk,
+            state_layout="vk" if state_v_first or transpose_state_layout else "kv",
+            algorithm=algorithm,
+            return_state=output_final_state,
+        )
     return output, state
+
+
+def _in_type_of(x: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    """Comparing the types takes less host time than a `to` that does nothing."""
+    return output if output.dtype == x.dtype else output.to(x.dtype)
 
 
 def _check_others(keywords: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from torch.nn.functional import softplus
 
 from dragonrt.torch import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from tests.interface import parameters
-from tests.torch.cases import GDN, assert_identical, assert_within_limits, with_gradients
+from tests.torch.cases import GDN, assert_identical, assert_within_limits, error, with_gradients
 
 both = pytest.mark.parametrize(
     "drop_in", [chunk_gated_delta_rule, fused_recurrent_gated_delta_rule], ids=["chunk", "fused"]
@@ -62,6 +62,7 @@ def test_activations_in_the_kernel(place, drop_in, doubled, biased):
 
 
 @both
+@pytest.mark.filterwarnings("ignore:`transpose_state_layout` is deprecated")
 @pytest.mark.parametrize("keyword", ["state_v_first", "transpose_state_layout"])
 def test_values_first_in_a_bfloat16_state(place, drop_in, keyword):
     inputs = GDN.inputs(place)
@@ -69,6 +70,47 @@ def test_values_first_in_a_bfloat16_state(place, drop_in, keyword):
     found = drop_in(**inputs, initial_state=state.mT, output_final_state=True, **{keyword: True})
     output, final = GDN(**inputs, initial_state=state.float())
     torch.testing.assert_close(found, (output, final.mT))
+
+
+@both
+@pytest.mark.parametrize("value", [False, True])
+def test_the_former_name_of_state_v_first_warns(drop_in, value):
+    *rows, _ = GDN.inputs("cpu").values()
+    inputs = dict(zip(("q", "k", "v", "g", "beta"), rows, strict=True), output_final_state=True)
+    with pytest.warns(DeprecationWarning, match="transpose_state_layout.*state_v_first") as caught:
+        found = drop_in(**inputs, transpose_state_layout=value)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_identical(found, drop_in(**inputs, state_v_first=value))
+
+
+@both
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autocast_casts_nothing(place, drop_in, compiled):
+    torch.compiler.reset()
+    inputs = GDN.inputs(place)
+    function = torch.compile(drop_in, fullgraph=True, backend="aot_eager") if compiled else drop_in
+    with torch.autocast(place, torch.bfloat16):
+        found = with_gradients(function, inputs, output_final_state=True)
+        assert torch.is_autocast_enabled(place)
+    assert found["result 0"].dtype == torch.float32
+    assert_within_limits(found, with_gradients(GDN.exactly, inputs))
+
+
+@both
+@pytest.mark.parametrize(
+    "types", ["float32 float32 float16", "bfloat16 float32 float32", "float16 float16 bfloat16"]
+)
+def test_q_k_and_v_of_different_types(place, drop_in, types):
+    inputs = GDN.inputs(place)
+    for name, dtype in zip("qkv", types.split(), strict=True):
+        inputs[name] = inputs[name].detach().to(getattr(torch, dtype)).requires_grad_()
+    found = with_gradients(drop_in, inputs, output_final_state=True)
+    leader = inputs["q" if drop_in is chunk_gated_delta_rule else "v"]
+    assert (found["result 0"].dtype, found["result 1"].dtype) == (leader.dtype, torch.float32)
+    for name, expected in with_gradients(GDN.exactly, inputs).items():
+        # The work is done in float32, so a 16-bit result is only rounded.
+        limit = max(torch.finfo(found[name].dtype).eps, 5e-4 if name in ("g", "beta") else 1e-4)
+        assert error(found[name], expected) <= limit, name
 
 
 @both
@@ -99,6 +141,7 @@ def test_decoding_leaves_the_initial_state_alone(every_path):
 
 @both
 def test_compiles_whole(place, drop_in):
+    torch.compiler.reset()
     inputs = GDN.inputs(place) | {"A_log": torch.zeros(4, device=place, requires_grad=True)}
     options = {"use_gate_in_kernel": True, "output_final_state": True}
     compiled = torch.compile(drop_in, fullgraph=True, backend="aot_eager")
@@ -126,6 +169,7 @@ def test_unrelated_keywords_are_named_in_a_warning(drop_in):
         ({"gv": torch.zeros(2, 19, 4, 48)}, NotImplementedError, "gv"),
         ({"inplace_final_state": True}, NotImplementedError, "inplace_final_state"),
         ({"beta": torch.ones(2, 19, 4, 48)}, ValueError, "beta: expected shape"),
+        ({"v": torch.ones(2, 19, 4, 48, dtype=torch.int32)}, TypeError, "v: .*got int32"),
         ({"allow_neg_eigval": True}, ValueError, "use_beta_sigmoid_in_kernel"),
         ({"use_gate_in_kernel": True}, TypeError, "A_log: expected a tensor"),
         ({"use_gate_in_kernel": True, "A_log": torch.ones(1)}, ValueError, "A_log: expected shape"),
