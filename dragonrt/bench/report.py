@@ -6,9 +6,11 @@ import io
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +23,19 @@ if TYPE_CHECKING:
 SCHEMA = 1
 FORMATS = ("table", "json", "csv", "markdown")
 _FILES = {"report.json": "json", "summary.md": "markdown", "summary.csv": "csv"}
+
+_REPORT_KEYS = {"suite": str, "device": dict, "settings": dict, "memory": dict, "rows": list}
+_DEVICE_KEYS = {"kind": str, "name": str}
+_CARD_KEYS = {"arch": str, "copy_gb_per_s": Real}
+_POOL_KEYS = {"reserved_bytes": Real, "used_bytes": Real}
+_ROW_KEYS = {"operation": str, "case": str, "variant": str, "shape": dict, "ms": Real | None}
+_KIND_NAMES = {
+    str: "a string",
+    dict: "an object",
+    list: "a list",
+    Real: "a number",
+    Real | None: "a number or null",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,12 +83,21 @@ class Report:
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Reads a report.json, or the folder that holds one."""
         file = Path(path, "report.json") if Path(path).is_dir() else Path(path)
-        stored = json.loads(file.read_text(encoding="utf-8"))
+        try:
+            stored = json.loads(file.read_bytes())
+        except json.JSONDecodeError as error:
+            cause = f"invalid JSON: {error}" if error.doc.strip() else "an empty file"
+            raise ValueError(f"{file}: expected a report, got {cause}") from None
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{file}: expected UTF-8, UTF-16 or UTF-32 text: {error}") from None
         if isinstance(stored, list):
             raise ValueError(f"{file}: expected one report, got a list. Load one suite's folder")
-        schema = stored.get("schema") if isinstance(stored, dict) else None
-        if schema != SCHEMA:
-            raise ValueError(f"{file}: expected one report of schema {SCHEMA}, got schema {schema}")
+        _check_keys(file, "the report", stored, {"schema": object})
+        if (schema := stored["schema"]) != SCHEMA:
+            raise ValueError(
+                f"{file}: expected one report of schema {SCHEMA}, got schema {schema!r}"
+            )
+        _check_contents(file, stored)
         return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
 
     def __repr__(self) -> str:
@@ -94,6 +118,31 @@ def format_all(reports: Sequence[Report], format: str) -> str:
 
 def save_all(reports: Sequence[Report], folder: str | os.PathLike[str]) -> None:
     _save(partial(format_all, reports), folder)
+
+
+def _check_contents(file: Path, stored: dict[str, Any]) -> None:
+    """The keys that the tables and plots cannot do without."""
+    _check_keys(file, "the report", stored, _REPORT_KEYS)
+    _check_keys(file, "device", stored["device"], _DEVICE_KEYS)
+    if stored["device"]["kind"] != "cpu":
+        _check_keys(file, "device", stored["device"], _CARD_KEYS)
+        for moment, pool in stored["memory"].items():
+            _check_keys(file, f"memory.{moment}", pool, _POOL_KEYS)
+    for index, row in enumerate(stored["rows"]):
+        _check_keys(file, f"rows[{index}]", row, _ROW_KEYS)
+
+
+def _check_keys(file: Path, where: str, value: Any, kinds: Mapping[str, Any]) -> None:
+    if not isinstance(value, dict):
+        raise ValueError(f"{file}: expected {where} to be an object, got {reprlib.repr(value)}")
+    for key, kind in kinds.items():
+        if key not in value:
+            raise ValueError(f"{file}: expected the key {key!r} in {where}, got {list(value)}")
+        if not isinstance(value[key], kind):
+            raise ValueError(
+                f"{file}: expected {key!r} in {where} to be {_KIND_NAMES[kind]}, "
+                f"got {reprlib.repr(value[key])}"
+            )
 
 
 def _save(formatted: Callable[[str], str], folder: str | os.PathLike[str]) -> None:

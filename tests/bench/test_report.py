@@ -51,6 +51,55 @@ def test_a_stored_report_of_schema_1_opens_whole():
     assert "chunk_mma did not run: it needs compute_90" in report.format()
 
 
+def test_a_report_that_release_0_1_0_saved_opens_whole():
+    file = STORED.with_name("report_0.1.0_cpu.json")
+    report = Report.load(file)
+    assert report.to_dict() == json.loads(file.read_text())
+    assert [(row["case"], row["variant"], row["passed"]) for row in report.rows] == [
+        ("T=3", "token_loop", True),
+        ("T=3", "chunk_form", True),
+        ("1x3", "forward", True),
+        ("1x3", "backward", True),
+    ]
+    assert f"{report.rows[0]['ms']:.4g}" in report.format()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_report_saved_in_another_encoding(tmp_path, encoding):
+    text = STORED.read_text().replace("HBM3", "HBM3 é").replace("\n", "\r\n")
+    (tmp_path / "report.json").write_bytes(text.encode(encoding))
+    report = Report.load(tmp_path)
+    assert report.device["name"] == "NVIDIA H100 80GB HBM3 é"
+    assert report.rows == Report.load(STORED).rows
+
+
+def _changed(old, new):
+    return STORED.read_bytes().replace(old, new, 1)
+
+
+DAMAGED = {
+    "got an empty file": b"",
+    "a report, got an empty file": b"\xef\xbb\xbf\r\n",
+    "got invalid JSON: .* line 3": STORED.read_bytes()[:24],
+    "expected UTF-8, UTF-16 or UTF-32": _changed(b"HBM3", b"\xe9"),
+    "the report to be an object, got 3": b"3",
+    "the key 'schema' in the report": b"{}",
+    "the key 'rows' in the report": _changed(b'"rows"', b'"lines"'),
+    "the key 'kind' in device": _changed(b'"kind"', b'"type"'),
+    "the key 'arch' in device": _changed(b'"arch"', b'"sm"'),
+    "the key 'used_bytes' in memory.before": _changed(b'"used_bytes"', b'"used"'),
+    r"the key 'ms' in rows\[0\]": _changed(b'"ms"', b'"time"'),
+    "'ms' in .* to be a number or null, got '1'": _changed(b"0.05817919969558716", b'"1"'),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGED)
+def test_a_damaged_report_is_refused_by_name(tmp_path, cause):
+    (tmp_path / "mine.json").write_bytes(DAMAGED[cause])
+    with pytest.raises(ValueError, match=f"mine.json: .*{cause}"):
+        Report.load(tmp_path / "mine.json")
+
+
 def test_a_notebook_shows_tables():
     report = Report.load(STORED)
     times, details, errors, *_ = rendered_tables(report._repr_markdown_())
