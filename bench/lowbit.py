@@ -95,5 +95,6 @@ def streaming(gpu: Gpu, name: str) -> Measurement:
         x.nbytes + packed.codes.nbytes + (x.nbytes if name == "quantize" else packed.scales.nbytes)
     )
     argument = packed if name == "unpack_state" else x
-    ours = microseconds(gpu, lambda _: getattr(lowbit, name)(argument))
+    options = {"calibration": "mean"} if name == "quantize" else {}
+    ours = microseconds(gpu, lambda _: getattr(lowbit, name)(argument, **options))
     return Measurement(f"`{name}`, 256 MB", "us", ours, "memory floor", memory_floor(gpu, moved))

@@ -47,44 +47,35 @@ class Model:
         self.u = lowbit.prepare_decoder_weight(weight(heads * neurons, width), heads)
         self.readout = lowbit.prepare_decoder_weight(weight(width, VOCABULARY), 1)
         self.frequencies = 65536.0 ** (-xp.arange(0, neurons, 2) / neurons)
-        self.scales: dict[str, Array] = {}
 
     def new_state(self, batch: int) -> State:
         width, heads, neurons, layers = self.sizes
         rho = self.xp.zeros((layers, batch, heads, neurons, width), "float32")
         return State(rho, self.xp.zeros((), "int64"))
 
-    def calibrate(self, tokens: Array) -> None:
-        """Fixes the activations' scales, or a token's codes would depend on the tokens with it."""
-        self.scales.clear()
-        self.read(tokens, self.new_state(len(tokens)))
-
     def read(self, tokens: Array, state: State) -> Array:
         """The logits [B,T,256] after each of the tokens [B,T]; moves the state past them."""
         positions = state.position + self.xp.arange(tokens.shape[1])
         turns = self.xp.exp(1j * positions[:, None] * self.frequencies).astype("complex64")
         x = layer_norm(self.embedding[tokens][:, None])
-        for index, rho in enumerate(state.rho):
-            x = self.layer(index, x, turns, rho)
+        for rho in state.rho:
+            x = self.layer(x, turns, rho)
         state.position += tokens.shape[1]
-        return lowbit.decoder_tail(self.codes("readout", x), self.readout)[:, 0]
+        return lowbit.decoder_tail(codes(x), self.readout)[:, 0]
 
-    def layer(self, index: int, x: Array, turns: Array, rho: Array) -> Array:
-        fired = lowbit.lowrank_projection(self.codes(f"x{index}", x), self.ex, relu_threshold=0)
+    def layer(self, x: Array, turns: Array, rho: Array) -> Array:
+        fired = lowbit.lowrank_projection(codes(x), self.ex, relu_threshold=0)
         # Neighbouring neurons are one complex number, so that rope is a product.
         query = (fired.view("complex64") * turns).view("float32")
         recalled = layer_norm(dragonrt.recurrent_attention(query, x, rho=rho, rho_out=rho).context)
-        gate = lowbit.lowrank_projection(
-            self.codes(f"a{index}", recalled), self.ey, relu_threshold=0
-        )
-        update = lowbit.decoder_tail(self.codes(f"y{index}", fired * gate), self.u)
+        gate = lowbit.lowrank_projection(codes(recalled), self.ey, relu_threshold=0)
+        update = lowbit.decoder_tail(codes(fired * gate), self.u)
         return layer_norm(x + layer_norm(update))
 
-    def codes(self, name: str, x: Array) -> lowbit.Quantized:
-        """The first array under a name sets its scale."""
-        quantized = lowbit.quantize(x, calibration="max", scale=self.scales.get(name))
-        self.scales.setdefault(name, quantized.scale)
-        return quantized
+
+def codes(x: Array) -> lowbit.Quantized:
+    """With one scale for all, a token's codes would depend on the tokens that are read with it."""
+    return lowbit.quantize(x, per_token=True)
 
 
 def layer_norm(x: Array) -> Array:
@@ -112,9 +103,7 @@ def main(count: int = 100) -> None:
     import cupy as cp
 
     prompt = cp.array([list(b"The dragon hatched at dawn, and the first thing that it saw was")])
-    model = Model(cp, Sizes())
-    model.calibrate(prompt)
-    decoder = Decoder(model, prompt)
+    decoder = Decoder(Model(cp, Sizes()), prompt)
     cp.cuda.Device().synchronize()
     start = time.perf_counter()
     tokens = cp.concatenate([decoder.step() for _ in range(count)], axis=1)[0].tolist()

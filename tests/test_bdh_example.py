@@ -11,11 +11,9 @@ SMALL = bdh.Sizes(width=32, heads=2, neurons=64, layers=2)
 LIMIT = 2e-2
 
 
-def calibrated(xp, sizes, batch=2, tokens=40):
+def model_and_prompt(xp, sizes, batch=2, tokens=40):
     prompt = xp.asarray(np.random.default_rng(0).integers(0, bdh.VOCABULARY, (batch, tokens)))
-    model = bdh.Model(xp, sizes)
-    model.calibrate(prompt)
-    return model, prompt
+    return bdh.Model(xp, sizes), prompt
 
 
 def from_the_start(model, tokens):
@@ -23,7 +21,7 @@ def from_the_start(model, tokens):
 
 
 def decoding_error(spoil=lambda state: None):
-    model, tokens = calibrated(np, SMALL)
+    model, tokens = model_and_prompt(np, SMALL)
     state = model.new_state(2)
     model.read(tokens[:, :25], state)
     spoil(state)
@@ -43,7 +41,7 @@ def test_the_comparison_notices_a_lost_state(lost):
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [SMALL, bdh.Sizes(layers=1)], ids=["small", "full width"])
 def test_decoding_in_a_graph(cupy, sizes):
-    model, prompt = calibrated(cupy, sizes)
+    model, prompt = model_and_prompt(cupy, sizes)
     decoder = bdh.Decoder(model, prompt)
     steps = [(decoder.step(), decoder.logits.copy()) for _ in range(12)]
     tokens, logits = (cupy.concatenate(each, axis=1) for each in zip(*steps, strict=True))

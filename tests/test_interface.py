@@ -54,7 +54,7 @@ ON_ARRAYS = {
     "MatmulPlan.execute": "a b c alpha=1.0 beta=0.0 stream=None",
     "Quantized": "codes scale",
     "PackedState": "codes scales shape block",
-    "quantize": "x format='int8' * calibration='mean' scale=None stream=None",
+    "quantize": "x format='int8' * calibration='max' per_token=False scale=None stream=None",
     "dequantize": "q * stream=None",
     "pack_i8x4": "codes axis=-1 * stream=None",
     "unpack_i8x4": "words length axis=-1 * stream=None",

@@ -66,7 +66,7 @@ class Layer:
 
     def _make(self, name: str) -> Any:
         values = waves(self.xp, self.sizes.shapes[name], _PHASES[name])
-        return lowbit.quantize(values) if len(name) == 1 else values
+        return lowbit.quantize(values, calibration="mean") if len(name) == 1 else values
 
     def floats(self, name: str, dtype: Any = np.float32) -> Array:
         """Dequantised, with u as [H,L,D]."""

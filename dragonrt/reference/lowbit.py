@@ -21,11 +21,14 @@ def scale_divisor(format: str, calibration: str, count: int) -> float:
     return max(count, 1) * (LIMITS[format] / 2 if LIMITS[format] > 1 else 1)
 
 
-def calibrate(x: Array, format: str, calibration: str) -> Array:
+def calibrate(x: Array, format: str, calibration: str, per_token: bool = False) -> Array:
+    """One scale, or [B,1,T,1] for x [B,H,T,E]."""
     xp, size = namespace(x), abs(x.astype(np.float64))
-    total = size.max() if x.size and uses_maximum(format, calibration) else size.sum()
+    over = {"axis": (1, 3), "keepdims": True} if per_token else {}
+    total = size.max(**over) if x.size and uses_maximum(format, calibration) else size.sum(**over)
+    count = x.shape[1] * x.shape[3] if per_token else x.size
     with np.errstate(over="ignore"):
-        scale = (total / scale_divisor(format, calibration, x.size)).astype(np.float32)
+        scale = (total / scale_divisor(format, calibration, count)).astype(np.float32)
     return xp.asarray(xp.maximum(scale, _SMALLEST_SCALE))
 
 
@@ -118,8 +121,6 @@ def rescale(sums: Array, first: Any, second: Any = 1, relu_threshold: float | No
 
 
 def _float32(scale: Any) -> Any:
-    return (
-        scale.reshape(())
-        if hasattr(scale, "dtype") and scale.dtype == np.float32
-        else np.float32(scale)
-    )
+    if not hasattr(scale, "dtype") or scale.dtype != np.float32:
+        return np.float32(scale)
+    return scale.reshape(()) if scale.size == 1 else scale

@@ -24,7 +24,8 @@ def without_autocast(x: torch.Tensor) -> AbstractContextManager[object]:
     """Turns autocast off on the tensor's device, at no cost where it is off already."""
     if autocast_type(x) is None:
         return nullcontext()
-    return torch.autocast(x.device.type, enabled=False)
+    switch: AbstractContextManager[object] = torch.autocast(x.device.type, enabled=False)
+    return switch
 
 
 def promoted(*activations: torch.Tensor) -> tuple[torch.Tensor, ...]:

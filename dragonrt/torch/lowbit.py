@@ -25,8 +25,9 @@ def lowrank_projection(
 ) -> torch.Tensor:
     """x [B,1 or H,T,E] in int8 times `weight` [H,E,L] in `weight_format`, as [B,H,T,L].
 
-    Both are float tensors, quantised by `dragonrt.lowbit.quantize` with `calibration`. Gradients
-    pass straight through the quantisers, with `precision`. The result has x's type, or autocast's.
+    Both are float tensors, quantised by `dragonrt.lowbit.quantize` with `calibration`: x with a
+    scale for each token, and the weight with one. Gradients pass straight through the quantisers,
+    with `precision`. The result has x's type, or autocast's.
     """
     return _product(_lowrank, "x", x, weight, weight_format, calibration, precision)
 

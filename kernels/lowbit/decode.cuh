@@ -1,5 +1,6 @@
-// out = codes * scale, in float32. `dequantize` has one scale, and `unpack_state` has one for each
-// run of `run` codes. A block owns kBlockElements consecutive elements (common/flat.cuh).
+// out = codes * scale, in float32. There is one scale, or one for each run of `run` codes: a block
+// of a packed state, or with kByToken a row of [B,H,T,E], whose heads share their token's. A block
+// owns kBlockElements consecutive elements (common/flat.cuh).
 #pragma once
 
 #include "common/flat.cuh"
@@ -18,6 +19,7 @@ struct Call {
   Scale scale;  // the first run's; the others follow, `scale_stride` bytes apart
   i64 scale_stride;
   i64 run, log2_run;
+  i64 tokens, batch_runs, batch_stride;  // for kByToken: T, H * T, and the scales' stride along B
 };
 
 template <class Config>
@@ -25,7 +27,10 @@ DEVICE float scale_of(const Call<Config>& call, i64 index) {
   if constexpr (Config::kRuns == kOneScale) return call.scale.load();
   index = min(index, call.codes.count - 1);
   const i64 number = Config::kRuns == kPowerOfTwo ? index >> call.log2_run : index / call.run;
-  return *(const float*)((const char*)call.scale.pointer + number * call.scale_stride);
+  const i64 offset = Config::kByToken ? number / call.batch_runs * call.batch_stride +
+                                            number % call.tokens * call.scale_stride
+                                      : number * call.scale_stride;
+  return *(const float*)((const char*)call.scale.pointer + offset);
 }
 
 template <class Config>

@@ -22,7 +22,14 @@ DEVICE void run(const matmul::Call<Config>& call) {
     const auto b = call.b[tile.outer][tile.inner][addend][column];
     for (int word = 0; word < call.terms; ++word) sum = ptx::dp4a(a[word], b[word], sum);
   }
-  call.c[0][tile.outer][tile.inner][tile.row][column] = call.epilogue.start_single()(sum);
+  float result;
+  if constexpr (matmul::kScalesRows<typename Config::Epilogue>) {
+    const float scale = call.epilogue.row_scales[tile.outer][tile.row];
+    result = call.epilogue.rest.start_single()(ptx::multiply(float(sum), scale));
+  } else {
+    result = call.epilogue.start_single()(sum);
+  }
+  call.c[0][tile.outer][tile.inner][tile.row][column] = result;
 }
 
 }  // namespace lowbit::raw_dp4a

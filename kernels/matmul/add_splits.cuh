@@ -4,8 +4,7 @@
 // sum of any length is exact; others are added in float32.
 #pragma once
 
-#include "common/view.cuh"
-#include "common/warp.cuh"
+#include "matmul/product.cuh"
 #include "ptx/pdl.cuh"
 
 namespace matmul::add_splits {
@@ -32,7 +31,8 @@ DEVICE void run(const Call<Config>& call) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if (outer >= call.outers) return;
-  const auto store = call.epilogue.start(inner);
+  const auto store = start_rows(call.epilogue, outer, inner, row, 1);
+  const float scale = row_scale(store, 0);
   common::Vector<Choose<kSame<Sum, int>, i64, float>, 4> total = {};
 #pragma unroll 8
   for (int split = 0; split < call.splits; ++split) {
@@ -40,7 +40,7 @@ DEVICE void run(const Call<Config>& call) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) total.at[i] += part.at[i];
   }
-  store(call.c[outer][inner][row], first, call.columns, total);
+  finish(store, call.c[outer][inner][row], first, call.columns, total, scale);
 }
 
 }  // namespace matmul::add_splits

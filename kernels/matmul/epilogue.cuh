@@ -14,6 +14,16 @@ struct Keep {
   }
 };
 
+// Scales the terms of a, and stores the sums as they are.
+struct ScaleTerms {
+  View<const float, 2> term_scales;
+
+  DEVICE auto start(int inner) const { return Keep().start(inner); }
+};
+
+template <>
+inline constexpr bool kScalesTerms<ScaleTerms> = true;
+
 // Stores a square c whose part above the diagonal will not be read, so tiles there are skipped.
 struct KeepLower {
   DEVICE auto start(int) const {

@@ -1,5 +1,5 @@
-// The product of mixed_wgmma.cuh, with the same precision, for up to 256 terms and a b that is the
-// same for every `outer` (9.0).
+// The product of mixed_wgmma.cuh, with the same precision, for up to 256 terms of float32 and a b
+// that is the same for every `outer` (9.0).
 //
 // With so short a sum, converting the codes for every tile would take shared-memory bandwidth from
 // the products. Here a block owns a run of tiles down a strip of 256 columns, and converts the
@@ -31,11 +31,12 @@ constexpr int kGroups = 2, kConsumerThreads = 128 * kGroups, kThreads = kConsume
 template <class Config>
 struct Shared {
   union Stage {
-    mixed_wgmma::FloatTile floats[2];
+    mixed_wgmma::Floats<Config> floats;
     mixed_wgmma::RawCodes codes[kCodeTiles];
   } stages[kGroups][Config::kStages];
   common::Tile codes[kMaxSteps][kCodeTiles];
   common::BarrierRing<Config::kStages> full[kGroups], empty[kGroups];
+  alignas(8) float scales[kMaxSteps][mixed_wgmma::kScaled<Config> ? kTerms : 1];
 };
 
 // Calls visit(tile, new_strip) for the block's run of tiles. `new_strip` is true for the block's
@@ -98,6 +99,11 @@ DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) 
   each_tile(call, [&](const auto& tile, bool new_strip) {
     if (new_strip) {
       ptx::sync_threads<1, kConsumerThreads>();
+      if constexpr (mixed_wgmma::kScaled<Config>) {
+        static_assert(kMaxSteps * kTerms == kConsumerThreads);
+        shared.scales[threadIdx.x / kTerms][threadIdx.x % kTerms] =
+            call.epilogue.term_scales[0].load_padded(threadIdx.x, call.terms);
+      }
       for (int step = group; step < tile.steps; step += kGroups, ++count) {
         mixed_wgmma::convert_codes<Config>(next_stage().codes, shared.codes[step], [] {});
         __syncwarp();
@@ -111,7 +117,7 @@ DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) 
     ptx::Accumulator sums[1][Config::kColumns / 16] = {};
     for (int step = 0; step < tile.steps; ++step, ++count) {
       ptx::Operand limbs[4 * Config::kLimbs];
-      mixed_wgmma::load_limbs<Config>(limbs, next_stage().floats, warp);
+      mixed_wgmma::load_limbs<Config>(limbs, next_stage().floats, shared.scales[step], warp);
       ptx::pin(limbs);
       mixed_wgmma::add_step<Config>(sums, limbs, shared.codes[step], empty[count]);
     }
@@ -123,6 +129,7 @@ DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) 
 template <class Config>
 DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::TensorMap& b) {
   static_assert(Config::kRows == 64 * kGroups && Config::kColumns == 64 * kCodeTiles);
+  static_assert(kSame<typename Config::Left, float>);
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const int warp = common::warp();
   if (warp < kGroups && lane() < Config::kStages) {

@@ -1,4 +1,4 @@
-// The product of product.cuh for float32 times int8 codes, on wgmma and TMA (9.0). Either operand
+// The product of product.cuh for floats times int8 codes, on wgmma and TMA (9.0). Either operand
 // may be dense along its rows or along its terms.
 //
 // Codes are exact in bfloat16, and each float is split into kLimbs bfloat16 limbs
@@ -9,10 +9,11 @@
 //     consumers   a warpgroup for each 64 rows   split their floats in registers, multiply, store
 //     converter   one warpgroup                  converts the codes to bfloat16
 //     producer    a thread of a last warpgroup   loads both operands as they are
+//     scaler      the next warp, if needed       loads the terms' scales, which have any strides
 //
 //     barrier       arrivals                           waited on by
-//     raw_full      the producer and TMA's bytes       the converter and the consumers
-//     raw_empty     each converter and consumer warp   the producer
+//     raw_full      the producer, TMA, scaler lanes    the converter and the consumers
+//     raw_empty     each converter and consumer warp   the producer and the scaler
 //     codes_full    each converter thread              the consumers
 //     codes_empty   each consumer warp                 the converter
 //
@@ -37,12 +38,23 @@ constexpr int kConsumerWarps = Config::kRows / 16;
 template <class Config>
 constexpr int kThreads = 32 * kConsumerWarps<Config> + 2 * 128;
 
-// 64 lines of 32 floats, swizzled like a common::Tile. A line runs along the operand's dense axis.
-struct alignas(1024) FloatTile {
-  float stored[64][32];
+template <class Config>
+constexpr bool kScaled = kScalesTerms<typename Config::Epilogue>;
 
-  DEVICE const float& at(int line, int i) const { return stored[line][i ^ line % 8 * 4]; }
+// 64 lines of 128 bytes, swizzled like a common::Tile. A line runs along the operand's dense axis.
+template <class Element>
+struct alignas(1024) FloatTile {
+  static constexpr int kItems = 128 / sizeof(Element);
+  Element stored[64][kItems];
+
+  DEVICE const Element& at(int line, int i) const {
+    return stored[line][i ^ line % 8 * (kItems / 8)];
+  }
 };
+
+// 64 rows of one step.
+template <class Config>
+using Floats = FloatTile<typename Config::Left>[sizeof(typename Config::Left) / 2];
 
 using RawCodes = common::Tile::Vector[64 * 4];  // 64 lines of 64 codes
 
@@ -50,12 +62,13 @@ template <class Config>
 struct Shared {
   static constexpr int kCodeTiles = Config::kColumns / 64;
   struct Raw {
-    FloatTile floats[Config::kRows / 64][2];
+    Floats<Config> floats[Config::kRows / 64];
     RawCodes codes[kCodeTiles];
   } raw[Config::kStages];
   common::Tile codes[kCodeStages][kCodeTiles];
   common::BarrierRing<Config::kStages> raw_full, raw_empty;
   common::BarrierRing<kCodeStages> codes_full, codes_empty;
+  alignas(8) float scales[Config::kStages][kScaled<Config> ? kTerms : 1];
 };
 
 // Calls step(tile, step within the tile, steps so far) for every step of the block's tiles.
@@ -68,10 +81,13 @@ DEVICE void each_step(const Call<Config>& call, Step step) {
   }
 }
 
-DEVICE void load_floats(FloatTile (&floats)[2], const ptx::TensorMap& a, ptx::Coordinates corner,
+template <class Tile, int kTiles>
+DEVICE void load_floats(Tile (&floats)[kTiles], const ptx::TensorMap& a, ptx::Coordinates corner,
                         ptx::Mbarrier& full) {
 #pragma unroll
-  for (int i = 0; i < 2; ++i, corner.at[0] += 32) ptx::load_box(&floats[i], a, corner, full);
+  for (int i = 0; i < kTiles; ++i, corner.at[0] += Tile::kItems) {
+    ptx::load_box(&floats[i], a, corner, full);
+  }
 }
 
 template <class Config, int kTiles>
@@ -98,6 +114,20 @@ DEVICE void produce(const Call<Config>& call, Shared<Config>& shared, const ptx:
       load_floats(raw.floats[i], a, left, shared.raw_full[count]);
     }
     load_codes<Config>(raw.codes, b, right, shared.raw_full[count]);
+  });
+}
+
+template <class Config>
+DEVICE void load_scales(const Call<Config>& call, Shared<Config>& shared) {
+  ptx::wait_for_previous_kernel();
+  each_step(call, [&](const auto& tile, int step, u32 count) {
+    const auto scales = call.epilogue.term_scales[tile.addend(step)];
+    const float low = scales.load_padded(tile.term(step) + lane(), call.terms);
+    const float high = scales.load_padded(tile.term(step) + 32 + lane(), call.terms);
+    shared.raw_empty.wait_for_predecessor(count);
+    shared.scales[count % Config::kStages][lane()] = low;
+    shared.scales[count % Config::kStages][32 + lane()] = high;
+    ptx::arrive(shared.raw_full[count]);
   });
 }
 
@@ -146,20 +176,28 @@ DEVICE void convert(const Call<Config>& call, Shared<Config>& shared) {
 // 3, ... keeps the 8-byte loads of half a warp in different banks.
 DEVICE int shuffled_row(int r) { return r / 8 * 8 + r % 4 * 2 + r / 4 % 2; }
 
+// `scales` are those of the step's terms, and are read only if the product has any.
 template <class Config>
-DEVICE void load_limbs(ptx::Operand (&limbs)[4 * Config::kLimbs], const FloatTile (&floats)[2],
-                       int warp) {
+DEVICE void load_limbs(ptx::Operand (&limbs)[4 * Config::kLimbs], const Floats<Config>& floats,
+                       const float* scales, int warp) {
+  using Element = typename Config::Left;
+  constexpr int kItems = FloatTile<Element>::kItems, kBlocks = kItems / 16;
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     const int j = i / 4, pair = i % 4;
     const int row = warp % 4 * 16 + shuffled_row(common::fragment_row(2 * pair));
     const int column = common::fragment_column(2 * pair);
-    common::Vector<float, 2> x;
+    common::Vector<Element, 2> raw;
     if constexpr (Config::kLeftByRows) {
-      const FloatTile& tile = floats[warp % 4 / 2];
-      x = {tile.at(16 * j + column, row % 32), tile.at(16 * j + column + 1, row % 32)};
+      const auto& tile = floats[warp % 4 / kBlocks];
+      raw = {tile.at(16 * j + column, row % kItems), tile.at(16 * j + column + 1, row % kItems)};
     } else {
-      x = (const common::Vector<float, 2>&)floats[j / 2].at(row, j % 2 * 16 + column);
+      raw = (const decltype(raw)&)floats[j / kBlocks].at(row, j % kBlocks * 16 + column);
+    }
+    common::Vector<float, 2> x = {common::widen(raw.at[0]), common::widen(raw.at[1])};
+    if constexpr (kScaled<Config>) {
+      const auto scale = (const common::Vector<float, 2>&)scales[16 * j + column];
+      x = {ptx::multiply(x.at[0], scale.at[0]), ptx::multiply(x.at[1], scale.at[1])};
     }
 #pragma unroll
     for (int p = 0; p < Config::kLimbs; ++p) {
@@ -238,7 +276,8 @@ DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) 
     for (int step = 0; step < tile.steps; ++step, ++count) {
       ptx::Operand limbs[4 * Config::kLimbs];
       shared.raw_full.wait(count);
-      load_limbs<Config>(limbs, shared.raw[count % Config::kStages].floats[warp / 4], warp);
+      load_limbs<Config>(limbs, shared.raw[count % Config::kStages].floats[warp / 4],
+                         shared.scales[count % Config::kStages], warp);
       ptx::pin(limbs);
       shared.codes_full.wait(count);
       add_step<Config>(sums, limbs, shared.codes[count % kCodeStages], shared.raw_empty[count]);
@@ -257,7 +296,7 @@ DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::Te
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const int warp = common::warp();
   if (threadIdx.x < Config::kStages) {
-    ptx::mbarrier_init(shared.raw_full[threadIdx.x], 1);
+    ptx::mbarrier_init(shared.raw_full[threadIdx.x], kScaled<Config> ? 1 + 32 : 1);
     ptx::mbarrier_init(shared.raw_empty[threadIdx.x], kConsumers + 4);
     ptx::fence_async_proxy();
   }
@@ -274,6 +313,9 @@ DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::Te
     convert(call, shared);
   } else {
     ptx::shrink_registers<32>();
+    if constexpr (kScaled<Config>) {
+      if (warp == kConsumers + 5) return load_scales(call, shared);
+    }
     if (threadIdx.x == kThreads<Config> - 128) produce(call, shared, a, b);
   }
 }

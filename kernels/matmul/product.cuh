@@ -12,11 +12,13 @@
 // is split into kLimbs bfloat16 limbs.
 //
 // `epilogue.start(inner)` returns the store function, store(row of c, first column, row length,
-// sums), which finishes and stores a quad: the sums of four neighbouring columns.
+// sums), which finishes and stores a quad: the sums of four neighbouring columns. An epilogue may
+// also bring a scale for each row of c (kScalesRows), or for each term of a (kScalesTerms).
 #pragma once
 
 #include "common/view.cuh"
 #include "common/warp.cuh"
+#include "ptx/math.cuh"
 
 namespace matmul {
 
@@ -39,6 +41,60 @@ struct Call {
 template <class Store>
 constexpr bool kReadsC = false;
 
+// Whether an epilogue has `row_scales` [outer, row]. Each sum is then rounded to float32 and
+// multiplied by that of its row, before the store function gets it.
+template <class Epilogue>
+constexpr bool kScalesRows = false;
+
+// Whether an epilogue has `term_scales` [addend, term]. The main loop then multiplies the floats of
+// a by them, in float32, before it splits them into limbs.
+template <class Epilogue>
+constexpr bool kScalesTerms = false;
+
+template <class Store>
+struct RowScaled {
+  Store store;
+  View<const float, 1> scales;
+  int rows;
+};
+
+// The store function for `rows` rows from `first_row` on.
+template <class Epilogue>
+DEVICE auto start_rows(const Epilogue& epilogue, int outer, int inner, int first_row, int rows) {
+  if constexpr (kScalesRows<Epilogue>) {
+    const auto scales = epilogue.row_scales[outer];
+    return RowScaled<decltype(epilogue.start(inner))>{
+        epilogue.start(inner), {&scales[first_row], {scales.stride[0]}}, rows};
+  } else {
+    return epilogue.start(inner);
+  }
+}
+
+template <class Store>
+DEVICE float row_scale(const Store&, int) {
+  return 1.f;
+}
+
+template <class Store>
+DEVICE float row_scale(const RowScaled<Store>& scaled, int r) {
+  return scaled.scales[min(r, scaled.rows - 1)];
+}
+
+// Calls the store function. `scale` is the row's `row_scale`.
+template <class Store, class Row, class Sums>
+DEVICE void finish(const Store& store, Row row, int first, int size, const Sums& sums, float) {
+  store(row, first, size, sums);
+}
+
+template <class Store, class Row, class Sums>
+DEVICE void finish(const RowScaled<Store>& scaled, Row row, int first, int size, const Sums& sums,
+                   float scale) {
+  common::Quad x;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) x.at[i] = ptx::multiply(float(sums.at[i]), scale);
+  scaled.store(row, first, size, x);
+}
+
 // Stores quads of sums at a row and column of a tile, and ignores those outside c.
 template <class Output, class Store>
 struct Writer {
@@ -47,23 +103,26 @@ struct Writer {
   int rows, first_column, columns;
   bool vectorized;  // the tile lies inside c, and its rows are dense and aligned
 
+  DEVICE common::VectorizedRow<Output> vectorized_row(int r) const {
+    return {c[r].data + first_column};
+  }
+
   template <bool kVectorized = false, class Sums>
   DEVICE void write(int r, int n, const Sums& sums) const {
     if constexpr (kVectorized) {
-      store(common::VectorizedRow<Output>{c[r].data + first_column}, n, 0, sums);
+      finish(store, vectorized_row(r), n, 0, sums, row_scale(store, r));
     } else if (r < rows && first_column + n < columns) {
-      store(c[r], first_column + n, columns, sums);
+      finish(store, c[r], first_column + n, columns, sums, row_scale(store, r));
     }
   }
 
   // Writes rows r, r + 4, r + 8 and r + 12 of a vectorized tile. All old values are read first,
-  // because a load cannot be moved ahead of a store that might alias it.
+  // because a load cannot be moved ahead of a store that might alias it. For the same reason the
+  // caller loads the rows' scales.
   template <class Sums>
-  DEVICE void write_four(int r, int n, const Sums (&sums)[4]) const {
+  DEVICE void write_four(int r, int n, const Sums (&sums)[4], const common::Quad& scales) const {
+    const auto row = [&](int i) { return vectorized_row(r + 4 * i); };
     if constexpr (kReadsC<Store>) {
-      const auto row = [&](int i) {
-        return common::VectorizedRow<Output>{c[r + 4 * i].data + first_column};
-      };
       common::Quad old[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) old[i] = store.read(row(i), n, 0);
@@ -71,7 +130,7 @@ struct Writer {
       for (int i = 0; i < 4; ++i) store(row(i), n, 0, sums[i], old[i]);
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) write<true>(r + 4 * i, n, sums[i]);
+      for (int i = 0; i < 4; ++i) finish(store, row(i), n, 0, sums[i], scales.at[i]);
     }
   }
 };
@@ -109,7 +168,9 @@ struct Tile {
   DEVICE auto b(int step) const { return call.b[outer][inner][addend(step)].from(column); }
 
   // This reads the epilogue's scales from device memory, so call it after the PDL wait.
-  DEVICE auto start_epilogue() const { return call.epilogue.start(inner); }
+  DEVICE auto start_epilogue() const {
+    return start_rows(call.epilogue, outer, inner, row, call.rows - row);
+  }
 
   template <class Store>
   DEVICE auto writer(const Store& store) const {

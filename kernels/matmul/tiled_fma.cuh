@@ -54,8 +54,7 @@ DEVICE void run(const Call<Config>& call) {
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const Tile<Config, kWords * kWordTerms> tile(call, blockIdx.x);
   const int row = threadIdx.x / 16 * 4, column = threadIdx.x % 16 * 4;
-  Loader<typename Config::Left, Config::kLeftAccess, Config::kRows, 4, 4 * kWordTerms, kThreads>
-      left;
+  LeftLoader<Config, 4, 4 * kWordTerms, kThreads> left;
   Loader<typename Config::Right, Config::kRightAccess, Config::kColumns, 4, 4 * kWordTerms,
          kThreads>
       right;

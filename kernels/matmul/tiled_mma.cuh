@@ -73,9 +73,7 @@ DEVICE void run(const Call<Config>& call) {
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const Tile<Config, kRowVectors * kVectorTerms> tile(call, blockIdx.x);
   const int warp = common::warp(), row = warp / 2 * 16 * kDown, column = warp % 2 * 16 * kAcross;
-  Loader<typename Config::Left, Config::kLeftAccess, Config::kRows, kRowVectors, kVectorTerms,
-         kThreads>
-      left;
+  LeftLoader<Config, kRowVectors, kVectorTerms, kThreads> left;
   Loader<typename Config::Right, Config::kRightAccess, Config::kColumns, kRowVectors, kVectorTerms,
          kThreads>
       right;

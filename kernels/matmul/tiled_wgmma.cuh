@@ -107,9 +107,11 @@ DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) 
     const StepTile<Config> tile(call, index);
     ptx::wait_for_previous_kernel();
     const auto store = tile.start_epilogue();
+    // These loads are under way during the products.
+    const common::Quad scales = shared.unloaders[warp].row_scales(store, 16 * warp);
     ptx::Sums<ptx::SumOf<typename Config::Left>> sums[Config::kColumns / 16] = {};
     add_steps(shared, warp, tile.steps, count, sums);
-    shared.unloaders[warp].unload(sums, 16 * warp, 0, tile.writer(store));
+    shared.unloaders[warp].unload(sums, 16 * warp, 0, tile.writer(store), scales);
   }
 }
 

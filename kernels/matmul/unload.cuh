@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/fragment.cuh"
+#include "matmul/product.cuh"
 
 namespace matmul {
 
@@ -12,10 +13,26 @@ template <class Sum>
 struct alignas(16) Unloader {
   Sum buffer[16][32];
 
+  // The scales of the lane's four rows among the 16 from `row` on.
+  template <class Store>
+  DEVICE static common::Quad row_scales(const Store& store, int row) {
+    common::Quad scales;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scales.at[i] = row_scale(store, row + common::lane() / 8 + 4 * i);
+    return scales;
+  }
+
   // Stores `blocks`, which are 16 x 16 and lie side by side from (row, column) of the tile.
   template <int kBlocks, class Writer>
   DEVICE void unload(const ptx::Sums<Sum> (&blocks)[kBlocks], int row, int column,
                      const Writer& writer) {
+    unload(blocks, row, column, writer, row_scales(writer.store, row));
+  }
+
+  // The same, for a caller that has loaded the `row_scales` earlier.
+  template <int kBlocks, class Writer>
+  DEVICE void unload(const ptx::Sums<Sum> (&blocks)[kBlocks], int row, int column,
+                     const Writer& writer, const common::Quad& scales) {
     const int first = common::lane() % 8 * 4, top = common::lane() / 8;
     const auto quad = [&](int r) { return (const common::Vector<Sum, 4>&)at(r, first); };
 #pragma unroll
@@ -31,7 +48,7 @@ struct alignas(16) Unloader {
       if (writer.vectorized) {
         const common::Vector<Sum, 4> quads[4] = {quad(top), quad(top + 4), quad(top + 8),
                                                  quad(top + 12)};
-        writer.write_four(row + top, n, quads);
+        writer.write_four(row + top, n, quads, scales);
       } else {
 #pragma unroll 1
         for (int r = top; r < 16; r += 4) writer.write(row + r, n, quad(r));

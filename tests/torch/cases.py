@@ -71,14 +71,15 @@ def _rwkv8(query, value, decay, rho, rho_norm):
     return torch.stack(contexts, 2), rho, rho_norm
 
 
-def _rounded(x, format, calibration):
+def _rounded(x, format, **options):
     """The quantised values, with the gradient of x itself."""
-    quantized = lowbit.quantize(x.detach().float().cpu().numpy(), format, calibration=calibration)
+    quantized = lowbit.quantize(x.detach().float().cpu().numpy(), format, **options)
     return x + (torch.from_numpy(lowbit.dequantize(quantized)).to(x) - x).detach()
 
 
 def _lowrank(x, weight, weight_format="ternary", calibration="max"):
-    return _rounded(x, "int8", calibration) @ _rounded(weight, weight_format, calibration)
+    x = _rounded(x, "int8", calibration=calibration, per_token=True)
+    return x @ _rounded(weight, weight_format, calibration=calibration)
 
 
 def _decoder(y, weight, **options):

@@ -165,7 +165,8 @@ def test_products_save_codes_and_skip_unwanted_gradients(place, case):
     inputs["weight"].requires_grad_(False)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         (result,) = case(**inputs)
-    assert {x.dtype for x in saved if x.numel() > 1} == {torch.int8}
+    batch, _, tokens, _ = result.shape
+    assert {x.shape for x in saved if x.dtype != torch.int8} == {(batch, 1, tokens, 1), ()}
     with Calls() as calls:
         result.sum().backward()
     assert ["grad_input" in str(operator) for operator, _ in calls.ours()] == [True]

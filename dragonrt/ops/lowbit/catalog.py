@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from dragonrt.ops.lowbit import forward, gradients, quantize, state, words
+from dragonrt.ops.lowbit import forward, gradients, quantize, state, training, words
+from dragonrt.ops.lowbit.operands import Scale
 from dragonrt.runtime.arch import Target
-from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, INT8, INT32
+from dragonrt.runtime.declaration import NoOptions
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, INT8, INT32, DType
 from dragonrt.runtime.layout import Layout, Scalar, dense
 from dragonrt.runtime.script import Script
 
@@ -68,6 +70,46 @@ def _elementwise(target: Target) -> Iterator[Script]:
     yield words.UNPACK_WORDS.script(target, words.Options(0, 256), source=packed_words)
 
 
+def _token_scales(sizes: dict[str, int]) -> Layout:
+    return dense("scales", _codes("b_t_", sizes).shape, FLOAT32)
+
+
+def _token_gradient(
+    target: Target, sizes: dict[str, int], dtype: DType = FLOAT32, algorithm: str = "auto"
+) -> Script:
+    return gradients.LOWRANK_WEIGHT.script(
+        target,
+        gradients.Options(algorithm=algorithm),
+        grad=dense("grad", _codes("bhtl", sizes).shape, dtype),
+        codes=_codes("b_te", sizes),
+        scale=_token_scales(sizes),
+    )
+
+
+def _per_token(target: Target) -> Iterator[Script]:
+    """The kernels that differ where each token has a scale."""
+    y, u = dense("y", (1, 4, 16, 8192), FLOAT32), dense("u", (4 * 8192, 256), FLOAT32)
+    options = training.Options("ternary", "max", "highest", "float32")
+    yield training.DECODER.script(target, options, x=y, weight=u)
+    strided = dense("x", (8, 4, 128, 128), BFLOAT16).transposed()
+    yield quantize.QUANTIZE.script(target, quantize.Options("int8", "mean", True), x=strided)
+    scale = _token_scales(_FULL)
+    yield quantize.DEQUANTIZE.script(target, NoOptions(), codes=_codes("bhte", _FULL), scale=scale)
+    a, b = _codes("b_te", _FULL), _codes("hle", _FULL).transposed()
+    scales: dict[str, Scale] = {"a_scale": scale, "b_scale": _SCALE}
+    for algorithm, threshold in (("auto", None), ("dp4a", Scalar("threshold"))):
+        yield forward.LOWRANK.script(
+            target, forward.Options(algorithm), a=a, b=b, relu_threshold=threshold, **scales
+        )
+    a, b = (dense(x.name, x.shape, INT32) for x in (a, b))
+    yield forward.LOWRANK_WORDS.script(target, forward.Options("raw"), a=a, b=b, **scales)
+    yield _token_gradient(target, _FULL)
+    yield _token_gradient(target, _COMPACT, BFLOAT16)
+    yield _token_gradient(target, _FULL, algorithm="fma")
+    if target.arch.features["wgmma"]:
+        yield _token_gradient(target, _FULL | {"b": 1, "t": 256, "l": 16384})
+
+
 def scripts(target: Target) -> Iterator[Script]:
     yield from _elementwise(target)
     scales = {"a_scale": _SCALE, "b_scale": _SCALE}
@@ -83,6 +125,7 @@ def scripts(target: Target) -> Iterator[Script]:
     if target.arch.features["wgmma"]:
         yield _decoder_gradient(target, _FULL)
     yield _decoder_gradient(target, _FULL, algorithm="fma")
+    yield from _per_token(target)
 
 
 def choices(target: Target) -> dict[str, str]:

@@ -6,13 +6,17 @@ from typing import ClassVar
 from dragonrt.ops.matmul.configs import Tiled
 from dragonrt.ops.params import FLAT
 from dragonrt.runtime.config import PdlConfig
-from dragonrt.runtime.dtypes import FLOAT32, INT32, DType
+from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.params import F32, F64, I32, I64, POINTER, Struct, View
 
 SCALE = Struct("lowbit::Scale", pointer=POINTER, value=F32)
 FORWARD, FORWARD_RELU, GRADIENT = (
     Struct(f"lowbit::{name}", first=SCALE, second=SCALE, threshold=F32)
     for name in ("Forward", "ForwardRelu", "Gradient")
+)
+FORWARD_BY_TOKEN, FORWARD_RELU_BY_TOKEN = (
+    Struct(f"lowbit::{name}ByToken", row_scales=View(2), rest=FORWARD)
+    for name in ("Forward", "ForwardRelu")
 )
 MEASURE = Struct("lowbit::calibrate::MeasureCall", x=FLAT, parts=POINTER)
 SETTLE = Struct(
@@ -26,6 +30,19 @@ SETTLE = Struct(
 ENCODE = Struct(
     "lowbit::encode::Call", x=FLAT, codes=POINTER, scale=SCALE, scale_copy=POINTER, limit=F32
 )
+ENCODE_TOKENS = Struct(
+    "lowbit::encode_tokens::Call",
+    x=View(4),
+    codes=View(4),
+    scales=POINTER,
+    divisor=F64,
+    limit=F32,
+    all_tokens=I32,
+    tokens=I32,
+    heads=I32,
+    channels=I32,
+    log2_team=I32,
+)
 DECODE = Struct(
     "lowbit::decode::Call",
     codes=FLAT,
@@ -34,6 +51,9 @@ DECODE = Struct(
     scale_stride=I64,
     run=I64,
     log2_run=I64,
+    tokens=I64,
+    batch_runs=I64,
+    batch_stride=I64,
 )
 PACK_STATE = Struct("lowbit::pack_state::Call", x=FLAT, codes=POINTER, scales=POINTER, run=I64)
 WORDS = Struct(
@@ -71,11 +91,25 @@ class Encode(PdlConfig):
 
 
 @dataclass(frozen=True)
+class EncodeTokens(PdlConfig):
+    template = "lowbit/encode_tokens"
+    parameters = (ENCODE_TOKENS,)
+    threads = 512
+    shared_bytes = 128
+    held_quads: ClassVar[int] = 8  # by a thread
+    element: DType
+    vectorized: bool
+    maximum: bool
+    rule: str
+
+
+@dataclass(frozen=True)
 class Decode(PdlConfig):
     template = "lowbit/decode"
     parameters = (DECODE,)
     dense: bool
     runs: str
+    by_token: bool
 
 
 @dataclass(frozen=True)
@@ -106,6 +140,3 @@ class Relayout(PdlConfig):
 class RawDp4a(Tiled):
     template = "lowbit/raw_dp4a"
     threads = 128
-
-
-RAW_DP4A = RawDp4a(INT32, INT32, FLOAT32, FORWARD, limbs=1, rows=1, columns=128)

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from dragonrt.ops.lowbit.configs import RAW_DP4A
+from dragonrt.ops.lowbit.configs import RawDp4a
 from dragonrt.ops.matmul import choose
 from dragonrt.ops.matmul.configs import Types
 from dragonrt.ops.matmul.product import split_count, split_product
-from dragonrt.runtime.dtypes import INT8
+from dragonrt.runtime.dtypes import FLOAT32, INT8, INT32
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import Packed, Struct
 from dragonrt.runtime.script import Script
@@ -18,7 +18,7 @@ _LONGEST_FLOAT_SUM = 8192
 
 class Method(NamedTuple):
     algorithm: str
-    epilogue: Struct  # of kernels/lowbit/epilogue.cuh
+    epilogue: Struct  # of kernels/lowbit/epilogue.cuh or kernels/matmul/epilogue.cuh
     limbs: int = 1
 
 
@@ -40,8 +40,7 @@ class Contraction(NamedTuple):
         for letters, layout in named:
             for letter, size in zip(letters, layout.shape, strict=True):
                 sizes[letter] = size if sizes.get(letter, 1) == 1 else sizes[letter]
-        # Batch rows and tokens are interchangeable; tiles are fuller along the longer of the two.
-        swap = str.maketrans("bt", "tb") if sizes["b"] > sizes["t"] else {}
+        swap = str.maketrans("bt", "tb") if _swapped(sizes["b"], sizes["t"]) else {}
         outer, inner, addend, row, column, term = list(self.roles.translate(swap))
         batch = outer + inner
         orders = batch + addend + row + term, batch + addend + column + term, batch + row + column
@@ -54,6 +53,17 @@ class Contraction(NamedTuple):
         return choose.Operands(views[0], views[1], may_split=True), views[2]
 
 
+def _swapped(batch: int, tokens: int) -> bool:
+    """Batch rows and tokens are interchangeable; tiles are fuller along the longer of the two."""
+    return batch > tokens
+
+
+def token_scales(scale: Layout) -> Layout:
+    """[B,1,T,1] as a forward product's [outer, row], or a weight gradient's [addend, term]."""
+    matrix = scale.view(scale.shape[::2], scale.strides[::2])
+    return matrix.transposed() if _swapped(*matrix.shape) else matrix
+
+
 def contract(
     script: Script,
     axes: Contraction,
@@ -64,7 +74,8 @@ def contract(
     """`arrays` are a, b and the result."""
     (x, c), target, algorithm = axes.arrange(*arrays), script.target, method.algorithm
     if algorithm == "raw":
-        split_product(script, RAW_DP4A, x, c, epilogue, splits=1)
+        raw = RawDp4a(INT32, INT32, FLOAT32, method.epilogue, limbs=1, rows=1, columns=128)
+        split_product(script, raw, x, c, epilogue, splits=1)
         return
     tensor_cores = target.arch.features["mma"]
     if algorithm == "mma" and not tensor_cores:

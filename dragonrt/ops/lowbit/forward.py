@@ -6,13 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dragonrt.ops.lowbit import configs, weights
-from dragonrt.ops.lowbit.contraction import LONGEST_INTEGER_SUM, Contraction, Method, contract
+from dragonrt.ops.lowbit.contraction import (
+    LONGEST_INTEGER_SUM,
+    Contraction,
+    Method,
+    contract,
+    token_scales,
+)
 from dragonrt.ops.lowbit.operands import (
     Quantized,
     Scale,
     check_scale,
     codes_and_scale,
     host_scale,
+    is_per_token,
     scale_number,
     scale_param,
 )
@@ -24,6 +31,7 @@ from dragonrt.runtime.declaration import Result
 from dragonrt.runtime.dtypes import FLOAT32, GPU_FLOATS, HOST_FLOATS, INT8, INT32, DType
 from dragonrt.runtime.layout import Array, Layout, Scalar, Shape
 from dragonrt.runtime.operation import Operation
+from dragonrt.runtime.params import Packed, Struct
 from dragonrt.runtime.script import Script
 from dragonrt.runtime.streams import Stream
 
@@ -45,8 +53,8 @@ def lowrank_projection(
     """(float32(sum_e x w) * x.scale) * w.scale as [B,H,T,L], the sum exact.
 
     x is [B,1 or H,T,E] and w [H,E,L]. `relu_threshold` gives max(result - threshold, 0).
-    `algorithm` is "auto", "dp4a" or "mma"; all give the same bits. The result is float32 unless
-    `out` or `out_dtype` says otherwise.
+    x may have a scale for each token. `algorithm` is "auto", "dp4a" or "mma"; all give the same
+    bits. The result is float32 unless `out` or `out_dtype` says otherwise.
     """
     checks.one_of("algorithm", algorithm, ALGORITHMS)
     codes, scale, _ = weights.opened("w", w, "lowrank")
@@ -114,6 +122,16 @@ class Options(NamedTuple):
     prepared: bool = False
 
 
+def _epilogue(x: Arguments) -> tuple[Struct, Packed]:
+    threshold, of_weight = x.relu_threshold, scale_param(x.b_scale)
+    if is_per_token(x.a_scale):
+        kind = configs.FORWARD_RELU_BY_TOKEN if threshold else configs.FORWARD_BY_TOKEN
+        rest = configs.FORWARD(first=of_weight, second=None, threshold=threshold)
+        return kind, kind(row_scales=token_scales(x.a_scale), rest=rest)
+    kind = configs.FORWARD_RELU if threshold else configs.FORWARD
+    return kind, kind(first=scale_param(x.a_scale), second=of_weight, threshold=threshold)
+
+
 class Product(Operation[Arguments, Options]):
     """The decoder's product sums over the heads, and the low-rank one keeps them."""
 
@@ -136,9 +154,10 @@ class Product(Operation[Arguments, Options]):
 
     def check(self, x: Arguments, options: Options) -> None:
         raw = options.algorithm == "raw"
-        for codes, scale in (x[:2], x[2:4]):
+        for codes in (x.a, x.b):
             checks.dtype(codes, INT32 if raw else INT8)
-            check_scale(scale)
+        check_scale(x.a_scale, x.a)
+        check_scale(x.b_scale)
         if options.out_dtype and not x.a.on_host:
             checks.dtype_argument("out_dtype", options.out_dtype, *GPU_FLOATS)
         if x.out:
@@ -161,15 +180,9 @@ class Product(Operation[Arguments, Options]):
         if options.algorithm != "raw" and not weight.transposed().tileable:
             padded = script.scratch(INT8, *weights.padded_shape(*weight.shape))
             weight = weights.relayout(script, weight, padded)
-        epilogue = configs.FORWARD_RELU if x.relu_threshold else configs.FORWARD
-        first, second = scale_param(x.a_scale), scale_param(x.b_scale)
-        contract(
-            script,
-            _DECODER_AXES if self.sums_heads else _LOWRANK_AXES,
-            (x.a, weight, x.out),
-            Method(options.algorithm, epilogue),
-            epilogue(first=first, second=second, threshold=x.relu_threshold),
-        )
+        axes = _DECODER_AXES if self.sums_heads else _LOWRANK_AXES
+        kind, epilogue = _epilogue(x)
+        contract(script, axes, (x.a, weight, x.out), Method(options.algorithm, kind), epilogue)
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         a, b = x.a, weights.host_by_head(x.b, x.a.shape[1])

@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dragonrt.ops.lowbit import configs, weights
-from dragonrt.ops.lowbit.contraction import Contraction, Method, contract
+from dragonrt.ops.lowbit.contraction import Contraction, Method, contract, token_scales
 from dragonrt.ops.lowbit.operands import (
     Quantized,
     Scale,
     check_scale,
     codes_and_scale,
     host_scale,
+    is_per_token,
     scale_number,
     scale_param,
 )
 from dragonrt.ops.lowbit.weights import PreparedWeight
+from dragonrt.ops.matmul.params import SCALE_TERMS
 from dragonrt.ops.matmul.product import MAX_SIZE
 from dragonrt.reference import lowbit as reference
 from dragonrt.runtime import checks
@@ -59,7 +61,7 @@ def lowrank_grad_weight(
     algorithm: str = "auto",
     stream: Stream = None,
 ) -> Array:
-    """x.scale * sum_{b,t} x grad as float32 [H,E,L], for x [B,1 or H,T,E] and grad [B,H,T,L]."""
+    """sum_{b,t} x.scale x grad as float32 [H,E,L], for x [B,1 or H,T,E] and grad [B,H,T,L]."""
     return LOWRANK_WEIGHT.run((grad, *codes_and_scale("x", x)), (precision, algorithm), stream)[0]
 
 
@@ -87,7 +89,7 @@ def decoder_tail_grad_weight(
     algorithm: str = "auto",
     stream: Stream = None,
 ) -> Array:
-    """y.scale * sum_{b,t} y grad as float32 [H*L,D], for y [B,H,T,L] and grad [B,1,T,D]."""
+    """sum_{b,t} y.scale y grad as float32 [H*L,D], for y [B,H,T,L] and grad [B,1,T,D]."""
     return DECODER_WEIGHT.run((grad, *codes_and_scale("y", y)), (precision, algorithm), stream)[0]
 
 
@@ -109,6 +111,7 @@ class Gradient(Operation[Arguments, Options]):
     arguments, options = Arguments, Options
     results = ("out",)
     number_checks = {"scale": scale_number}
+    of_weight = False  # the codes are then an activation's
 
     @abstractmethod
     def shape(self, x: Arguments, options: Options) -> Shape:
@@ -133,21 +136,29 @@ class Gradient(Operation[Arguments, Options]):
         checks.one_of("algorithm", options.algorithm, ALGORITHMS)
         checks.floating(x.grad)
         checks.dtype(x.codes, INT8)
-        check_scale(x.scale)
         self.check_shapes(x, options)
+        check_scale(x.scale, x.codes if self.of_weight else None)
 
     def launches(self, script: Script, x: Arguments, options: Options) -> None:
         axes, codes, out = self.operands(x, options)
         limbs = min(_EXACT_LIMBS[x.grad.dtype], 2 if options.precision == "fast" else 3)
-        method = Method(options.algorithm, configs.GRADIENT, limbs)
-        first, second = scale_param(x.scale), scale_param(1.0)
-        epilogue = configs.GRADIENT(first=first, second=second, threshold=None)
+        if is_per_token(x.scale):
+            # The sum runs over the tokens, so their scales go into the gradient. One limb would
+            # round that product to 8 bits.
+            method = Method(options.algorithm, SCALE_TERMS, max(limbs, 2))
+            epilogue = SCALE_TERMS(term_scales=token_scales(x.scale))
+        else:
+            method = Method(options.algorithm, configs.GRADIENT, limbs)
+            epilogue = configs.GRADIENT(first=scale_param(x.scale), second=None, threshold=None)
         contract(script, axes, (x.grad, codes, out), method, epilogue)
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
-        sums = self.sums(x.grad.astype(np.float64), x.codes.astype(np.float64), options)
+        grad, codes = x.grad.astype(np.float64), x.codes.astype(np.float64)
+        scale = host_scale(x.scale)
         with np.errstate(invalid="ignore"):
-            return [sums * host_scale(x.scale)]
+            if scale.ndim:
+                return [self.sums(grad * scale, codes, options)]
+            return [self.sums(grad, codes, options) * scale]
 
 
 class _LowrankInput(Gradient):
@@ -171,6 +182,8 @@ class _LowrankInput(Gradient):
 
 
 class _LowrankWeight(Gradient):
+    of_weight = True
+
     def shape(self, x: Arguments, options: Options) -> Shape:
         _, heads, _, latent = checks.rank(x.grad, "B,H,T,L")
         return heads, checks.rank(x.codes, "B,Hi,T,E")[3], latent
@@ -206,6 +219,8 @@ class _DecoderInput(Gradient):
 
 
 class _DecoderWeight(Gradient):
+    of_weight = True
+
     def shape(self, x: Arguments, options: Options) -> Shape:
         size = checks.rank(x.grad, "B,1,T,D")[3]
         _, heads, _, latent = checks.rank(x.codes, "B,H,T,L")

@@ -1,6 +1,7 @@
 """The products from float operands, for quantisation-aware training: two quantisers and a product.
 
-The codes and scales are results too, since they are all that the backward pass needs.
+The codes and scales are results too, since they are all that the backward pass needs. The
+activation has a scale for each token, so that no token's result depends on another.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dragonrt.ops.lowbit import forward, quantize
+from dragonrt.ops.lowbit.operands import token_scale_shape
 from dragonrt.ops.lowbit.quantize import QUANTIZE
 from dragonrt.ops.matmul.product import MAX_SIZE
 from dragonrt.runtime import checks
@@ -49,13 +51,12 @@ class _QuantizedProduct(Operation[Arguments, Options]):
         (out,) = self._product.shapes(
             operands, forward.Options("auto", np.dtype(options.out_dtype))
         )
-        scale = Result("", (), FLOAT32)
         return (
             out,
             Result("...", x.x.shape, INT8),
-            scale,
+            Result("B,1,T,1", token_scale_shape(x.x), FLOAT32),
             Result("...", x.weight.shape, INT8),
-            scale,
+            Result("", (), FLOAT32),
         )
 
     def check(self, x: Arguments, options: Options) -> None:
@@ -94,7 +95,7 @@ def _quantizers(
     activation = quantize.Arguments(x.x, None, x.x_codes, x.x_scale)
     weight = quantize.Arguments(x.weight, None, x.weight_codes, x.weight_scale)
     return [
-        (activation, quantize.Options("int8", options.calibration)),
+        (activation, quantize.Options("int8", options.calibration, per_token=True)),
         (weight, quantize.Options(options.weight_format, options.calibration)),
     ]
 

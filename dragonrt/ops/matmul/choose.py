@@ -19,6 +19,7 @@ from dragonrt.ops.matmul.configs import (
     TiledWgmma,
     Types,
 )
+from dragonrt.ops.matmul.params import SCALE_TERMS
 from dragonrt.runtime.arch import HOPPER, Target
 from dragonrt.runtime.dtypes import FLOAT32, INT8
 from dragonrt.runtime.layout import Layout
@@ -99,7 +100,8 @@ def tensor_core_kernel(target: Target, types: Types, x: Operands) -> Tiled:
         if types.left == types.right != FLOAT32 and not (types.left == INT8 and any(by_rows)):
             tile = x.largest_tile(_WGMMA_TILES, target.sm_count)
             return TiledWgmma(*types, *tile, _WGMMA_TILES[tile], *by_rows)
-        if (types.left, types.right) == (FLOAT32, INT8):
+        # Scaled terms are float32, whatever their type in memory.
+        if types.right == INT8 and (types.left == FLOAT32 or types.epilogue is SCALE_TERMS):
             tile = x.largest_tile(_MIXED_TILES, target.sm_count)
             kind = MixedStrips if _strips_pay(target, x, *tile) else MixedWgmma
             return kind(*types, *tile, _MIXED_TILES[tile], *by_rows)
@@ -112,7 +114,7 @@ def _strips_pay(target: Target, x: Operands, rows: int, columns: int) -> bool:
     shared = outers == 1 or x.b.strides[0] == 0
     uses = min(outers * ceil_div(all_rows, rows), x.tiles(rows, columns) // target.sm_count)
     fits = columns == 256 and addends == 1 and terms <= MixedStrips.most_terms
-    return fits and shared and uses >= _FEWEST_USES_OF_A_STRIP
+    return x.a.dtype == FLOAT32 and fits and shared and uses >= _FEWEST_USES_OF_A_STRIP
 
 
 def gram_serves(target: Target, a: Layout) -> bool:

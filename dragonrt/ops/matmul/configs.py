@@ -5,7 +5,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
-from dragonrt.ops.matmul.params import KEEP, add_splits_call, product_call
+from dragonrt.ops.matmul.params import KEEP, SCALE_TERMS, add_splits_call, product_call
 from dragonrt.runtime.config import Parameters, PdlConfig
 from dragonrt.runtime.dtypes import BFLOAT16, INT8, DType
 from dragonrt.runtime.params import TENSOR_MAP, Struct
@@ -163,13 +163,19 @@ class MixedWgmma(Staged):
 
     @property
     def boxes(self) -> tuple[Box, ...]:
-        return Box(32, 64, self.left_by_rows), Box(64, 64, self.right_by_rows)
+        return Box(128 // self.left.itemsize, 64, self.left_by_rows), Box(
+            64, 64, self.right_by_rows
+        )
 
     @property
     def shared_bytes(self) -> int:
-        raw = self.stages * (256 * self.rows + 64 * self.columns)
+        raw = self.stages * 64 * (self.left.itemsize * self.rows + self.columns)
         converted = 2 * 128 * self.columns
-        return raw + converted + 1024
+        return raw + converted + self._last_bytes(self.stages * self.step_terms)
+
+    def _last_bytes(self, scales: int) -> int:
+        """The barriers, and so many scales if the terms have any."""
+        return round_up(128 + 4 * scales * (self.epilogue is SCALE_TERMS), 1024)
 
 
 @dataclass(frozen=True)
@@ -180,7 +186,8 @@ class MixedStrips(MixedWgmma):
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * 256 * self.rows + 2 * self.most_terms * self.columns + 1024
+        operands = self.stages * 256 * self.rows + 2 * self.most_terms * self.columns
+        return operands + self._last_bytes(self.most_terms)
 
 
 @dataclass(frozen=True)

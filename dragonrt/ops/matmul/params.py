@@ -6,6 +6,7 @@ from dragonrt.runtime.params import F32, I32, Struct, View
 
 KEEP = Struct("matmul::Keep")
 KEEP_LOWER = Struct("matmul::KeepLower")
+SCALE_TERMS = Struct("matmul::ScaleTerms", term_scales=View(2))
 BLEND = Struct("matmul::Blend", alpha=F32, beta=F32)
 
 

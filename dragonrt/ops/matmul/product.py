@@ -1,13 +1,14 @@
 """The launches of a matrix product; kernels/matmul/product.cuh defines it."""
 
 import dataclasses
+import functools
 
 from dragonrt.ops.matmul.choose import Operands
 from dragonrt.ops.matmul.configs import AddSplits, Box, Tiled
-from dragonrt.ops.matmul.params import KEEP, add_splits_call, product_call
+from dragonrt.ops.matmul.params import KEEP, SCALE_TERMS, add_splits_call, product_call
 from dragonrt.runtime.dtypes import FLOAT32, INT8, INT32
 from dragonrt.runtime.layout import ALIGNMENT, Layout
-from dragonrt.runtime.params import Packed, TensorMap
+from dragonrt.runtime.params import Packed, Struct, TensorMap
 from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div, round_up
 
@@ -56,15 +57,19 @@ def split_product(
         product(script, config, x, c.batched(), epilogue)
         return
     # The parts lie the way c does, so that adding them reads and writes whole cache lines.
-    transposed = c.strides[2] < c.strides[3]
+    # Rows that have scales of their own must stay rows.
+    transposed = c.strides[2] < c.strides[3] and not _scales_rows(config.epilogue)
     c = c.transposed() if transposed else c
     outers, inners, rows, columns = c.shape
     sums = INT32 if config.left == INT8 else FLOAT32
     parts = script.scratch(sums, splits, outers, inners, rows, round_up(columns, 4))
-    stores_parts = dataclasses.replace(config, output=sums, epilogue=KEEP)
-    product(script, stores_parts, x, parts.transposed() if transposed else parts, None)
-    add = AddSplits(sums, config.output, config.epilogue)
-    call = add_splits_call(config.epilogue)(
+    # The epilogue goes with the sum of the parts, unless it scales their terms.
+    own, keep = (config.epilogue, epilogue), (KEEP, None)
+    of_parts, of_sum = (own, keep) if config.epilogue is SCALE_TERMS else (keep, own)
+    stores_parts = dataclasses.replace(config, output=sums, epilogue=of_parts[0])
+    product(script, stores_parts, x, parts.transposed() if transposed else parts, of_parts[1])
+    add = AddSplits(sums, config.output, of_sum[0])
+    call = add_splits_call(add.epilogue)(
         parts=parts,
         c=c,
         splits=splits,
@@ -72,9 +77,14 @@ def split_product(
         inners=inners,
         rows=rows,
         columns=columns,
-        epilogue=epilogue,
+        epilogue=of_sum[1],
     )
     script.launch(add, ceil_div(parts.size // splits, 4 * add.threads), call)
+
+
+@functools.cache
+def _scales_rows(epilogue: Struct) -> bool:
+    return any(name == "row_scales" for name, _, _ in epilogue.members())
 
 
 def _tensor_map(operand: Layout, box: Box) -> TensorMap:

@@ -90,3 +90,34 @@ def test_a_layer_in_a_graph_keeps_its_scales_on_the_device(cupy):
     graph.launch()
     assert result.any()
     assert (result == layer()).all()
+
+
+def by_token(cupy, seed, q):
+    batch, _, tokens, _ = q.codes.shape
+    uniform = cupy.random.default_rng(seed).random((batch, 1, tokens, 1), dtype=np.float32)
+    return q._replace(scale=uniform + np.float32(0.01))
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "dp4a"])
+def test_forwards_with_a_scale_for_each_token(cupy, algorithm):
+    x, w = by_token(cupy, 4, codes(cupy, 0, 4, 1, 500, 256)), codes(cupy, 1, 4, 256, 4112)
+    y, u = by_token(cupy, 5, codes(cupy, 2, 4, 4, 500, 4112)), codes(cupy, 3, 4 * 4112, 256)
+    exact = reference.rescale(reference.lowrank(wide(x), wide(w)), x.scale, 0.01)
+    assert (lowbit.lowrank_projection(x, w, algorithm=algorithm) == exact).all()
+    sums = reference.decoder_tail(wide(y), wide(u).reshape(4, 4112, 256))
+    exact = reference.rescale(sums, y.scale, 0.01)
+    assert (lowbit.decoder_tail(y, u, algorithm=algorithm) == exact).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(("batch", "tokens"), [(4, 500), (1, 250)])
+def test_token_scales_reach_their_terms_while_blocks_go_from_tile_to_tile(
+    cupy, batch, tokens, dtype
+):
+    x = by_token(cupy, 1, codes(cupy, 0, batch, 1, tokens, 256))
+    random = cupy.random.default_rng(2)
+    grad = random.standard_normal((batch, 4, tokens, 16384), dtype=np.float32).astype(dtype)
+    first = lowbit.lowrank_grad_weight(x, grad)
+    exact = reference.grad_weight(wide(x) * x.scale, grad.astype(float))
+    assert errors(first, exact).relative_l2 <= gradient_error_limit("highest")
+    assert all((lowbit.lowrank_grad_weight(x, grad) == first).all() for _ in range(20))

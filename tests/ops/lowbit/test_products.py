@@ -38,13 +38,16 @@ SIZES = [
 class Layer:
     """Random codes that include -128, and gradients."""
 
-    def __init__(self, backend, n, view=views.dense, grad_dtype=FLOAT32):
+    def __init__(self, backend, n, view=views.dense, grad_dtype=FLOAT32, per_token=False):
         random = np.random.default_rng(0)
         shapes = (n.b, n.hi, n.t, n.e), (n.h, n.e, n.l), (n.b, n.h, n.t, n.l), (n.h * n.l, n.e)
         self.codes = [random.integers(-128, 128, shape, np.int8) for shape in shapes]
         grad_shapes = shapes[2], (n.b, 1, n.t, n.e)
         self.grads = [random.standard_normal(shape).astype(grad_dtype) for shape in grad_shapes]
-        scales = backend.array(np.array([SA])), float(SW)
+        self.sa = np.array([SA])
+        if per_token:
+            self.sa = SA * random.uniform(0.1, 10, (n.b, 1, n.t, 1)).astype(FLOAT32)
+        scales = (view if per_token else views.dense)(backend, self.sa), float(SW)
         self.x, self.w, self.y, self.u = (
             lowbit.Quantized(view(backend, codes), scales[i % 2])
             for i, codes in enumerate(self.codes)
@@ -63,7 +66,7 @@ class Layer:
     def exact_forwards(self):
         x, w, y, u = self.widened(np.int64)
         sums = np.einsum("bhte,hel->bhtl", x, w), np.einsum("bhtl,hld->btd", y, u)[:, None]
-        return [total.astype(FLOAT32) * SA * SW for total in sums]
+        return [total.astype(FLOAT32) * self.sa * SW for total in sums]
 
     def forwards(self, **options):
         results = (
@@ -81,9 +84,9 @@ class Layer:
         by_head = np.einsum("bhtl,hel->bhte", up, w)
         exact = [
             SW * (by_head if self.n.hi > 1 else by_head.sum(1, keepdims=True)),
-            SA * np.einsum("bhte,bhtl->hel", x, up),
+            np.einsum("bhte,bhtl->hel", self.sa * x, up),
             SW * np.einsum("btd,hld->bhtl", down[:, 0], u),
-            SA * np.einsum("bhtl,btd->hld", y, down[:, 0]).reshape(-1, self.n.e),
+            np.einsum("bhtl,btd->hld", self.sa * y, down[:, 0]).reshape(-1, self.n.e),
         ]
         up, down = (self.view(self.backend, g) for g in self.grads)
         results = [

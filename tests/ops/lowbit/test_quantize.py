@@ -1,11 +1,13 @@
 """Quantisers, word packing and state packing: by hand, and kernels against NumPy bit for bit."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from dragonrt import lowbit
+from dragonrt.reference.accuracy import errors
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests import views
 from tests.comparisons import assert_same_bits, more
@@ -43,6 +45,14 @@ def test_formats_by_hand(anywhere, format, calibration, scale, codes):
     assert_same_bits([result.scale], [np.array(scale, FLOAT32)])
 
 
+@pytest.mark.parametrize("lowest", [-np.inf, 0], ids=["normal", "after a ReLU"])
+def test_the_default_clips_nothing(anywhere, lowest):
+    x = np.maximum(normal(9000), lowest)
+    result = quantize(anywhere, x)
+    assert result.scale == abs(x).max() / np.float32(127)
+    assert errors(lowbit.dequantize(result), x).relative_l2 < 0.011
+
+
 @pytest.mark.parametrize("scale", [0.5, np.array([0.5], FLOAT32)], ids=["number", "array"])
 def test_a_given_scale_and_ties_away_from_zero(anywhere, scale):
     below_half = np.nextafter(np.float32(0.25), np.float32(0))
@@ -61,7 +71,7 @@ def test_zeros_give_a_finite_scale(anywhere, format, size):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
-@pytest.mark.parametrize("options", [{}, {"scale": 1}, more({"calibration": "max"})], ids=str)
+@pytest.mark.parametrize("options", [{}, {"scale": 1}, more({"calibration": "mean"})], ids=str)
 def test_nan_and_infinity_show_in_the_scale(anywhere, format, bad, options):
     x = normal(9000)
     x[4321] = bad
@@ -155,6 +165,28 @@ def test_stored_forms_keep_their_fields_and_public_names():
     for value in (lowbit.quantize(normal(3)), lowbit.pack_state(normal(3))):
         assert b"dragonrt.lowbit" in pickle.dumps(value)
         assert_same_bits(pickle.loads(pickle.dumps(value))[:2], value[:2])
+
+
+def stored_by_release_0_1_0(form):
+    folder = Path(__file__).with_name("stored")
+    if form == "pickle":
+        return pickle.loads((folder / "both.pickle").read_bytes())
+    with np.load(folder / "quantized.npz") as q, np.load(folder / "packed_state.npz") as packed:
+        return lowbit.Quantized(**q), lowbit.PackedState(**packed)
+
+
+@pytest.mark.parametrize("form", ["pickle", "npz"])
+def test_what_release_0_1_0_stored_gives_its_values(anywhere, form):
+    q, packed = stored_by_release_0_1_0(form)
+    assert (type(q), type(packed)) == (lowbit.Quantized, lowbit.PackedState)
+    q = lowbit.Quantized(*map(anywhere.array, q))
+    packed = lowbit.PackedState(*map(anywhere.array, packed[:2]), *packed[2:])
+    ones = lowbit.Quantized(anywhere.array(np.ones((1, 2, 1), np.int8)), 1)
+    results = lowbit.dequantize(q), lowbit.lowrank_projection(q, ones), lowbit.unpack_state(packed)
+    codes, scale = np.array([[[[-127, -31], [0, 16], [64, 111]]]], FLOAT32), np.float32(4 / 127)
+    state = np.array([[254, -2, 2], [0, 63.5, -20]], FLOAT32)
+    exact = codes * scale, codes.sum(3, keepdims=True) * scale, state
+    assert_same_bits(map(anywhere.numpy, results), exact)
 
 
 def test_bad_input(anywhere):
