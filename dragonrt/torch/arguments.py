@@ -1,16 +1,22 @@
 """What the public functions do to their arguments before an operator gets them."""
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 
 def check_tensors(required: dict[str, object], **optional: object) -> None:
     """The operators check everything else."""
-    for name, x in (*required.items(), *optional.items()):
-        if not isinstance(x, torch.Tensor) and (x is not None or name in required):
-            raise TypeError(f"{name}: expected a tensor, got {type(x).__name__}")
+    for name, x in required.items():
+        if not isinstance(x, torch.Tensor):
+            raise _no_tensor(name, x)
+    for name, x in optional.items():
+        if x is not None and not isinstance(x, torch.Tensor):
+            raise _no_tensor(name, x)
+
+
+def _no_tensor(name: str, x: object) -> TypeError:
+    return TypeError(f"{name}: expected a tensor, got {type(x).__name__}")
 
 
 def autocast_type(x: torch.Tensor) -> torch.dtype | None:
@@ -20,18 +26,10 @@ def autocast_type(x: torch.Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if enabled else None
 
 
-def without_autocast(x: torch.Tensor) -> AbstractContextManager[object]:
-    """Turns autocast off on the tensor's device, at no cost where it is off already."""
-    if autocast_type(x) is None:
-        return nullcontext()
-    switch: AbstractContextManager[object] = torch.autocast(x.device.type, enabled=False)
-    return switch
-
-
 def promoted(*activations: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """In the narrowest type that holds them all. Integers are left for the operator to refuse."""
     types = [x.dtype for x in activations]
-    if types.count(types[0]) == len(types) or not all(x.is_floating_point for x in types):
+    if not all(dtype.is_floating_point for dtype in types):
         return activations
     dtype = functools.reduce(torch.promote_types, types)
     return tuple([x.to(dtype) for x in activations])

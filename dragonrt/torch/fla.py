@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 import torch
 from torch.nn.functional import softplus
 
-from dragonrt.torch.arguments import check_tensors, promoted, without_autocast
-from dragonrt.torch.gdn import gated_delta_rule
+from dragonrt.runtime import checks
+from dragonrt.torch.arguments import check_tensors, promoted
+from dragonrt.torch.gdn import OPERATOR, offsets_tensor
 
 Result: TypeAlias = tuple[torch.Tensor, torch.Tensor | None]
 
@@ -68,14 +69,13 @@ def chunk_gated_delta_rule(
     [Hv] are keywords, as in FLA. `cp_context` and `return_intermediate_states` raise
     NotImplementedError. q, k and v may differ in type; the output has q's, also under autocast.
     """
-    output, state = _run(
-        *("auto", q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens),
+    if cp_context is not None or return_intermediate_states:
+        kwargs.update(cp_context=cp_context, return_intermediate_states=return_intermediate_states)
+    return _run(
+        *("auto", q, q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens),
         *(use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first),
-        cp_context=cp_context,
-        return_intermediate_states=return_intermediate_states,
         **kwargs,
     )
-    return _in_type_of(q, output), state
 
 
 def fused_recurrent_gated_delta_rule(
@@ -105,28 +105,27 @@ def fused_recurrent_gated_delta_rule(
     Without g there is no decay, and beta is 1 by default. `gk` and `gv` raise NotImplementedError.
     q, k and v may differ in type; the output has v's, also under autocast.
     """
-    check_tensors({"v": v})
+    if gk is not None or gv is not None:
+        kwargs.update(gk=gk, gv=gv)
+    if g is None or beta is None:
+        check_tensors({"v": v})
     if g is None and not use_gate_in_kernel:
         g = v.new_zeros(v.shape[:3])
     if beta is None:
         beta = v.new_ones(v.shape[:3])
     # On one token this kernel is about as fast as gated_delta_rule_step, which would need a copy
     # of the state to work on.
-    output, state = _run(
-        *("token_pipe", q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens),
+    return _run(
+        *("token_pipe", v, q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens),
         *(use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first),
-        use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        gk=gk,
-        gv=gv,
+        *(use_gate_in_kernel, A_log, dt_bias),
         **kwargs,
     )
-    return _in_type_of(v, output), state
 
 
 def _run(
     algorithm: str,
+    like_output: torch.Tensor,  # the argument whose type the output has
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -147,8 +146,14 @@ def _run(
     transpose_state_layout: bool | None = None,  # the former name of state_v_first
     **others: Any,
 ) -> Result:
-    _check_others(others)
-    check_tensors({"q": q, "k": k, "v": v})
+    """Calls the operator itself, which autocast leaves alone: FLA casts nothing either.
+
+    A decoding step takes less time on the card than here, so the usual call skips every helper
+    that it can.
+    """
+    if others:
+        _check_others(others)
+    check_tensors({"q": q, "k": k, "v": v, "g": g, "beta": beta}, initial_state=initial_state)
     if transpose_state_layout is not None:
         if state_v_first:
             raise ValueError("transpose_state_layout: expected it or state_v_first, got both")
@@ -159,28 +164,23 @@ def _run(
     if use_gate_in_kernel:
         g = _log_decay(g, A_log, dt_bias)
     if beta_is_logit:
-        check_tensors({"beta": beta})
         beta = beta.to(_summed_type(beta)).sigmoid()
         beta = 2 * beta if allow_neg_eigval else beta
-    if isinstance(initial_state, torch.Tensor) and initial_state.dtype in _HALVES:
+    if initial_state is not None and initial_state.dtype in _HALVES:
         initial_state = initial_state.float()
-    with without_autocast(q):  # FLA takes its inputs in the types that they have
-        output, state = gated_delta_rule(
-            *(*promoted(q, k, v), g, beta),
-            scale=scale,
-            initial_state=initial_state,
-            cu_seqlens=cu_seqlens,
-            normalize_qk=normalize_qk,
-            state_layout="vk" if state_v_first or transpose_state_layout else "kv",
-            algorithm=algorithm,
-            return_state=output_final_state,
-        )
-    return output, state
-
-
-def _in_type_of(x: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
-    """Comparing the types takes less host time than a `to` that does nothing."""
-    return output if output.dtype == x.dtype else output.to(x.dtype)
+    if cu_seqlens is not None:
+        cu_seqlens = offsets_tensor(cu_seqlens)
+    if scale is not None and not torch.compiler.is_compiling():  # where it may be a symbol
+        scale = checks.finite_number("scale", scale)
+    mixed = not q.dtype == k.dtype == v.dtype
+    if mixed:
+        q, k, v = promoted(q, k, v)
+    layout = "vk" if state_v_first or transpose_state_layout else "kv"
+    output, state = OPERATOR.call(
+        *(q, k, v, g, beta, initial_state, cu_seqlens, scale, "grouped", layout, "highest"),
+        *(algorithm, bool(normalize_qk), False, bool(output_final_state)),
+    )
+    return output.to(like_output.dtype) if mixed else output, state
 
 
 def _check_others(keywords: dict[str, Any]) -> None:
@@ -197,7 +197,7 @@ def _check_others(keywords: dict[str, Any]) -> None:
 def _log_decay(
     logits: torch.Tensor, a_log: torch.Tensor, dt_bias: torch.Tensor | None
 ) -> torch.Tensor:
-    check_tensors({"g": logits, "A_log": a_log}, dt_bias=dt_bias)
+    check_tensors({"A_log": a_log}, dt_bias=dt_bias)
     for name, x in (("A_log", a_log), ("dt_bias", dt_bias)):
         if x is not None and x.shape != logits.shape[-1:]:
             raise ValueError(

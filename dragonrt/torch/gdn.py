@@ -11,7 +11,7 @@ from dragonrt.runtime import checks
 from dragonrt.torch.arguments import autocast_type, cast, check_tensors
 from dragonrt.torch.operators import recurrence
 
-_operator = recurrence(
+OPERATOR = recurrence(
     "gated_delta_rule", DELTA_RULE, DELTA_RULE_BACKWARD, "grad_output", "grad_state"
 )
 
@@ -46,15 +46,15 @@ def gated_delta_rule(
         scale = checks.finite_number("scale", scale)
     q, k, v = cast(autocast_type(q), q, k, v)
     return DeltaRuleResult(
-        *_operator.call(
-            *(q, k, v, g, beta, initial_state, _offsets(cu_seqlens), scale),
+        *OPERATOR.call(
+            *(q, k, v, g, beta, initial_state, offsets_tensor(cu_seqlens), scale),
             *(head_map, state_layout, precision, algorithm),
             *(bool(normalize_qk), bool(split_sequence), bool(return_state)),
         )
     )
 
 
-def _offsets(cu_seqlens: object) -> torch.Tensor | None:
+def offsets_tensor(cu_seqlens: object) -> torch.Tensor | None:
     if cu_seqlens is None or isinstance(cu_seqlens, torch.Tensor):
         return cu_seqlens
     try:

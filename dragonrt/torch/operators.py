@@ -52,7 +52,7 @@ class Operator:
 
     def call(self, *arguments: Any) -> Any:
         """The overload, less the trip through its autograd kernel where that would do nothing."""
-        if torch.compiler.is_compiling() or _is_tracked(arguments):
+        if torch.compiler.is_compiling() or self._is_tracked(arguments):
             return self.overload(*arguments)
         with _below_autograd():
             return self.overload(*arguments)
@@ -99,8 +99,17 @@ class Operator:
             [x and anchor.new_empty(x.shape, dtype=device.torch_dtype(x.dtype)) for x in shapes]
         )
 
+    def _is_tracked(self, arguments: Sequence[Any]) -> bool:
+        if torch.is_grad_enabled():
+            for x in arguments[: len(self._inputs)]:
+                # isinstance is slow to say no, so None is ruled out first.
+                if x is not None and isinstance(x, torch.Tensor) and x.requires_grad:
+                    return True
+        # In forward mode the Function refuses a tangent, which would otherwise be lost.
+        return private.torch_in_forward_mode(torch)
+
     def _with_autograd(self, *arguments: Any) -> Any:
-        if _is_tracked(arguments):
+        if self._is_tracked(arguments):
             return self._tracked.apply(*arguments)
         with _below_autograd():
             return self.overload(*arguments)
@@ -125,15 +134,6 @@ class Operator:
 
 def _returned(results: list[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
-
-
-def _is_tracked(arguments: Sequence[Any]) -> bool:
-    if torch.is_grad_enabled():
-        for x in arguments:
-            if isinstance(x, torch.Tensor) and x.requires_grad:
-                return True
-    # In forward mode the Function refuses a tangent, which would otherwise be lost.
-    return private.torch_in_forward_mode(torch)
 
 
 def _never_compiled(kernel: Kernel) -> Kernel:

@@ -163,9 +163,8 @@ class MixedWgmma(Staged):
 
     @property
     def boxes(self) -> tuple[Box, ...]:
-        return Box(128 // self.left.itemsize, 64, self.left_by_rows), Box(
-            64, 64, self.right_by_rows
-        )
+        left = Box(128 // self.left.itemsize, 64, self.left_by_rows)
+        return left, Box(64, 64, self.right_by_rows)
 
     @property
     def shared_bytes(self) -> int:
