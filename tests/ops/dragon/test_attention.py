@@ -151,7 +151,7 @@ def test_a_third_chunk_compiles_nothing(compiler, monkeypatch):
         check(backend, ATTENTION, x, backward=True)
 
     gradients(128)
-    monkeypatch.setattr(backend.device, "load", lambda _: pytest.fail("compiled again"))
+    monkeypatch.setattr(backend.device, "entry", lambda *_: pytest.fail("compiled again"))
     gradients(129)
 
 
