@@ -23,7 +23,7 @@ from dragonrt.bench.machine import Gpu
 from dragonrt.inputs.gdn import DeltaRuleInputs, Generator
 from dragonrt.reference import gdn as reference
 from dragonrt.reference.accuracy import error_limit
-from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
 
 def timed_delta_rule(
@@ -49,24 +49,35 @@ def timed_delta_rule(
 
 
 def _inputs(
-    gpu: Gpu, batch: int, tokens: int, decay: bool = True, heads: Sequence[int] = ()
+    gpu: Gpu,
+    batch: int,
+    tokens: int,
+    decay: bool = True,
+    heads: Sequence[int] = (),
+    dtype: DType = BFLOAT16,
 ) -> list[DeltaRuleInputs]:
     generator = Generator(gpu.xp, 0, *heads)
-    sets = [generator.delta_rule(batch, tokens, BFLOAT16, decay)]
+    sets = [generator.delta_rule(batch, tokens, dtype, decay)]
     count = gpu.input_sets(sum(x.nbytes for x in (*sets[0], sets[0].v, sets[0].state)))
-    return sets + [generator.delta_rule(batch, tokens, BFLOAT16, decay) for _ in range(count - 1)]
+    return sets + [generator.delta_rule(batch, tokens, dtype, decay) for _ in range(count - 1)]
 
 
 def delta_rule(
-    gpu: Gpu, batch: int, tokens: int, decay: bool, heads: Sequence[int] = (), split: bool = False
+    gpu: Gpu,
+    batch: int,
+    tokens: int,
+    decay: bool,
+    heads: Sequence[int] = (),
+    split: bool = False,
+    dtype: str = "bfloat16",
 ) -> Measurement:
-    sets = _inputs(gpu, batch, tokens, decay, heads)
+    sets = _inputs(gpu, batch, tokens, decay, heads, np.dtype(dtype))
     ours, error = timed_delta_rule(gpu, sets, split_sequence=split)
     theirs = 1e3 * peers.replayed(peers.flash_qla(sets), gpu.settings).ms
-    case = f"`gated_delta_rule` bfloat16, {batch} x {tokens}"
+    case = f"`gated_delta_rule` {dtype}, {batch} x {tokens}"
     case += f", {heads[0]}/{heads[1]} heads" if heads else ""
     case += ", split" * split + ", no decay" * (not decay)
-    return Measurement(case, "us", ours, "FlashQLA", theirs, error, error_limit(BFLOAT16))
+    return Measurement(case, "us", ours, "FlashQLA", theirs, error, error_limit(np.dtype(dtype)))
 
 
 def packed(gpu: Gpu, tokens: int, sequences: int) -> Measurement:
