@@ -30,7 +30,8 @@
 // evict each other from the instruction cache, so none is unrolled further than it must be.
 //
 // Sums and the carried S are float32. S, V - e^c K S, E, T and P are rounded to Element as
-// operands, and T's blocks below the diagonal are built from Half operands.
+// operands, and T's blocks below the diagonal are built from Half operands. If Element is Half, the
+// operands carry the gains of gains.cuh, which add about 140 instructions to the scan's loop.
 #pragma once
 
 #include "gdn/sm90/auxiliary.cuh"
@@ -71,14 +72,14 @@ DEVICE void run(const Call<Config>& call, const Schedule& schedule, const ptx::T
 
   const bool is_producer_block = Cluster::is_producer_block();
   if (warpgroup == 0 && !is_producer_block) {
-    ptx::grow_registers<232>();
+    ptx::grow_registers<kHasGains<Config> ? 240 : 232>();
     scan<Scan<Config>>(jobs, shared, warp);
   } else if (warpgroup <= 1) {
     ptx::grow_registers<160>();
     const int group = Config::kHasProducerBlock ? warpgroup % 2 : Cluster::rank();
     if (Cluster::hosts(group)) Preparation<Config>(call, shared, group, warp).run();
   } else if (warpgroup == 2) {
-    ptx::shrink_registers<80>();
+    ptx::shrink_registers<kHasGains<Config> ? 72 : 80>();
     // Warps 6 and 7 invert, since they share their schedulers with the preparing warps that have
     // the fewest blocks to work on.
     if (const int group = warp % 2; Cluster::hosts(group)) {

@@ -5,6 +5,9 @@
 // A warp owns one head of one token, and a lane four consecutive channels at a time. The warp reads
 // its row before it writes, so `raw` may alias y or y16. All arithmetic is float32, and y16 is y
 // rounded to Half.
+//
+// A Half `raw` would leave its range, so it comes with a gain for each 16 channels of each chunk of
+// Config::kScaledTokens tokens (gains.cuh).
 #pragma once
 
 #include "common/view.cuh"
@@ -26,6 +29,7 @@ struct Call {
   View<Half, 3> y16;
   int rows, heads;
   float scale, eps;
+  const float* raw_scales;  // the inverse gains: [chunk, head, channels / 16]
 };
 
 template <bool kSilu>
@@ -34,9 +38,9 @@ DEVICE float gate(float z) {
 }
 
 // A warp normalises and gates one row. gamma(first) returns the quad of weights from channel
-// `first` on, and store(first, y) takes the quad of results.
-template <int kSize, bool kSilu, class Raw, class Z, class Gamma, class Store>
-DEVICE void finish_row(Raw raw, Z z_row, float scale, float eps, Gamma gamma, Store store) {
+// `first` on, scale(first) the factor of that quad of `raw`, and store(first, y) takes its results.
+template <int kSize, bool kSilu, class Raw, class Z, class Scale, class Gamma, class Store>
+DEVICE void finish_row(Raw raw, Z z_row, Scale scale, float eps, Gamma gamma, Store store) {
   constexpr int kQuads = common::ceil_div(kSize, 4 * 32);
   common::Quad o[kQuads], z[kQuads];
 #pragma unroll
@@ -49,7 +53,7 @@ DEVICE void finish_row(Raw raw, Z z_row, float scale, float eps, Gamma gamma, St
 #pragma unroll
   for (int i = 0; i < 4 * kQuads; ++i) {
     float& x = o[i / 4].at[i % 4];
-    x *= scale;
+    x *= scale(4 * (32 * (i / 4) + common::lane()));
     squares = fmaf(x, x, squares);
   }
   const float inverse_rms = rsqrtf(common::sum_lanes(squares) * (1.f / kSize) + eps);
@@ -69,8 +73,17 @@ DEVICE void run(const Call<Config>& call) {
   const u32 row = blockIdx.x * kWarps + common::warp();
   if (row >= u32(call.rows)) return;
   const int token = row / call.heads, head = row % call.heads;
+  const auto scale = [&](int first) {
+    if constexpr (Config::kScaledTokens == 0) {
+      return call.scale;
+    } else {
+      constexpr int kGains = common::ceil_div(kSize, 16);
+      const i64 scaled_row = i64(token / Config::kScaledTokens) * call.heads + head;
+      return call.scale * call.raw_scales[scaled_row * kGains + min(first / 16, kGains - 1)];
+    }
+  };
   finish_row<kSize, Config::kSilu>(
-      call.raw[token][head], call.z[token][head], call.scale, call.eps,
+      call.raw[token][head], call.z[token][head], scale, call.eps,
       [&](int first) { return common::load_quad(call.gamma, first, kSize); },
       [&](int first, const common::Quad& y) {
         common::store_rounded(call.y[token][head], first, kSize, y);

@@ -28,7 +28,8 @@
 // into L2, and S and dS are used first, so that they can be replaced while the rest of the head
 // runs. sm90_backward/shared.cuh lists who arrives at and waits on each barrier.
 //
-// Sums are float32. The weighted rows and the weighted dot products are rounded to Element.
+// Sums are float32. The weighted rows and the weighted dot products are rounded to Element. If
+// that is Half, they carry the gains of sm90_backward/gains.cuh, and warp 11 stores dV.
 #pragma once
 
 #include "gdn/sm90_backward/consumer.cuh"
@@ -43,16 +44,16 @@ template <class Config>
 DEVICE void run(const Call<Config>& call, const TensorMaps& tensor_maps) {
   auto& shared = ptx::shared_memory<Shared>();
   const int warp = common::warp();
-  if (threadIdx.x == 0) shared.init_barriers();
+  if (threadIdx.x == 0) shared.init_barriers<Config>();
   ptx::allow_next_kernel();
   __syncthreads();
   ptx::wait_for_previous_kernel();
 
   if (warp < kConsumerWarps) {
-    ptx::grow_registers<232>();
+    ptx::grow_registers<kHasGains<Config> ? 224 : 232>();
     consume(call, shared, warp);
   } else {
-    ptx::shrink_registers<40>();
+    ptx::shrink_registers<kHasGains<Config> ? 56 : 40>();
     if (warp == 8 && ptx::is_elected()) move_heads(call, shared, tensor_maps);
     if (warp == 9 && ptx::is_elected()) move_keys(call, shared, tensor_maps);
     if (warp == 10) load_gates(call, shared);

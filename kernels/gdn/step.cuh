@@ -277,7 +277,7 @@ struct Job {
   DEVICE void norm_and_gate() const {
     for (int t = common::warp(); t < call.tokens; t += S::kThreads / 32) {
       norm_gate::finish_row<Config::kValueSize, Config::kSilu>(
-          raw()[t], call.z[batch][t][head], 1.f, call.eps,
+          raw()[t], call.z[batch][t][head], [](int) { return 1.f; }, call.eps,
           [&](int first) {
             Quad gamma;
 #pragma unroll

@@ -132,8 +132,10 @@ def scripts(target: Target) -> Iterator[Script]:
     yield backward_script(target, Example(FLOAT32), "chunk_fma")
     yield _recurrence(target, FLOAT32, FLOAT32, True, algorithm="token_fast")
     yield _recurrence(target, BFLOAT16, BFLOAT16, True, gate="silu")
+    yield _recurrence(target, FLOAT16, FLOAT32, True)
     if target.arch.features["wgmma"]:
         yield backward_script(target, _EXAMPLES[2])
+        yield backward_script(target, Example(FLOAT16))
         yield _recurrence(target, FLOAT32, FLOAT32, True, precision="fast")
         yield _recurrence(target, FLOAT32, BFLOAT16, False, gate="silu")
     yield _step(target, _EXAMPLES[0], FLOAT32, "kv", aligned=True, fused=False)

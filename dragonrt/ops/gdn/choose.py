@@ -12,6 +12,7 @@ from dragonrt.runtime.dtypes import FLOAT32, DType
 from dragonrt.runtime.sizes import ceil_div
 
 ALGORITHMS = ("token_pipe", "token_warp", "token_fast", "chunk_fma", "chunk_mma")
+SM80_CHUNK = 32
 SM90_HEAD_SIZE = 128
 SM90_CHUNK = 64
 SM90_CONSUMER_BLOCKS = 2  # of a cluster, which scans one head at a time

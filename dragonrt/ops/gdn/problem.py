@@ -61,6 +61,8 @@ class Rule(NamedTuple):
     scale: Scalar | float
     normalize: bool
     cyclic: bool
+    # Given these, one sequence's float16 `out` is left scaled; see kernels/gdn/norm_gate.cuh.
+    out_scales: Layout | None = None
 
     @property
     def problem(self) -> tuple[DType, DType, DType, DType, int, int, bool]:

@@ -11,10 +11,11 @@ from dragonrt.ops.gdn.sequences import Sequences
 from dragonrt.reference import gdn as reference
 from dragonrt.runtime import checks
 from dragonrt.runtime.declaration import Result
-from dragonrt.runtime.dtypes import FLOAT16
+from dragonrt.runtime.dtypes import FLOAT16, FLOAT32
 from dragonrt.runtime.layout import Array, Layout, Scalar, working_type
 from dragonrt.runtime.operation import Operation
 from dragonrt.runtime.script import Script
+from dragonrt.runtime.sizes import ceil_div
 from dragonrt.runtime.streams import Stream
 
 
@@ -119,12 +120,17 @@ class _Recurrence(Operation[Arguments, Options]):
             forward(script, design, _rule(x, x.out, size**-0.5, options), precision, norm)
             return
         # The raw output waits for its norm in y or, from tensor cores, in the memory of y16, which
-        # halves its bytes. It stays unscaled until then, so that float16 keeps its small values.
-        raw = x.out
+        # halves its bytes.
+        raw, scales = x.out, None
         if design.kernels is not Kernels.MULTIPLY_ADD:
             raw = x.out16._replace(dtype=tensor_core_type(x.h.dtype))
-        forward(script, design, _rule(x, raw, 1.0, options), precision)
-        stages.norm_gate(script, raw, size**-0.5, norm, x.out)
+        if raw.dtype == FLOAT16:
+            chunk = choose.SM90_CHUNK if design.kernels is Kernels.SM90 else choose.SM80_CHUNK
+            shape = ceil_div(raw.shape[0], chunk), raw.shape[1], ceil_div(size, 16)
+            scales = stages.RawScales(script.scratch(FLOAT32, *shape), chunk)
+        rule = _rule(x, raw, 1.0, options)._replace(out_scales=scales.factors if scales else None)
+        forward(script, design, rule, precision)
+        stages.norm_gate(script, raw, size**-0.5, norm, x.out, scales)
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         y, x.state[...] = reference.gdn_recurrence(

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 from dragonrt.runtime.config import KernelConfig
 from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.layout import ALIGNMENT, Layout, Scalar
-from dragonrt.runtime.params import F32, I32, Struct, View
+from dragonrt.runtime.params import F32, I32, POINTER, Struct, View
 from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div, round_up
 
@@ -24,6 +24,7 @@ _NORM_GATE = Struct(
     heads=I32,
     scale=F32,
     eps=F32,
+    raw_scales=POINTER,
 )
 
 
@@ -71,12 +72,23 @@ class NormGate(KernelConfig):
     gamma: DType
     size: int
     silu: bool
+    scaled_tokens: int
 
 
-def norm_gate(script: Script, raw: Layout, scale: float, norm: GatedNorm, y: Layout) -> None:
-    """From `raw` [T,H,size] times `scale` to y and y16."""
+class RawScales(NamedTuple):
+    """The factors that complete a float16 raw output."""
+
+    factors: Layout  # float32 [chunks,H,size/16]
+    tokens: int  # of a chunk
+
+
+def norm_gate(
+    script: Script, raw: Layout, scale: float, norm: GatedNorm, y: Layout, scales: RawScales | None
+) -> None:
+    """From `raw` [T,H,size] times `scale` and `scales` to y and y16."""
     tokens, heads, size = raw.shape
-    config = NormGate(raw.dtype, norm.z.dtype, norm.gamma.dtype, size, norm.silu)
+    factors, scaled_tokens = scales or (None, 0)
+    config = NormGate(raw.dtype, norm.z.dtype, norm.gamma.dtype, size, norm.silu, scaled_tokens)
     call = _NORM_GATE(
         raw=raw,
         z=norm.z,
@@ -87,5 +99,6 @@ def norm_gate(script: Script, raw: Layout, scale: float, norm: GatedNorm, y: Lay
         heads=heads,
         scale=scale,
         eps=norm.eps,
+        raw_scales=factors,
     )
     script.launch(config, ceil_div(tokens * heads, config.block_rows), call)

@@ -29,16 +29,27 @@ struct Sums {
   DEVICE void add(const Stage<Config>& stage, int warp) {
     const auto state = stage.checkpoints[warp].state.fetch_transposed();
     const auto grad_state = stage.checkpoints[warp].grad_state.fetch_transposed();
-    through = product(state, grad_state, through);
+    if constexpr (kScaled<Config>) {
+      // Only the trace is kept, in element 0, which frees the registers that the scales need.
+      const RowValues own = diagonal(product(state.halves, grad_state.halves));
+      through.value[0] =
+          fmaf(own.slot[0] + own.slot[1], state.scale * grad_state.scale, through.value[0]);
+    } else {
+      through = product(state, grad_state, through);
+    }
 #pragma unroll
     for (int j = 0; j < kChunks; ++j) {
       by_query[j] = product(stage.tokens.grad[j].fetch(), state, by_query[j]);
       by_key[j] = product(stage.tokens.z[j].fetch(), state, by_key[j]);
+      if constexpr (kScaled<Config>)
+        __syncwarp();  // or ptxas starts more than it has registers for
       written[j] = product(stage.tokens.e[j].fetch(), grad_state, written[j]);
     }
   }
 
   DEVICE float trace() const {
+    if constexpr (kScaled<Config>)
+      return common::sum_lanes(holds_diagonal() ? through.value[0] : 0.f);
     const RowValues own = diagonal(through);
     return common::sum_lanes(holds_diagonal() ? own.slot[0] + own.slot[1] : 0.f);
   }
@@ -57,10 +68,10 @@ class Channels {
  public:
   // Starts with dQ = A K and dK = A^T Q + (B + B^T) K.
   DEVICE Channels(const Segment<Config>& segment, int block) : segment(segment), block(block) {
-    Block k[kChunks];
+    typename Config::RowBlock k[kChunks];
 #pragma unroll
     for (int t = 0; t < kChunks; ++t) {
-      const Block q = keys.q[t][block].load().transposed();
+      const auto q = keys.q[t][block].load().transposed();
       k[t] = keys.k[t][block].load().transposed();
 #pragma unroll
       for (int s = 0; s <= t; ++s) {
@@ -107,11 +118,30 @@ class Channels {
   }
 
   DEVICE void store() const {
+    if constexpr (kScalesGradients<Config>) {
+      if (segment.call.normalize) {
+        store_scaled(dq, segment.keys().dq_scale, segment.call.dq);
+        store_scaled(dk, segment.keys().dk_scale, segment.call.dk);
+        return;
+      }
+    }
     store(dq, keys.query_scale, segment.call.dq);
     store(dk, keys.key_scale, segment.call.dk);
   }
 
  private:
+  template <class Scales, class Array>
+  DEVICE void store_scaled(const Accumulator (&x)[kChunks], Scales& scales,
+                           const Array& array) const {
+#pragma unroll
+    for (int j = 0; j < kChunks; ++j) {
+      const float gain = common::gain_for(common::max_lanes(common::largest_in_lane(x[j])));
+      scales[j][block] = common::inverse_of_power(gain);
+      segment.template rows<Config::kKeySize>(array, segment.key_head, j)
+          .store(block, common::scaled(x[j], gain));
+    }
+  }
+
   template <class Array>
   DEVICE void store(const Accumulator (&x)[kChunks], const float* scale, const Array& array) const {
     RowValues scales[kChunks];

@@ -29,7 +29,8 @@
 //     finish.cuh    dg, and the gradient of normalize_qk
 //
 // Sums, the states, and E and Z within a scan are float32. Every operand of a product is rounded to
-// a Config::Block: one 16-bit number, two bfloat16 limbs, or a float (common/block.cuh).
+// a Config::Block: one or two bfloat16 limbs, a float (common/block.cuh), or a Half with a scale
+// for each block (common/scaled_block.cuh). q, k and dO need no scale, and are a Config::RowBlock.
 //
 // The rows of q, k, v and dO are dense, 16-byte aligned, and padded with zeros to a multiple of
 // eight elements.
@@ -59,17 +60,40 @@ DEVICE float decay_between(double earlier, double later) {
   return ptx::exp2(float(later - earlier) * 1.44269504f);
 }
 
+// With scaled blocks: bounds on what a chunk's keys and queries add to an entry of a state, if
+// their weights are at most 1. They are at least 1, and so bound those weights too.
+template <bool kWanted>
+struct Reach {};
+template <>
+struct alignas(16) Reach<true> {
+  float of_keys, of_queries;
+};
+
 // What the scans need of a chunk.
 template <class Config>
-struct PreparedChunk {
+struct PreparedChunk : Reach<kScaled<Config>> {
   Tile<Config> g, p;
   common::ColumnVector<kChunk> from_start, to_end, beta;  // e^c, e^(c_last - c), beta
+
+  DEVICE float chunk_decay() const { return from_start.stored[3].slot[3]; }
+};
+
+// With normalize_qk, a Half dQ and dK wait in their arrays for finish.cuh with a scale for each
+// block, since their true values may be subnormal.
+template <class Config>
+constexpr bool kScalesGradients = kSame<typename Config::Element, Half>;
+
+template <class Config, bool = kScalesGradients<Config>>
+struct GradientScales {};
+template <class Config>
+struct GradientScales<Config, true> {
+  float dq_scale[kChunks][kKeyBlocks<Config>], dk_scale[kChunks][kKeyBlocks<Config>];
 };
 
 // Scratch for one segment of one key head. Here and below, tokens past the end are zeros.
 template <class Config>
-struct KeySegment {
-  Tile<Config> q[kChunks][kKeyBlocks<Config>], k[kChunks][kKeyBlocks<Config>];  // normalised
+struct KeySegment : GradientScales<Config> {
+  RowTile<Config> q[kChunks][kKeyBlocks<Config>], k[kChunks][kKeyBlocks<Config>];  // normalised
   Tile<Config> a[kPairs], b[kPairs];
   float query_scale[kSegment], key_scale[kSegment];  // the normalising factors
 };
@@ -78,7 +102,8 @@ struct KeySegment {
 template <class Config>
 struct Slab {
   struct Tokens {
-    Tile<Config> e[kChunks], z[kChunks], grad[kChunks];  // E, Z and dO as [token, value]
+    Tile<Config> e[kChunks], z[kChunks];  // E, Z and dO as [token, value]
+    RowTile<Config> grad[kChunks];
   } tokens;
   struct Checkpoints {
     Tile<Config> state, grad_state;  // S and dS as [value, key]

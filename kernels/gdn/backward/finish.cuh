@@ -4,7 +4,7 @@
 // dg is the total of the paths' partial sums (call.cuh), with a warp for each value head. With
 // normalize_qk, each row of dQ and dK then loses its component along the normalised row of Q or K,
 // with a warp for each chunk of either. Those rows are read back from the results, so they are
-// rounded to Element twice.
+// rounded to Element twice; see also GradientScales.
 #pragma once
 
 #include "gdn/backward/call.cuh"
@@ -50,18 +50,28 @@ DEVICE void write_dg(const Segment<Config>& segment, int member) {
 // x -= (x . u) u for each row x of a chunk's dQ or dK, where u is the normalised row of Q or K.
 template <class Config>
 DEVICE void project(const Segment<Config>& segment, bool keys, int chunk) {
-  const Tile<Config>* units = (keys ? segment.keys().k : segment.keys().q)[chunk];
+  const RowTile<Config>* units = (keys ? segment.keys().k : segment.keys().q)[chunk];
   const auto rows = segment.template rows<Config::kKeySize>(
       keys ? segment.call.dk : segment.call.dq, segment.key_head, chunk);
+  const auto load = [&](int i) {
+    if constexpr (!kScalesGradients<Config>) {
+      return rows.load(i);
+    } else {
+      const KeySegment<Config>& stored = segment.keys();
+      const float* norms = (keys ? stored.key_scale : stored.query_scale) + chunk * kChunk;
+      const float scale = (keys ? stored.dk_scale : stored.dq_scale)[chunk][i];
+      return scale_rows(common::scaled(rows.load(i), scale), RowValues::load(norms));
+    }
+  };
   Accumulator terms = {};
 #pragma unroll 4
   for (int i = 0; i < kKeyBlocks<Config>; ++i) {
-    terms = plus(terms, times(rows.load(i), units[i].load().widened()));
+    terms = plus(terms, times(load(i), units[i].load().widened()));
   }
   const RowValues along = row_sums(terms);
 #pragma unroll 1
   for (int i = 0; i < kKeyBlocks<Config>; ++i) {
-    const Accumulator x = rows.load(i), unit = units[i].load().widened();
+    const Accumulator x = load(i), unit = units[i].load().widened();
     rows.store(i, make_block([&](int e) { return x.value[e] - along(e) * unit.value[e]; }));
   }
 }

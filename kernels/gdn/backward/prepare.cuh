@@ -36,8 +36,9 @@ struct Products {
 
 // Stores a chunk's q and k as tiles, normalised if the call asks, and returns K K^T and Q K^T.
 template <class Config>
-DEVICE Products write_keys(const Segment<Config>& segment, int chunk) {
-  using Block = typename Config::Block;
+DEVICE Products write_keys(const Segment<Config>& segment, int chunk,
+                           Reach<kScaled<Config>>& reach) {
+  using Block = typename Config::RowBlock;
   constexpr int kSize = 8 * ceil_div(Config::kKeySize, 8);
   const auto q = segment.template rows<kSize>(segment.call.q, segment.key_head, chunk);
   const auto k = segment.template rows<kSize>(segment.call.k, segment.key_head, chunk);
@@ -53,6 +54,7 @@ DEVICE Products write_keys(const Segment<Config>& segment, int chunk) {
   // The compiler moves no load above a store, so several blocks are loaded before any is stored.
   constexpr int kAtOnce = 4;
   Products products = {};
+  float largest_key = 0.f, largest_query = 0.f;
 #pragma unroll 1
   for (int first = 0; first < kKeyBlocks<Config>; first += kAtOnce) {
     Accumulator queries[kAtOnce], raw_keys[kAtOnce];
@@ -66,10 +68,21 @@ DEVICE Products write_keys(const Segment<Config>& segment, int chunk) {
       if (first + i >= kKeyBlocks<Config>) break;
       const Block query = Block::of(scale_rows(queries[i], query_scale));
       const Block key = Block::of(scale_rows(raw_keys[i], key_scale));
+      if constexpr (kScaled<Config>) {
+        largest_key = fmaxf(largest_key, common::largest_in_lane(raw_keys[i]));
+        largest_query = fmaxf(largest_query, common::largest_in_lane(queries[i]));
+      }
       keys.q[chunk][first + i].store(query);
       keys.k[chunk][first + i].store(key);
       products = {product(key, key, products.key_key), product(query, key, products.query_key)};
     }
+  }
+  if constexpr (kScaled<Config>) {
+    const auto reach_of = [&](float largest) {
+      return kChunk *
+             (segment.call.normalize ? 1.f : fmaxf(common::max_lanes(largest), 1.f / kChunk));
+    };
+    reach = {reach_of(largest_key), reach_of(largest_query)};
   }
   return products;
 }
@@ -165,7 +178,8 @@ DEVICE void run(const Call<Config>& call) {
   const Segment<Config> segment(call, blockIdx.x);
   const int chunk = common::warp(), length = segment.tokens.length;
   if (length == 0) return;
-  const Products products = write_keys(segment, chunk);
+  Reach<kScaled<Config>> reach;
+  const Products products = write_keys(segment, chunk, reach);
   for (int member = 0; member < segment.group_size(); ++member) {
     const auto g = segment.tokens.of(call.g, segment.head(member));
     const auto betas = segment.tokens.of(call.beta, segment.head(member));
@@ -173,6 +187,8 @@ DEVICE void run(const Call<Config>& call) {
     const GateSums c(g.load_padded(2 * lane(), length), g.load_padded(2 * lane() + 1, length),
                      chunk);
     write_chunk(segment.values(member), chunk, products, c, beta, call.scale);
+    if constexpr (kScaled<Config>)
+      static_cast<Reach<true>&>(segment.values(member).prepared[chunk]) = reach;
   }
 }
 

@@ -2,7 +2,7 @@
 // own kernels read, and as the rows of the caller's arrays.
 #pragma once
 
-#include "common/block.cuh"
+#include "common/scaled_block.cuh"
 
 namespace gdn::backward {
 
@@ -84,10 +84,33 @@ struct alignas(16) Stored<common::Block<kLimbs, Element>> {
     return block;
   }
 };
+
+// The scale is repeated to fill a sector of 32 bytes, so that no sector is written in part.
+template <>
+struct Stored<common::ScaledBlock> {
+  using Block = common::ScaledBlock;
+  Stored<Block::Halves> halves;
+  float scale[8];
+
+  DEVICE void store(const Block& block) {
+    halves.store(block.halves);
+    scale[lane() % 8] = block.scale;
+  }
+
+  // Unlike the Halves, the scale passes between lanes, so a barrier must follow its store.
+  DEVICE Block load() const { return {halves.load(), scale[0]}; }
+  DEVICE Block fetch() const { return {halves.fetch(), scale[0]}; }
+  DEVICE Block fetch_transposed() const { return {halves.fetch_transposed(), scale[0]}; }
+};
 #endif
 
 template <class Config>
 using Tile = Stored<typename Config::Block>;
+template <class Config>
+using RowTile = Stored<typename Config::RowBlock>;
+
+template <class Config>
+constexpr bool kScaled = kSame<typename Config::Block, common::ScaledBlock>;
 
 // The channel at a block's column `index`. Channels are permuted within a block so that each lane
 // holds four consecutive ones and can move them as a quad.

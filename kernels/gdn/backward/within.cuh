@@ -43,7 +43,7 @@ class Pair {
     Accumulator by_query = {}, by_key = {};
 #pragma unroll 2
     for (int i = 0; i < kKeyBlocks<Config>; ++i) {
-      const Block written = keys.k[earlier][i].load();
+      const auto written = keys.k[earlier][i].load();
       by_query = product(keys.q[later][i].load(), written, by_query);
       by_key = product(keys.k[later][i].load(), written, by_key);
     }

@@ -44,6 +44,7 @@ template <class Config>
 struct Products {
   Accumulator key_key[3] = {}, query_key[3] = {};
   float key_scale = 1.f, query_scale = 1.f;
+  float key_length = 1.f;  // after normalisation; used only with gains
 
   template <class Array>
   DEVICE Products(Array q, Array k, int tokens) {
@@ -63,35 +64,59 @@ struct Products {
       queries.add_squares(query_squares);
     }
     if constexpr (Config::kNormalize) {
-      key_scale = lane_scale(key_squares);
-      query_scale = lane_scale(query_squares);
+      key_scale = row_scale(lane_total(key_squares));
+      query_scale = row_scale(lane_total(query_squares));
+    } else if constexpr (kHasGains<Config>) {
+      // The diagonal of K K^T has the squares at less cost.
+      const auto own = [&](int n, int e) {
+        const float x = lane() / 4 % 2 ? key_key[n].value[e + 1] : key_key[n].value[e];
+        return lane() % 4 == lane() / 8 ? x : 0.f;
+      };
+      key_length = length_of(lane_total({own(0, 0), own(0, 6), own(2, 0), own(2, 6)}));
     }
   }
 
  private:
-  // Sums each row's squares over its four lanes, and gives token t's scale to lane t.
-  DEVICE static float lane_scale(const float (&squares)[4]) {
+  // Sums each row's squares over its four lanes, and gives token t's sum to lane t.
+  DEVICE static float lane_total(const float (&squares)[4]) {
     const float sum = common::sum_lanes_scattered<4>(squares);
-    return row_scale(__shfl_sync(common::kAllLanes, sum, lane() % 8 * 4 + lane() / 8));
+    return __shfl_sync(common::kAllLanes, sum, lane() % 8 * 4 + lane() / 8);
   }
 };
+
+// The coefficients of gdn/gains.cuh. `growth` is the lane's largest |M|.
+template <class Config>
+DEVICE void write_bounds(PreparedChunk& prepared, const Products<Config>& x, float beta, float c,
+                         float last, float growth) {
+  const TokenSizes token[1] = {{beta, x.key_length, x.key_scale, ptx::exp2(last - c),
+                                beta * x.key_length, beta * x.key_scale}};
+  const Bound bound = bound_next_state<Config>(token, ptx::exp2(last));
+  growth = Config::kNormalize ? 1.f : max_lanes(growth);
+  if (lane() > 0) return;
+  prepared.recall_bound = bound_recall<Config>(ptx::exp2(c));
+  prepared.next_state_bound = {growth * bound.by_state, growth * bound.by_input};
+}
 
 template <class Config>
 DEVICE void write_chunk(PreparedChunk& prepared, const Products<Config>& x, float gate,
                         float beta) {
   using Element = typename Config::Element;
+  constexpr bool kGains = kHasGains<Config>;
+  // The factors of a token that writes, and the part of beta that is left for it as it reads.
+  const float writer = kGains ? beta * x.key_scale : x.key_scale, reader_beta = kGains ? 1.f : beta;
+  const float query_scale = kGains ? kPGain<Config> * x.query_scale : x.query_scale;
   const float c = common::running_sum(clamped_log2(gate));
   const float last = __shfl_sync(common::kAllLanes, c, kChunk - 1);
   prepared.key_from_start[lane()] = ptx::exp2(c) * x.key_scale;
-  prepared.key_to_end[lane()] = ptx::exp2(last - c) * x.key_scale;
-  prepared.query_from_start[lane()] = ptx::exp2(c) * x.query_scale;
+  prepared.key_to_end[lane()] = ptx::exp2(last - c) * writer;
+  prepared.query_from_start[lane()] = ptx::exp2(c) * query_scale;
   if (lane() == 0) prepared.chunk_decay = ptx::exp2(last);
 
   Accumulator minus_a[3];
 #pragma unroll
   for (int n = 0; n < 3; ++n) {
     const int i = n > 0, j = n / 2;
-    const ByRow later(c, i), key_weight(-beta * x.key_scale, i);
+    const ByRow later(c, i), key_weight(-reader_beta * x.key_scale, i);
     const common::ColumnValues earlier = by_column(c, j);
     Accumulator decay = make_block([&](int e) {
       const float power = ptx::exp2(later(e) - earlier(e));
@@ -99,9 +124,11 @@ DEVICE void write_chunk(PreparedChunk& prepared, const Products<Config>& x, floa
     });
     Accumulator p = x.query_key[n];
     if constexpr (Config::kNormalize) {
-      const ByRow query_weight(x.query_scale, i);
-      decay = scale_columns(decay, by_column(x.key_scale, j));
+      const ByRow query_weight(query_scale, i);
+      decay = scale_columns(decay, by_column(writer, j));
       p = make_block([&](int e) { return p.value[e] * query_weight(e); });
+    } else if constexpr (kGains) {
+      decay = scale_columns(decay, by_column(writer, j));
     }
     p = make_block([&](int e) { return p.value[e] * decay.value[e]; });
     prepared.p.store(i, j, round_block<Element>(p));
@@ -117,6 +144,16 @@ DEVICE void write_chunk(PreparedChunk& prepared, const Products<Config>& x, floa
   const Accumulator upper = invert_diagonal_block(minus_a[0]);
   const Accumulator lower = invert_diagonal_block(minus_a[2]);
   const Accumulator corner = times(times(lower, minus_a[1]), upper);
+  if constexpr (kGains) {
+    prepared.m.store(0, 0, round_block<Element>(upper));
+    prepared.m.store(1, 0, round_block<Element>(corner));
+    prepared.m.store(1, 1, round_block<Element>(lower));
+    using common::largest_in_lane;
+    write_bounds(
+        prepared, x, beta, c, last,
+        fmaxf(fmaxf(largest_in_lane(upper), largest_in_lane(corner)), largest_in_lane(lower)));
+    return;
+  }
   const common::ColumnValues early_beta = by_column(beta, 0);
   prepared.m.store(0, 0, round_block<Element>(scale_columns(upper, early_beta)));
   prepared.m.store(1, 0, round_block<Element>(scale_columns(corner, early_beta)));

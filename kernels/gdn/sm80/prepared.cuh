@@ -14,13 +14,16 @@
 // the 99 KB of shared memory that every such card has.
 //
 // Sums and the carried S are float32. S, V - e^c K S, Delta, M and P are rounded to Element as
-// operands, and the inverse is built from Half operands.
+// operands, and the inverse is built from Half operands. If Element is Half, the operands carry the
+// gains of gdn/gains.cuh. beta, which may be tiny, then moves out of M and into P and key_to_end,
+// as in chunk_mma.cuh: M is that kernel's T, and Delta its E.
 //
 // The rows of q, k and v are dense, 16-byte aligned, and padded with zeros to a multiple of eight
 // elements.
 #pragma once
 
 #include "common/block.cuh"
+#include "gdn/gains.cuh"
 #include "gdn/short_chunk.cuh"
 
 namespace gdn::sm80 {
@@ -51,11 +54,17 @@ struct PreparedChunk {
   common::ColumnVector<kChunk> key_to_end;      // e^(c_last - c) / |k|
   float query_from_start[kChunk];               // e^c / |q|
   float chunk_decay;                            // e^c_last
+  // Used only with gains.
+  float recall_bound;
+  Bound next_state_bound;
 };
 
 struct PreparedChunks {
   PreparedChunk* data;  // [chunk index, value head]
   ChunkIndex<kChunk> chunk_index;
+  // With Config::kScaledOutput, the inverse gains of one sequence's output: [chunk, head, columns /
+  // 16].
+  float* output_scales;
 };
 
 }  // namespace gdn::sm80

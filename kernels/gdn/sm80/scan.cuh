@@ -107,23 +107,29 @@ template <class Config>
 class Scan {
   using Element = typename Config::Element;
   static constexpr int kBlocks = kKeyBlocks<Config>;
+  static constexpr bool kGains = kHasGains<Config>;
 
   const Job<Config>& job;
   const int warp = common::warp();
   Accumulator state[kBlocks] = {};
   View<typename Config::Output, 1> out = job.out()[lane() / 4];  // the lane's next row
+  float* const output_scales;
+  Gains gains;
 
  public:
-  DEVICE explicit Scan(const Job<Config>& job) : job(job) {
+  DEVICE Scan(const Job<Config>& job, float* output_scales)
+      : job(job), output_scales(output_scales) {
     each_element(job.call.state_in, [](float stored, float& held) { held = stored; });
+    if constexpr (kGains) scale_state(gains.state = gain_for(common::largest(state)));
   }
 
   DEVICE void step(int chunk, const Stage<Config>& stage) {
     const PreparedChunk& prepared = stage.prepared;
     Accumulator recalled[2] = {}, output[2] = {};
+    Operand rounded_state[kBlocks];
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      const Operand rounded = round_block<Element>(state[i]);
+      const Operand rounded = rounded_state[i] = round_block<Element>(state[i]);
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const Operand keys = ptx::load_matrices(row_of(stage.k, j, i));
@@ -131,14 +137,21 @@ class Scan {
         recalled[j] = ptx::mma<Element>(rounded, swap_corners(keys), recalled[j]);
         output[j] = ptx::mma<Element>(queries, swap_corners(rounded), output[j]);
       }
-      state[i] = make_block([&](int e) { return state[i].value[e] * prepared.chunk_decay; });
+      if constexpr (!kGains) state[i] = scaled(state[i], prepared.chunk_decay);
+    }
+    Operand all_values[2];
+    if constexpr (kGains) {
+      all_values[0] = transposed_values(stage, 0), all_values[1] = transposed_values(stage, 1);
+      choose_gains(chunk, prepared, gains.measure(rounded_state), common::largest(all_values));
+      scale_state(gains.decay_to_next_state(prepared.chunk_decay));
     }
 
     Accumulator delta[2] = {};
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      const Operand values = transposed_values(stage, j);
-      const common::ColumnValues factor = prepared.key_from_start.for_block(j);
+      const Operand values = kGains ? gains.to_errors(all_values[j]) : transposed_values(stage, j);
+      common::ColumnValues factor = prepared.key_from_start.for_block(j);
+      if constexpr (kGains) factor = scaled(factor, gains.state_to_errors());
       // Subtract before rounding, because v and what the state recalls may nearly cancel.
       const Operand residual = round_block<Element>(make_block([&](int e) {
         return common::widen_element<Element>(values, e) - factor(e) * recalled[j].value[e];
@@ -148,14 +161,16 @@ class Scan {
         delta[i] = ptx::mma<Element>(residual, swap_corners(prepared.m.load(i, j)), delta[i]);
       }
       output[j] = make_block([&](int e) {
-        return output[j].value[e] * prepared.query_from_start[16 * j + common::fragment_row(e)];
+        const float query = prepared.query_from_start[16 * j + common::fragment_row(e)];
+        return output[j].value[e] * (kGains ? query * gains.state_to_errors() : query);
       });
     }
 
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      const Operand written =
-          round_block<Element>(scale_columns(delta[j], prepared.key_to_end.for_block(j)));
+      common::ColumnValues factor = prepared.key_to_end.for_block(j);
+      if constexpr (kGains) factor = scaled(factor, gains.errors_to_next_state());
+      const Operand written = round_block<Element>(scale_columns(delta[j], factor));
       const Operand right = swap_corners(round_block<Element>(delta[j]));
 #pragma unroll
       for (int i = j; i < 2; ++i) {
@@ -168,13 +183,39 @@ class Scan {
       }
     }
     store_output(chunk, output);
+    if constexpr (kGains) gains.state = gains.next_state;
   }
 
   DEVICE void store_state() {
+    if constexpr (kGains) scale_state(inverse_of_power(gains.state));
     each_element(job.call.state_out, [](float& stored, float held) { stored = held; });
   }
 
  private:
+  DEVICE void scale_state(float factor) {
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) state[i] = scaled(state[i], factor);
+  }
+
+  DEVICE void choose_gains(int chunk, const PreparedChunk& prepared, float largest_state,
+                           float largest_value) {
+    gains.next_state = gain_for(prepared.next_state_bound(largest_state, largest_value));
+    gains.choose_errors<Config>(prepared.recall_bound * largest_state, largest_value);
+    if constexpr (Config::kScaledOutput) {
+      const i64 row = i64(chunk) * job.call.value_heads + job.head;
+      const int column = job.first_column + 16 * warp;
+      if (lane() == 0 && job.has_column(column)) {
+        output_scales[row * ceil_div(Config::kValueSize, 16) + column / 16] =
+            inverse_of_power(gains.errors);
+      }
+    }
+  }
+
+  DEVICE float output_factor() const {
+    if constexpr (!kGains) return job.call.scale;
+    return job.call.scale * (1.f / kPGain<Config>)*gains.errors_to_output<Config>();
+  }
+
   // The row address that this lane gives ldmatrix for the block at token 16 j and channel 16 i.
   template <class Rows>
   DEVICE static const Vector* row_of(const Rows& rows, int j, int i) {
@@ -194,7 +235,7 @@ class Scan {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int t = chunk * kChunk + 8 * i + lane() / 4;
-      const float *x = output[i / 2].value + i % 2 * 2, scale = job.call.scale;
+      const float *x = output[i / 2].value + i % 2 * 2, scale = output_factor();
       const common::Quad quad = {x[0] * scale, x[1] * scale, x[4] * scale, x[5] * scale};
       if (t < job.length && job.has_column(first)) {
         common::store_rounded(common::quads_of<Config::kVectorizedOutput>(out), first,
@@ -231,7 +272,7 @@ DEVICE void run(const Call<Config>& call, const PreparedChunks& chunks) {
   constexpr int kAhead = Config::kStages - 1;
   auto& stages = ptx::shared_memory<Shared<Config>>().stages;
   const Job<Config> job(call);
-  Scan<Config> scan(job);
+  Scan<Config> scan(job, chunks.output_scales);
   Copier<Config> copier(job, chunks);
 #pragma unroll 1
   for (int chunk = 0; chunk < kAhead; ++chunk) copier.start(stages[chunk]);

@@ -16,7 +16,7 @@ constexpr bool kNormalizesQueries = Config::kNormalize && kReadsQueries<Config>;
 template <class Config>
 DEVICE void compute_query_norms(const Call<Config>& call, Shared<Config>& shared, u32 item,
                                 int half) {
-  if constexpr (kNormalizesQueries<Config>) {
+  if constexpr (kMeasuresQueries<Config>) {
     ProducerShared& producer = shared.producer(item % kProducerGroups);
     Stage& stage = shared.stage(item);
     const int t = 32 * half + lane();
@@ -33,7 +33,8 @@ DEVICE void compute_query_norms(const Call<Config>& call, Shared<Config>& shared
       }
     }
     const float squares = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    producer.norms_of(item).query_scale[t] = query_scale_of(call) * row_scale(squares);
+    producer.norms_of(item).query_scale[t] =
+        Config::kNormalize ? query_scale_of(call) * row_scale(squares) : squares;
     arrive_as_warp(producer.query_norms_full[item / kProducerGroups]);
   }
 }
@@ -85,8 +86,7 @@ struct Gates {
     ProducerShared& producer = shared.producer(item % kProducerGroups);
     Norms& norms = producer.norms_of(item);
     Factors& factors = shared.factors_of(item);
-    if constexpr (kNormalizesQueries<Config>)
-      producer.query_norms_full.wait(item / kProducerGroups);
+    if constexpr (kMeasuresQueries<Config>) producer.query_norms_full.wait(item / kProducerGroups);
     const float last = __shfl_sync(common::kAllLanes, log2_decay[1], 31);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -99,7 +99,54 @@ struct Gates {
           from_start * (kNormalizesQueries<Config> ? norms.query_scale[t] : query_scale_of(call));
       if (t == kChunk - 1) factors.chunk_decay = from_start;
     }
+    if constexpr (kHasGains<Config>)
+      store_bounds(call, norms, last, shared.factors_of(item).bounds);
     arrive_as_warp(producer.t_full[item / kProducerGroups]);
+  }
+
+ private:
+  // The coefficients of gdn/gains.cuh. `last` is c_last.
+  template <class Config>
+  DEVICE void store_bounds(const Call<Config>& call, Norms& norms, float last,
+                           Bounds& bounds) const {
+    constexpr bool kReverse = Config::kPass == Pass::kReverse, kNormalize = Config::kNormalize;
+    TokenSizes tokens[2];
+    float query_scales[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float key = norms.key_scale[2 * lane() + i];
+      const float query = kReverse ? norms.query_scale[2 * lane() + i] : 0.f;
+      TokenSizes& x = tokens[i];
+      x.beta = beta[i];
+      x.key_length = kNormalize ? 1.f : length_of(key);
+      x.key_scale = kNormalize ? key : 1.f;
+      query_scales[i] = kNormalize ? query * (1.f / kPGain<Config>) : 1.f;
+      x.kept = ptx::exp2(kReverse ? log2_decay[i] : last - log2_decay[i]);
+      x.added =
+          kReverse ? call.scale * (kNormalize ? 1.f : length_of(query)) : x.beta * x.key_length;
+      x.operand = kReverse ? call.scale * query_scales[i] : x.beta * x.key_scale;
+    }
+    const Bound next_state = bound_next_state<Config>(tokens, ptx::exp2(last));
+
+    const auto most = [](float x, float y) { return max_lanes(fmaxf(fabsf(x), fabsf(y))); };
+    const TokenSizes &even = tokens[0], &odd = tokens[1];
+    // Every token sees the state through the first token's decay, so lane 0 has the bound.
+    const float first_decay = kReverse ? 1.f : ptx::exp2(log2_decay[0]);
+    Bound errors = {bound_recall<Config>(first_decay), 0.f};
+    if constexpr (Config::kPass != Pass::kOutput) {
+      const float longest_key = kNormalize ? 1.f : most(even.key_length, odd.key_length);
+      errors = {kColumnLength<Config> * first_decay * longest_key,
+                kChunk * longest_key * most(even.added, odd.added) + !kReverse};
+    }
+    if (lane() == 0) bounds.next_state = next_state, bounds.errors = errors;
+
+    if constexpr (kReverse) {
+      const float inverse_p_gain = kNormalize ? 1.f : inverse_of_power(norms.p_gain());
+      const LargestScalars scalars = {
+          most(even.key_scale, odd.key_scale), most(query_scales[0], query_scales[1]),
+          most(beta[0], beta[1]), inverse_p_gain * remaining_scale_of(call)};
+      if (lane() == 0) bounds.scalars = scalars;
+    }
   }
 };
 

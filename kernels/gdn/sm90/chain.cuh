@@ -41,20 +41,34 @@ struct Chain {
   const Job<Config>& job;
   Shared<Config>& shared;
   const int warp;
-  Checkpoint* checkpoints;  // starts at the job's first segment
+  CheckpointOf<Config>* checkpoints;  // starts at the job's first segment
   TransposedState& state;
   Operand rounded_state[8];
   Accumulator chain_sum[4] = {};  // the result of the recall, and then of the solve
+  PassGains<Config> gains;
+  float* const output_scales;
 
   DEVICE Chain(const Job<Config>& job, const Schedule& schedule, Shared<Config>& shared, int warp,
                TransposedState& state)
-      : job(job), shared(shared), warp(warp), state(state) {
+      : job(job),
+        shared(shared),
+        warp(warp),
+        state(state),
+        output_scales((float*)schedule.checkpoints) {
     const i64 segment =
         ChunkIndex<kSegment>::first_of(job.call, job.sequence) + job.skipped / kSegment;
-    checkpoints = schedule.checkpoints + segment * job.call.value_heads + job.head;
+    checkpoints =
+        (CheckpointOf<Config>*)schedule.checkpoints + segment * job.call.value_heads + job.head;
   }
 
   DEVICE void start_first_recall(u32 item) {
+    if constexpr (kHasGains<Config>) {
+      // A launch that continues a sequence takes over the gain, so that the cut changes no bit.
+      const bool continues = Config::kPass == Pass::kErrors && job.skipped > 0;
+      gains.state = continues ? inverse_of_power(record_of(0).sizes.inverse_state_gain)
+                              : gain_for(common::largest(state));
+      scale_state(gains.state);
+    }
     ptx::fence_async_proxy();
     release_keys_before(item, true);
     shared.keys_full.wait(item);
@@ -66,12 +80,33 @@ struct Chain {
     common::start_product_nt<Element>(chain_sum, rounded_state, &shared.stage(item).k);
   }
 
-  DEVICE void decay_state(float factor) {
+  DEVICE void end() {
+    if constexpr (kHasGains<Config>) {
+      const float inverse = inverse_of_power(gains.state);
+      scale_state(inverse);
+      const bool is_continued = Config::kPass == Pass::kErrors && job.call.state_out.data;
+      if (is_continued) record_of(job.chunks).sizes.inverse_state_gain = inverse;
+    }
+  }
+
+  DEVICE void scale_state(float factor) {
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
       state[j] = make_block([&](int e) { return state[j].value[e] * factor; });
     }
     ptx::pin(state);
+  }
+
+  // The chunk's decay, with the change to the state's next gain.
+  DEVICE float decay_factor(float chunk_decay) const {
+    if constexpr (kHasGains<Config>) return gains.decay_to_next_state(chunk_decay);
+    return chunk_decay;
+  }
+
+  DEVICE TokenValues write_factors(const Factors& factors) const {
+    if constexpr (kHasGains<Config>)
+      return TokenValues(factors.write) * gains.errors_to_next_state();
+    return TokenValues(factors.write);
   }
 
   DEVICE void start_write(u32 item, const TokenValues& weight) {
@@ -105,6 +140,23 @@ struct Chain {
     }
   }
 
+  // Stores E or Z, and with gains the chunk's Record. Every lane stores the same Record, since a
+  // branch on the lane makes ptxas give up uniform registers for the whole loop.
+  DEVICE void store_errors(u32 item, int chunk) {
+    store_output(item, chunk, [&](int j, int e) { return chain_sum[j].value[e]; });
+    if constexpr (kHasGains<Config> && Config::kPass != Pass::kTransitions) {
+      Operand rounded[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) rounded[j] = round_block<Element>(chain_sum[j]);
+      const float inverse = inverse_of_power(gains.errors);
+      Record& record = record_of(chunk);
+      record.sizes = {inverse_of_power(gains.state), inverse, common::largest(rounded) * inverse,
+                      gains.largest_input};
+      if constexpr (Config::kPass == Pass::kReverse)
+        record.scalars = shared.factors_of(item).bounds.scalars;
+    }
+  }
+
   // Waits for the chunk's write, which kPending newer wgmma groups follow, releases its K and Q,
   // and starts the next recall. A job's last K and Q are not released yet, since the states are
   // staged through them (state.cuh).
@@ -112,6 +164,7 @@ struct Chain {
   DEVICE void start_next_recall(u32 item, const WaitToken& next_keys) {
     next_keys.wait();
     finish<kPending>(state);
+    if constexpr (kHasGains<Config>) gains.state = gains.next_state;
     release_keys_before(item + 1, next_keys.item != item);
     start_recall(next_keys.item);
   }
@@ -131,6 +184,11 @@ struct Chain {
   }
 
  private:
+  DEVICE Record& record_of(u32 chunk) const {
+    auto& checkpoint = checkpoints[u64(chunk / 2) * job.call.value_heads];
+    return checkpoint.records[chunk % 2][4 * Cluster<Config>::rank() + warp];
+  }
+
   DEVICE static void arrive_here_and_at(ptx::Mbarrier& here, int rank, ptx::Mbarrier& there,
                                         bool condition = true) {
     __syncwarp();
@@ -162,6 +220,7 @@ DEVICE void scan(const Jobs<Config>& jobs, Shared<Config>& shared, int warp) {
       for (int step = 0; step < job.chunks; ++step, ++item) {
         pass.step(item, item + (step + 1 < job.chunks), job.chunk_at(step));
       }
+      pass.end();
     }
     handover.end(job);
   });

@@ -4,6 +4,7 @@
 #include "common/tile.cuh"
 #include "gdn/call.cuh"
 #include "gdn/chunk_index.cuh"
+#include "gdn/gains.cuh"
 
 namespace gdn::sm90 {
 
@@ -27,16 +28,18 @@ enum class Pass {
 template <class Config>
 constexpr bool kReadsQueries = Config::kPass == Pass::kOutput || Config::kPass == Pass::kReverse;
 
-// `scale` is normally folded into P, which saves the scan a multiply. In float16 that could
-// overflow P, so the output is scaled instead.
-template <class Config>
-constexpr bool kScalesOutput =
-    Config::kPass == Pass::kOutput && kSame<typename Config::Element, Half>;
-
-// The scale that is folded into P and into the queries' factors.
+// The scale that is folded into P and into the queries' factors. That is `scale`, which saves the
+// scan a multiply, unless it could take P out of range. Then it is P's gain.
 template <class Config>
 DEVICE float query_scale_of(const Call<Config>& call) {
-  return kScalesOutput<Config> ? 1.f : call.scale;
+  return kHasGains<Config> ? kPGain<Config> : call.scale;
+}
+
+// The part of `scale` that is left to the scan.
+template <class Config>
+DEVICE float remaining_scale_of(const Call<Config>& call) {
+  static_assert(kHasGains<Config>);
+  return call.scale * (1.f / query_scale_of(call));
 }
 
 // The backward pass stores a rounded state and its gradient once per segment of two chunks.
@@ -44,7 +47,9 @@ constexpr int kSegment = 2 * kChunk;
 using Checkpoint = common::Squares<kHeadSize, kHeadSize>;  // [value, key]
 
 struct Schedule {
-  Checkpoint* checkpoints;  // [segment, head], with the segments numbered by ChunkIndex
+  // CheckpointOf<Config> [segment, head], as ChunkIndex numbers the segments. With
+  // Config::kScaledOutput, the inverse gains of one sequence's output: [chunk, head, columns / 16].
+  void* checkpoints;
   int jobs;
   // The launch covers [begin/64, end/64) of each sequence, in `pieces` equal parts.
   int pieces;

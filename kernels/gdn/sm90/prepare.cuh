@@ -45,9 +45,19 @@ class Preparation {
   // T has to wait for the invert warp, so P and the next chunk's decays are computed meanwhile.
   DEVICE void run() {
     if constexpr (kQueries) clear_p();
-    bool more = take_gates(group);
+    // With gains the same steps are cut into iterations elsewhere, since ptxas would spill.
+    constexpr bool kGatesFirst = kHasGains<Config>;
+    bool more = kGatesFirst || take_gates(group);
 #pragma unroll 1
     for (u32 item = group; more; item += kProducerGroups) {
+      if constexpr (kGatesFirst) {
+        const bool exists = take_gates(item);
+        if (item >= kProducerGroups) {
+          store_t(item - kProducerGroups);
+          arrive_as_warp(producer.t_full[item / kProducerGroups - 1]);
+        }
+        if (!exists) break;
+      }
       Accumulator products[kQueries ? 8 : 4];  // K K^T, then K Q^T
       multiply(item, products);
       store_n(item, products);
@@ -56,9 +66,11 @@ class Preparation {
         store_p(item, products + 4);
         arrive_as_warp(producer.p_full[item / kProducerGroups]);
       }
-      more = take_gates(item + kProducerGroups);
-      store_t(item);
-      arrive_as_warp(producer.t_full[item / kProducerGroups]);
+      if constexpr (!kGatesFirst) {
+        more = take_gates(item + kProducerGroups);
+        store_t(item);
+        arrive_as_warp(producer.t_full[item / kProducerGroups]);
+      }
     }
   }
 
@@ -121,14 +133,21 @@ class Preparation {
   }
 
   // The keys' squared norms are the diagonal of K K^T.
-  DEVICE void normalize_keys(const Accumulator* key_key, PerToken& scales) {
+  DEVICE void measure_keys(const Accumulator* key_key, PerToken& scales) {
+    const auto stored = [](float squares) {
+      return Config::kNormalize ? row_scale(squares) : squares;
+    };
     const Accumulator own = on_diagonal(key_key);
     const bool odd = row % 2;
     if (lane() % 4 == lane() / 8) {
-      scales[row] = row_scale(odd ? own.value[1] : own.value[0]);
-      scales[row + 8] = row_scale(odd ? own.value[7] : own.value[6]);
+      scales[row] = stored(odd ? own.value[1] : own.value[0]);
+      scales[row + 8] = stored(odd ? own.value[7] : own.value[6]);
     }
-    sync_warps();
+    // Otherwise only the gates warp reads them, after n_full.
+    if constexpr (Config::kNormalize || kMeasuresQueries<Config>) sync_warps();
+  }
+
+  DEVICE void normalize_keys(PerToken& scales) {
     const RowValues earlier = of_rows(scales) * earlier_beta;
 #pragma unroll
     for (int j = 0; j < 4; ++j) decay[j] = earlier.times(decay[j]);
@@ -136,7 +155,8 @@ class Preparation {
 
   DEVICE void store_n(u32 item, const Accumulator* key_key) {
     PerToken& scales = producer.norms_of(item).key_scale;
-    if constexpr (Config::kNormalize) normalize_keys(key_key, scales);
+    if constexpr (kMeasuresKeys<Config>) measure_keys(key_key, scales);
+    if constexpr (Config::kNormalize) normalize_keys(scales);
     Accumulator n[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -153,7 +173,10 @@ class Preparation {
   }
 
   DEVICE void store_p(u32 item, const Accumulator* key_query) {
-    if constexpr (Config::kNormalize) producer.query_norms_full.wait(item / kProducerGroups);
+    if constexpr (kMeasuresQueries<Config>) producer.query_norms_full.wait(item / kProducerGroups);
+    float scale = this->scale;
+    if constexpr (kMeasuresQueries<Config> && !Config::kNormalize)
+      scale = producer.norms_of(item).p_gain();
     const int gap = fragment_column(0) - fragment_row(0);
     // The causal mask for a packed pair of elements near the diagonal: it keeps those with t >= s.
     const u32 diagonal = gap >= 0 ? ~0u : gap == -1 ? 0xffff0000u : 0u;
@@ -176,6 +199,10 @@ class Preparation {
     sync_warps();  // T overwrites the blocks that other warps may still be reading
 #pragma unroll
     for (int j = 0; j < 4; ++j) t.store(warp, j, inverse[j]);
+    if constexpr (kHasGains<Config> && !Config::kNormalize) {
+      const float growth = common::largest(inverse);
+      if (lane() == 0) shared.factors_of(item).bounds.growth[warp] = growth;
+    }
   }
 };
 

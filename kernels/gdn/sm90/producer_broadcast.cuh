@@ -18,7 +18,7 @@ DEVICE void each_receiver(Send send) {
 
 template <class Config>
 DEVICE void broadcast(const Jobs<Config>& jobs, Shared<Config>& shared, int group) {
-  constexpr int kBytes = (1 + kReadsQueries<Config>)*sizeof(Tile) + sizeof(Factors);
+  constexpr int kBytes = (1 + kReadsQueries<Config>)*sizeof(Tile) + sizeof(FactorsOf<Config>);
   ProducerShared& producer = shared.producer(group);
   u32 end = 0;
   each_own_chunk(jobs, group, [&](const Job<Config>&, int, u32 item) {
@@ -36,7 +36,7 @@ DEVICE void broadcast(const Jobs<Config>& jobs, Shared<Config>& shared, int grou
     if (!Config::kHasProducerBlock) ptx::arrive(stage_full);
     each_receiver<Config>([&](int rank) {
       ptx::copy_to_block(rank, &stage.t, sizeof(Tile), stage_full);
-      ptx::copy_to_block(rank, &shared.factors_of(item), sizeof(Factors), stage_full);
+      ptx::copy_to_block(rank, &shared.factors_of(item), sizeof(FactorsOf<Config>), stage_full);
       ptx::arrive_expecting_at(rank, stage_full, kBytes);
     });
   });

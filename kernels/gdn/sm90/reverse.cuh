@@ -18,11 +18,12 @@ template <class Config>
 struct ReverseScan : Chain<Config> {
   using Element = typename Config::Element;
   using Base = Chain<Config>;
-  using Base::Base, Base::job, Base::shared, Base::chain_sum, Base::state;
+  using Base::Base, Base::job, Base::shared, Base::chain_sum, Base::state, Base::gains;
 
   Accumulator intra_chunk[4];  // dO^T P
   Operand weighted[2][2];      // dO^T times the queries' factors, in two halves
   TokenValues recall;
+  float p_to_errors;  // takes intra_chunk to the errors' gain
 
   DEVICE void begin(u32 item) {
     this->start_first_recall(item);
@@ -33,20 +34,24 @@ struct ReverseScan : Chain<Config> {
 
   DEVICE void step(u32 item, u32 next, int chunk) {
     Stage& stage = shared.stage(item);
-    const TokenValues write(shared.factors_of(item).write);
+    TokenValues write;
+    if constexpr (!kHasGains<Config>) write = this->write_factors(shared.factors_of(item));
     common::start_product_nn<Element>(state, weighted[0], &stage.q);
     Operand left[4];
     round_blocks<Element>(left, [&](int j, int e) {
-      return fmaf(recall(j, e), chain_sum[j].value[e], intra_chunk[j].value[e]);
+      const float intra = intra_chunk[j].value[e];
+      return fmaf(recall(j, e), chain_sum[j].value[e],
+                  kHasGains<Config> ? intra * p_to_errors : intra);
     });
     common::start_product_nn<Element, false>(chain_sum, left, &stage.t);
+    if constexpr (kHasGains<Config>) write = this->write_factors(shared.factors_of(item));
     common::continue_product_nn<Element>(state, weighted[1], &stage.q, 2);
     const WaitToken keys_full = shared.keys_full.try_wait(next);
     finish<1>(chain_sum);
     this->start_write(item, write);
 
     if (chunk % 2 == 1 || chunk == job.chunks - 1) this->save_checkpoint(chunk);
-    this->store_output(item, chunk, [&](int j, int e) { return chain_sum[j].value[e]; });
+    this->store_errors(item, chunk);
     const WaitToken stage_full = shared.stage_full.try_wait(next);
     this->template start_next_recall<0>(item, keys_full);
     begin_chunk(stage_full, next != item);
@@ -66,16 +71,25 @@ struct ReverseScan : Chain<Config> {
     stage_full.wait();
     const float chunk_decay = factors.chunk_decay;
     this->load_values(item, grad_out);
-    const TokenValues query(factors.query);
-    recall = TokenValues(factors.recall);
+    TokenValues query;
+    if constexpr (!kHasGains<Config>) query = TokenValues(factors.query);
+    if constexpr (!kHasGains<Config>) recall = TokenValues(factors.recall);
     common::continue_product_nn<Element, false>(intra_chunk, grad_out, &shared.stage(item).p);
-    this->decay_state(is_new_chunk ? chunk_decay : 1.f);
+    if constexpr (kHasGains<Config>) {
+      const Bounds& bounds = shared.factors_of(item).bounds;
+      gains.choose(bounds, this->rounded_state, grad_out);
+      p_to_errors = bounds.scalars.inverse_p_gain * gains.errors;
+      query = TokenValues(factors.query) * (remaining_scale_of(job.call) * gains.next_state);
+    }
+    this->scale_state(is_new_chunk ? this->decay_factor(chunk_decay) : 1.f);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       round_blocks<Element>(weighted[half], [&](int j, int e) {
         return common::widen_element<Element>(grad_out[2 * half + j], e) * query(2 * half + j, e);
       });
     }
+    // With gains there are no registers for these until `query` is used up.
+    if constexpr (kHasGains<Config>) recall = TokenValues(factors.recall) * gains.state_to_errors();
   }
 };
 

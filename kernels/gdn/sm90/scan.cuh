@@ -8,16 +8,18 @@ namespace gdn::sm90 {
 template <class Config>
 struct ForwardChain : Chain<Config> {
   using Element = typename Config::Element;
-  using Chain<Config>::Chain, Chain<Config>::shared, Chain<Config>::chain_sum;
+  using Chain<Config>::Chain, Chain<Config>::shared, Chain<Config>::chain_sum, Chain<Config>::gains;
 
   Operand packed_values[4];  // V^T as loaded, until finish_recall widens it into `values`
   Accumulator values[4];
   TokenValues recall;
+  Bounds bounds;
 
   DEVICE void load_for_solve(const WaitToken& stage_full) {
     stage_full.wait();
     this->load_values(stage_full.item, packed_values);
     recall = TokenValues(shared.factors_of(stage_full.item).recall);
+    if constexpr (kHasGains<Config>) bounds = shared.factors_of(stage_full.item).bounds;
   }
 
   // E^T = (V^T - S^T K^T e^c) T^T. The subtraction comes before the rounding, since v and what the
@@ -31,10 +33,15 @@ struct ForwardChain : Chain<Config> {
   }
 
   DEVICE void finish_recall() {
+    if constexpr (kHasGains<Config>) {
+      gains.choose(bounds, this->rounded_state, packed_values);
+      recall = recall * gains.state_to_errors();
+    }
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      values[j] =
-          make_block([&](int e) { return common::widen_element<Element>(packed_values[j], e); });
+      const Operand packed =
+          kHasGains<Config> ? gains.to_errors(packed_values[j]) : packed_values[j];
+      values[j] = make_block([&](int e) { return common::widen_element<Element>(packed, e); });
     }
     ptx::pin(values);
     finish<0>(chain_sum);
@@ -59,7 +66,10 @@ struct OutputScan : ForwardChain<Config> {
   // Without norms these are the recall factors times the scale. They are then computed rather than
   // loaded, since shared-memory bandwidth is scarcer than multiplies.
   DEVICE TokenValues query_factors(const Factors& factors) const {
+    if constexpr (Config::kNormalize && kHasGains<Config>)
+      return TokenValues(factors.query) * this->gains.state_to_errors();
     if constexpr (Config::kNormalize) return TokenValues(factors.query);
+    if constexpr (kHasGains<Config>) return this->recall;
     const float scale = query_scale_of(job.call);
     TokenValues query;
 #pragma unroll
@@ -69,17 +79,30 @@ struct OutputScan : ForwardChain<Config> {
     return query;
   }
 
+  // With gains, what the output's sums have yet to be multiplied by.
+  DEVICE float output_factor(u32 chunk) const {
+    if constexpr (Config::kScaledOutput) {
+      const u64 row = u64(chunk) * job.call.value_heads + job.head;
+      this->output_scales[row * (kHeadSize / 16) + job.first_column / 16 + this->warp] =
+          inverse_of_power(this->gains.errors);
+    }
+    if constexpr (!kHasGains<Config>)
+      return 1.f;
+    else
+      return remaining_scale_of(job.call) * this->gains.template errors_to_output<Config>();
+  }
+
   DEVICE void step(u32 item, u32 next, int chunk) {
     Stage& stage = shared.stage(item);
     const Factors& factors = shared.factors_of(item);
 
-    const TokenValues write(factors.write);
+    const TokenValues write = this->write_factors(factors);
     const float chunk_decay = factors.chunk_decay;
     Accumulator output[4];
     this->start_solve(item);
     common::continue_product_nt<Element, false>(output, rounded_state, &stage.q);
     const TokenValues query = query_factors(factors);
-    this->decay_state(chunk_decay);
+    this->scale_state(this->decay_factor(chunk_decay));
     finish<1>(chain_sum);
     this->start_write(item, write);
 
@@ -95,8 +118,9 @@ struct OutputScan : ForwardChain<Config> {
 
     this->load_for_solve(stage_full);
     finish<1>(output);
+    const float factor = output_factor(chunk);
     this->store_output(item, chunk, [&](int j, int e) {
-      return kScalesOutput<Config> ? output[j].value[e] * job.call.scale : output[j].value[e];
+      return kHasGains<Config> ? output[j].value[e] * factor : output[j].value[e];
     });
     this->release_stage(item);
     this->finish_recall();
@@ -111,16 +135,16 @@ struct StateScan : ForwardChain<Config> {
 
   DEVICE void step(u32 item, u32 next, int chunk) {
     const Factors& factors = shared.factors_of(item);
-    const TokenValues write(factors.write);
+    const TokenValues write = this->write_factors(factors);
     const float chunk_decay = factors.chunk_decay;
     this->start_solve(item);
-    this->decay_state(chunk_decay);
+    this->scale_state(this->decay_factor(chunk_decay));
     const WaitToken keys_full = shared.keys_full.try_wait(next);
     finish<0>(chain_sum);
     this->start_write(item, write);
 
     if (Config::kPass == Pass::kErrors && chunk % 2 == 0) this->save_checkpoint(chunk);
-    this->store_output(item, chunk, [&](int j, int e) { return chain_sum[j].value[e]; });
+    this->store_errors(item, chunk);
     const WaitToken stage_full = shared.stage_full.try_wait(next);
     this->template start_next_recall<0>(item, keys_full);
     this->load_for_solve(stage_full);

@@ -27,8 +27,8 @@
 #pragma once
 
 #include "common/ring.cuh"
+#include "gdn/sm90/gains.cuh"
 #include "gdn/sm90/inverse.cuh"
-#include "gdn/sm90/job.cuh"
 #include "ptx/tma.cuh"
 
 namespace gdn::sm90 {
@@ -56,6 +56,13 @@ struct TokenValues {
   }
 
   DEVICE float operator()(int j, int element) const { return block[j](element); }
+
+  DEVICE TokenValues operator*(float x) const {
+    TokenValues product;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) product.block[j] = scaled(block[j], x);
+    return product;
+  }
 };
 
 // One chunk's operands. k and q hold the first 64 channels, k_right and q_right the other 64.
@@ -74,9 +81,33 @@ struct Factors {
   float chunk_decay;  // e^c_last
 };
 
+struct BoundedFactors : Factors {
+  Bounds bounds;
+};
+
+template <class Config>
+using FactorsOf = Choose<kHasGains<Config>, BoundedFactors, Factors>;
+
+// Rows that are not normalised are still measured if a bound needs their lengths.
+template <class Config>
+constexpr bool kMeasuresKeys = Config::kNormalize || kHasGains<Config>;
+template <class Config>
+constexpr bool kMeasuresQueries =
+    Config::kNormalize ? kReadsQueries<Config>
+                       : kHasGains<Config> && Config::kPass == Pass::kReverse;
+
+// Without Config::kNormalize, these hold the squared lengths instead.
 struct Norms {
   PerToken key_scale;    // 1 / |k|
   PerToken query_scale;  // scale / |q|
+
+  // Without Config::kNormalize, the gain of P in reverse.
+  DEVICE float p_gain() {
+    const auto longest = [](PerToken& squares) {
+      return length_of(max_lanes(fmaxf(squares[2 * lane()], squares[2 * lane() + 1])));
+    };
+    return gain_for(longest(key_scale) * longest(query_scale));
+  }
 };
 
 // What the warps of a producer group exchange about the chunk that they prepare. Its barriers are
@@ -115,14 +146,14 @@ struct Shared {
     Tile values[kValueSlots];                          // V, overwritten by the output
     ProducerShared hosted_producers[kProducerGroups];  // in the producer block, which holds no V
   };
-  Factors factors[kStages];
+  FactorsOf<Config> factors[kStages];
   ProducerShared own_producer;                // used when there is no producer block
   ptx::Coordinates destination[kValueSlots];  // where each slot's output is to be stored
   common::ClusterRing<kStages> keys_full, stage_full, keys_empty, stage_empty;
   common::BarrierRing<kStages> output_full;
 
   DEVICE Stage& stage(u32 item) { return stages[item % kStages]; }
-  DEVICE Factors& factors_of(u32 item) { return factors[item % kStages]; }
+  DEVICE FactorsOf<Config>& factors_of(u32 item) { return factors[item % kStages]; }
   DEVICE Tile& values_of(u32 item) { return values[item % kValueSlots]; }
   DEVICE ProducerShared& producer(int group) {
     return Config::kHasProducerBlock ? hosted_producers[group] : own_producer;

@@ -32,11 +32,11 @@ class StateMover {
   };
 
   // `state` is [key, value]. Every thread of the warpgroup makes the same calls.
-  DEVICE StateMover(View<Float, 2> state, int first_column, Stage& stage, int warp)
+  DEVICE StateMover(View<Float, 2> state, int first_column, Stage& stage, int warp, int lane)
       : buffer((float*)&stage.k),
         warp(warp),
-        line((32 * warp + lane()) / kLineQuads),
-        position(lane() % kLineQuads * 4),
+        line((32 * warp + lane) / kLineQuads),
+        position(lane % kLineQuads * 4),
         along_keys(state.stride[0] == sizeof(float)) {
     const i64 by_key = state.stride[0], by_value = state.stride[1];
     quads = along_keys
@@ -167,8 +167,11 @@ struct StateHandover {
  private:
   template <class Float>
   DEVICE StateMover<Float> mover(View<Float, 2> stored, u32 item) {
+    // With gains, the scan has no registers for addresses that are kept from job to job.
+    int warp = this->warp, lane = common::lane();
+    if constexpr (kHasGains<Config>) ptx::pin(warp), ptx::pin(lane);
     return {stored, Cluster<Config>::rank() * kHeadSize / kConsumerBlocks, shared.stage(item - 1),
-            warp};
+            warp, lane};
   }
 };
 

@@ -15,11 +15,15 @@
 //     grad_v_full      each consumer thread, once Z has become dV          consumers, heads thread
 //     errors_empty     each consumer thread                                heads thread
 //     grad_c_full      each consumer thread                                gates and grad_g warps
+//
+// With gains, Z does not become dV in shared memory, and the grad_g warp stores dV. That warp then
+// waits on grad_v_full in place of the heads thread. Each of its lanes arrives at errors_empty and
+// grad_c_full afterwards, which keeps Z, beta and the gains in place until it has read them.
 #pragma once
 
 #include "common/ring.cuh"
 #include "gdn/chunk.cuh"
-#include "gdn/sm90/job.cuh"
+#include "gdn/sm90_backward/gains.cuh"
 
 namespace gdn::sm90_backward {
 
@@ -37,13 +41,14 @@ struct Call {
   View<const typename Config::Beta, 3> beta;
   View<typename Config::Gate, 3> grad_g;
   View<typename Config::Beta, 3> grad_beta;
-  const Checkpoint *states, *grad_states;  // [segment, head]
+  const sm90::CheckpointOf<Config>*states, *grad_states;  // [segment, head]
   Offsets offsets;
   ChunkIndex<kSegment> segment_index;
   int tokens, key_heads, value_heads;
   int cyclic_heads;
   float scale;
-  u32 jobs;  // one for each [segment, key head]
+  u32 jobs;                                  // one for each [segment, key head]
+  View<typename Config::Element, 4> grad_v;  // dense, aligned rows; used only with gains
 };
 
 struct TensorMaps {
@@ -121,8 +126,11 @@ struct Shared {
   common::BarrierRing<1> keys_full, queries_full, grad_qk_full, states_full, states_empty;
   common::BarrierRing<1> grad_out_full, grad_out_empty, errors_full, grad_v_full, errors_empty;
   common::BarrierRing<1> grad_c_full;
+  HeadGains gains;  // used only with gains; arrives through grad_out_full
 
+  template <class Config>
   DEVICE void init_barriers() {
+    constexpr int kReaders = kConsumerThreads + (kHasGains<Config> ? 32 : 0);
     is_complete = false;
     ptx::mbarrier_init(keys_full[0], 1);
     ptx::mbarrier_init(queries_full[0], 1);
@@ -133,8 +141,8 @@ struct Shared {
     ptx::mbarrier_init(grad_out_empty[0], kConsumerThreads);
     ptx::mbarrier_init(errors_full[0], 1);
     ptx::mbarrier_init(grad_v_full[0], kConsumerThreads);
-    ptx::mbarrier_init(errors_empty[0], kConsumerThreads);
-    ptx::mbarrier_init(grad_c_full[0], kConsumerThreads);
+    ptx::mbarrier_init(errors_empty[0], kReaders);
+    ptx::mbarrier_init(grad_c_full[0], kReaders);
     ptx::fence_mbarrier_init();
   }
 };

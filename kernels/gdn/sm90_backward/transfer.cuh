@@ -69,8 +69,10 @@ DEVICE void move_heads(const Call<Config>& call, Shared& shared, const TensorMap
     ptx::arrive_expecting(shared.errors_full[item], 2 * sizeof(Rows));
     load_rows(shared.error, tensor_maps.error, segment, head, shared.errors_full[item]);
     load_rows(shared.grad_v, tensor_maps.grad_v, segment, head, shared.errors_full[item]);
-    shared.grad_v_full.wait(item);
-    store_rows(tensor_maps.grad_v, shared.grad_v, segment, head);
+    if constexpr (!kHasGains<Config>) {
+      shared.grad_v_full.wait(item);
+      store_rows(tensor_maps.grad_v, shared.grad_v, segment, head);
+    }
     ++item;
   });
   shared.states_empty.wait_for_predecessor(item);
@@ -133,6 +135,14 @@ DEVICE void load_lane_tokens(float (&x)[kLaneTokens], View<const Element, 1> row
 template <class Config>
 DEVICE void load_gates(const Call<Config>& call, Shared& shared) {
   each_head(call, [&](const Segment& segment, int i) {
+    LaneGains gains;
+    if constexpr (kHasGains<Config>) {
+      int index = lane();
+      ptx::pin(index);
+      const auto* checkpoints = index < 16 ? call.states : call.grad_states;
+      const i64 checkpoint = i64(segment.index) * call.value_heads + segment.head(i);
+      gains = LaneGains(checkpoints[checkpoint], segment.tokens, call.scale);
+    }
     int first = kLaneTokens * lane();
     ptx::pin(first);
     float c[kLaneTokens], beta[kLaneTokens], sum = 0.f;
@@ -142,6 +152,7 @@ DEVICE void load_gates(const Call<Config>& call, Shared& shared) {
     for (float& x : c) x = sum += clamped_log2(x);
     const float earlier = sum_of_lower_lanes(sum);
     shared.grad_c_full.wait_for_predecessor(segment.item(i));
+    if constexpr (kHasGains<Config>) gains.store(shared.gains, i == 0);
 #pragma unroll
     for (int n = 0; n < kLaneTokens; ++n) {
       shared.log2_decay[first + n] = earlier + c[n];
@@ -151,6 +162,36 @@ DEVICE void load_gates(const Call<Config>& call, Shared& shared) {
   });
 }
 
+// With gains, dV = beta Z cannot replace Z in shared memory: it may be subnormal where Z is not.
+// Half a warp stores a row.
+DEVICE void store_grad_v(View<Half, 2> rows, Shared& shared, int tokens) {
+  using Vector = common::Vector<u32, 4>;
+  int index = lane();
+  ptx::pin(index);
+  const float inverse_gain = shared.gains.reverse().inverse_errors;
+  Vector* target = (Vector*)rows[index / 16].data + index % 16;
+#pragma unroll 1
+  for (u32 first = 0; first < tokens; first += 4) {
+    Vector vectors[2];
+    float factors[2];
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      const u32 t = first + 2 * n + index / 16;
+      vectors[n] = shared.grad_v[first / 64][index / 8 % 2].vector(t % 64, index % 8);
+      factors[n] = shared.beta[t] * inverse_gain;
+    }
+#pragma unroll
+    for (int n = 0; n < 2; ++n, ptx::walk(target, 2 * rows.stride[0])) {
+#pragma unroll
+      for (u32& pair : vectors[n].at) {
+        pair = common::narrow_pair<Half>(common::widen_from_pair<Half>(pair, 0) * factors[n],
+                                         common::widen_from_pair<Half>(pair, 1) * factors[n]);
+      }
+      if (first + 2 * n + index / 16 < tokens) *target = vectors[n];
+    }
+  }
+}
+
 // dg is a suffix sum of dc, so the lanes run backwards: lane 0 takes the last four tokens.
 template <class Config>
 DEVICE void store_gate_gradients(const Call<Config>& call, Shared& shared) {
@@ -158,6 +199,12 @@ DEVICE void store_gate_gradients(const Call<Config>& call, Shared& shared) {
     if (lane() == 0)
       shared.grad_beta = segment.select(call.grad_beta, i).data, shared.tokens = segment.tokens;
     ptx::arrive(shared.grad_out_full[segment.item(i)]);
+    if constexpr (kHasGains<Config>) {
+      shared.grad_v_full.wait(segment.item(i));
+      store_grad_v(segment.select(call.grad_v, i), shared, segment.tokens);
+      ptx::arrive(shared.errors_empty[segment.item(i)]);
+      ptx::arrive(shared.grad_c_full[segment.item(i)]);
+    }
     shared.grad_c_full.wait(segment.item(i));
     int last = kSegment - 1 - kLaneTokens * lane();
     ptx::pin(last);

@@ -201,3 +201,18 @@ def test_host_and_device_arrays_do_not_mix(backend):
     x = tokens_of(ATTENTION.random(np, SHAPE), slice(4))
     with pytest.raises(TypeError, match="value: expected an array on"):
         ATTENTION.forward(backend.array(x["query"]), x["value"])
+
+
+@both
+@both_ways
+@pytest.mark.more
+@pytest.mark.parametrize(("query", "value"), [(100, 1e-3), (1e-3, 1e3)])
+def test_float16_intermediates_have_the_range_of_float32(
+    backend, recurrence, backward, query, value
+):
+    """The queries' products with each other are outside float16's range, and the results inside."""
+    x = recurrence.random(np, Shape(1, 2, 70, 72, 40, FLOAT16))
+    x["query"] *= query
+    x["value"] *= value
+    x["grad_context"] *= 0.1
+    check(backend, recurrence, x, backward)

@@ -56,14 +56,15 @@ def test_forward_with_a_producer_block_and_without(compiler, dtype, normalize):
 
 
 @pytest.mark.parametrize(("sm_count", "beside"), [(6, (1, 32)), (8, (2, 64))])
-def test_backward_with_its_passes_side_by_side(compiler, sm_count, beside):
+@pytest.mark.parametrize("variant", [NATIVE, more(NATIVE._replace(dtype=FLOAT16))], ids=str)
+def test_backward_with_its_passes_side_by_side(compiler, variant, sm_count, beside):
     tokens, offsets = 1030, np.array([0, 70, 530])
     assert concurrent_share(sm_count, 2, tokens // 2) == beside
     in_turn = card(compiler, 2)
-    x = NATIVE.inputs(in_turn, tokens, sequences=2)
+    x = variant.inputs(in_turn, tokens, sequences=2)
     x = x._replace(g=x.g / 30)
-    gradients = NATIVE.check(card(compiler, sm_count), x, cu_seqlens=offsets)
-    assert_same_bits(gradients, NATIVE.run(in_turn, x, cu_seqlens=offsets))
+    gradients = variant.check(card(compiler, sm_count), x, cu_seqlens=offsets)
+    assert_same_bits(gradients, variant.run(in_turn, x, cu_seqlens=offsets))
 
 
 @pytest.mark.parametrize("split", [False, True])

@@ -50,6 +50,13 @@ def test_no_history_is_dropped(card, dtype, options):
     Variant("chunk_mma", dtype).check(card, x, split_sequence=True, **options)
 
 
+@pytest.mark.more
+def test_a_state_past_the_range_of_float16(card):
+    x = slow_to_forget(FLOAT16, card.size(600, 5000))
+    x.state[0, 0, 3, 5] = 1e6
+    Variant("chunk_mma", FLOAT16).check(card, x, split_sequence=True, normalize_qk=True)
+
+
 def test_packed_sequences_with_empty_pieces(card):
     x = slow_to_forget(BFLOAT16, 640, sequences=3)
     assert pieces(card, 3, 640) > 1

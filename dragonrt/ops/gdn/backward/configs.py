@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from dragonrt.ops.gdn.sequences import CHUNK_INDEX
 from dragonrt.runtime.config import KernelConfig
-from dragonrt.runtime.dtypes import CUDA_NAMES, DType
+from dragonrt.runtime.dtypes import CUDA_NAMES, FLOAT16, DType
 from dragonrt.runtime.params import F32, I32, POINTER, Struct, View
 from dragonrt.runtime.sizes import ceil_div
 
@@ -50,7 +50,7 @@ class Shape(KernelConfig):
     """What all five kernels are compiled for."""
 
     parameters = (CALL,)
-    derived: ClassVar[tuple[str, ...]] = ("block",)
+    derived: ClassVar[tuple[str, ...]] = "block", "row_block"
     element: DType
     gate: DType
     beta: DType
@@ -60,7 +60,16 @@ class Shape(KernelConfig):
     limbs: int  # an operand takes the room of so many 16-bit numbers
 
     @property
+    def scaled(self) -> bool:
+        """Whether a block has a scale, which keeps it within float16's range."""
+        return self.limbs == 1 and self.element == FLOAT16
+
+    @property
     def block(self) -> str:
+        return "ScaledBlock" if self.scaled else self.row_block
+
+    @property
+    def row_block(self) -> str:
         if not self.tensor_cores:
             return "FloatBlock"
         return f"Block<1, {CUDA_NAMES[self.element]}>" if self.limbs == 1 else "Block<2>"
@@ -74,20 +83,31 @@ class Shape(KernelConfig):
         return ceil_div(self.value_size, 16)
 
     @property
-    def tile_bytes(self) -> int:
+    def row_tile_bytes(self) -> int:
         return 512 * self.limbs
 
     @property
+    def tile_bytes(self) -> int:
+        return self.row_tile_bytes + 32 * self.scaled
+
+    @property
+    def token_bytes(self) -> int:
+        """E, Z and dO of a slab."""
+        return _CHUNKS * (2 * self.tile_bytes + self.row_tile_bytes)
+
+    @property
     def prepared_bytes(self) -> int:
-        return 2 * self.tile_bytes + 3 * 4 * _CHUNK
+        return 2 * self.tile_bytes + 3 * 4 * _CHUNK + 16 * self.scaled
 
     @property
     def key_segment_bytes(self) -> int:
-        return 2 * (_CHUNKS * self.key_blocks + _PAIRS) * self.tile_bytes + 2 * 4 * SEGMENT
+        rows = _CHUNKS * self.key_blocks * self.row_tile_bytes
+        scales = 4 * (SEGMENT + _CHUNKS * self.key_blocks * (self.element == FLOAT16))
+        return 2 * (rows + _PAIRS * self.tile_bytes + scales)
 
     @property
     def value_segment_bytes(self) -> int:
-        slab = (3 * _CHUNKS + 2 * self.key_blocks) * self.tile_bytes
+        slab = self.token_bytes + 2 * self.key_blocks * self.tile_bytes
         gates, paths = 8 + 3 * 4, 4 * (2 * self.key_blocks + _CHUNKS + 1)
         return _CHUNKS * self.prepared_bytes + self.value_blocks * slab + SEGMENT * (gates + paths)
 
@@ -95,7 +115,7 @@ class Shape(KernelConfig):
 @dataclass(frozen=True)
 class Prepare(Shape):
     template = "gdn/backward/backward_prepare"
-    derived = "block", "finer_block", "key_segment_bytes", "value_segment_bytes"
+    derived = *Shape.derived, "finer_block", "key_segment_bytes", "value_segment_bytes"
     threads = 32 * _CHUNKS
 
     @property
@@ -108,11 +128,11 @@ class Prepare(Shape):
 class Staged(Shape):
     """Its operands come through kernels/gdn/backward/pipeline.cuh."""
 
-    derived: ClassVar[tuple[str, ...]] = "block", "stages"
+    derived: ClassVar[tuple[str, ...]] = *Shape.derived, "stages"
 
     @property
     def stage_bytes(self) -> int:
-        return 3 * _CHUNKS * self.tile_bytes
+        return self.token_bytes
 
     @property
     def stages(self) -> int:
@@ -128,7 +148,7 @@ class Staged(Shape):
 class ByChannel(Staged):
     """A warp owns 16 channels, and `parts` blocks share a head."""
 
-    derived = "block", "stages", "warps"
+    derived = *Staged.derived, "warps"
     most_warps: ClassVar[int] = 4
 
     @property
@@ -159,7 +179,7 @@ class Scan(ByChannel):
     @property
     def stage_bytes(self) -> int:
         rows = self.warps * _CHUNK * 16 * self.element.itemsize
-        return 2 * self.key_blocks * self.tile_bytes + self.prepared_bytes + rows
+        return 2 * self.key_blocks * self.row_tile_bytes + self.prepared_bytes + rows
 
 
 @dataclass(frozen=True)

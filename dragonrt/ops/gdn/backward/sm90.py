@@ -7,7 +7,7 @@ from dragonrt.ops.gdn.choose import SEQUENCE_PARTS, SM90_HEAD_SIZE, resident_clu
 from dragonrt.ops.gdn.forward.sm90 import ChunkMma, Schedule, scan, token_window
 from dragonrt.ops.gdn.problem import Problem, Rule
 from dragonrt.ops.gdn.sequences import CHUNK_INDEX, Sequences
-from dragonrt.runtime.dtypes import FLOAT32
+from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, INT8
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import F32, I32, POINTER, TENSOR_MAP, Struct, View
 from dragonrt.runtime.script import Script
@@ -16,6 +16,7 @@ from dragonrt.runtime.sizes import ceil_div
 _SEGMENT = 128
 _FEWEST_CONCURRENT_SEGMENTS = 2  # of a sequence; fewer do not repay a launch
 _MATRIX = SM90_HEAD_SIZE, SM90_HEAD_SIZE
+_RECORDS_BYTES = 512  # follow a float16 checkpoint; see kernels/gdn/sm90/gains.cuh
 
 _CALL = Struct(
     "gdn::sm90_backward::Call",
@@ -33,6 +34,7 @@ _CALL = Struct(
     cyclic_heads=I32,
     scale=F32,
     jobs=I32,
+    grad_v=View(4),
 )
 _TENSOR_MAPS = Struct(
     "gdn::sm90_backward::TensorMaps",
@@ -53,8 +55,9 @@ def launch(script: Script, x: Arguments, sequences: Sequences, options: Options)
     element, key_heads, heads = x.q.dtype, x.q.shape[2], x.v.shape[2]
     segments = sequences.chunks(_SEGMENT)
     error = script.scratch(element, *x.v.shape)
-    states = script.scratch(element, segments, heads, *_MATRIX)
-    grad_states = script.scratch(element, segments, heads, *_MATRIX)
+    checkpoint_bytes = element.itemsize * SM90_HEAD_SIZE**2 + _RECORDS_BYTES * (element == FLOAT16)
+    states = script.scratch(INT8, segments, heads, checkpoint_bytes)
+    grad_states = script.scratch(INT8, segments, heads, checkpoint_bytes)
     shared = sequences, x.output_scale, options.normalize_qk, options.head_map == "cyclic"
     errors = Rule(x.q, x.k, x.v, x.g, x.beta, error, x.initial_state, None, *shared)
     first, last = x.grad_state, x.initial_state_gradient
@@ -77,6 +80,7 @@ def launch(script: Script, x: Arguments, sequences: Sequences, options: Options)
         cyclic_heads=errors.cyclic,
         scale=errors.scale,
         jobs=jobs,
+        grad_v=x.v_gradient,
     )
     maps = _TENSOR_MAPS(
         q=token_window(x.q),

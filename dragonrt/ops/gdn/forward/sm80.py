@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from dragonrt.ops.gdn.choose import SM80_CHUNK
 from dragonrt.ops.gdn.problem import CALL, Problem, Rule
 from dragonrt.ops.gdn.sequences import CHUNK_INDEX
 from dragonrt.runtime.dtypes import INT8
@@ -10,8 +11,9 @@ from dragonrt.runtime.params import POINTER, Struct
 from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div
 
-_CHUNK = 32
-_PREPARED = Struct("gdn::sm80::PreparedChunks", data=POINTER, chunk_index=CHUNK_INDEX)
+_PREPARED = Struct(
+    "gdn::sm80::PreparedChunks", data=POINTER, chunk_index=CHUNK_INDEX, output_scales=POINTER
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Scan(Problem):
     parameters = CALL, _PREPARED
     derived = "warps", "stages"
     vectorized_output: bool  # it holds aligned quads
+    scaled_output: bool = False
 
     @property
     def warps(self) -> int:
@@ -51,13 +54,14 @@ class Scan(Problem):
     @property
     def _stage_bytes(self) -> int:
         row_vectors = 2 * (2 * ceil_div(self.key_size, 16) + 1) + (2 * self.warps | 2)
-        return 16 * _CHUNK * row_vectors + Prepare.prepared_bytes
+        return 16 * SM80_CHUNK * row_vectors + Prepare.prepared_bytes
 
 
 def launch(script: Script, x: Rule) -> None:
-    prepare, scan = Prepare(*x.problem), Scan(*x.problem, vectorized_output=x.out.holds_quads)
-    chunks, key_heads, heads = x.sequences.chunks(_CHUNK), x.q.shape[2], x.v.shape[2]
+    prepare, scan = Prepare(*x.problem), Scan(*x.problem, x.out.holds_quads, bool(x.out_scales))
+    chunks, key_heads, heads = x.sequences.chunks(SM80_CHUNK), x.q.shape[2], x.v.shape[2]
     data = script.scratch(INT8, chunks, heads, prepare.prepared_bytes)
-    arguments = x.call(), _PREPARED(data=data, chunk_index=x.sequences.chunk_index(_CHUNK))
+    index = x.sequences.chunk_index(SM80_CHUNK)
+    arguments = x.call(), _PREPARED(data=data, chunk_index=index, output_scales=x.out_scales)
     script.launch(prepare, ceil_div(chunks * key_heads, prepare.threads // 32), *arguments)
     script.launch(scan, x.heads * ceil_div(scan.value_size, 16 * scan.warps), *arguments)

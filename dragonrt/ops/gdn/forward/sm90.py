@@ -10,6 +10,7 @@ from dragonrt.ops.gdn.choose import (
     resident_clusters,
 )
 from dragonrt.ops.gdn.problem import CALL, Problem, Rule
+from dragonrt.runtime.dtypes import FLOAT16
 from dragonrt.runtime.layout import ALIGNMENT, Layout
 from dragonrt.runtime.params import I32, POINTER, TENSOR_MAP, Struct, TensorMap
 from dragonrt.runtime.script import Script
@@ -33,10 +34,16 @@ class ChunkMma(Problem):
     parameters = CALL, _SCHEDULE, *[TENSOR_MAP] * 4
     pdl = True
     threads = 512
-    shared_bytes = (4 * 6 + 3) * 2 * SM90_CHUNK**2 + 10 * 1024  # tiles, then vectors and barriers
     tiled_output: bool  # TMA stores it; otherwise the threads do, element by element
     scan_pass: str = "Output"  # or another Pass of kernels/gdn/sm90/job.cuh
     has_producer_block: bool = False  # a third block of the cluster prepares the chunks
+    scaled_output: bool = False
+
+    @property
+    def shared_bytes(self) -> int:
+        tiles, vectors_and_barriers = (4 * 6 + 3) * 2 * SM90_CHUNK**2, 10 * 1024
+        bounds = 1024 if self.element == FLOAT16 else 0
+        return tiles + vectors_and_barriers + bounds
 
 
 class Schedule(NamedTuple):
@@ -60,9 +67,11 @@ def launch(script: Script, x: Rule) -> None:
     """A single launch, in which a cluster takes all of a sequence."""
     sm_count = script.target.sm_count
     fields, producer = (*x.problem, can_tile_output(x), "Output"), has_producer(sm_count, x.heads)
-    config = ChunkMma(*fields, producer)
-    script.precompile(ChunkMma(*fields, not producer))  # for another batch size
-    scan(script, config, x, Schedule(x.heads), resident_clusters(sm_count))
+    config = ChunkMma(*fields, producer, bool(x.out_scales))
+    script.precompile(ChunkMma(*fields, not producer, config.scaled_output))  # for other sizes
+    scan(
+        script, config, x, Schedule(x.heads, checkpoints=x.out_scales), resident_clusters(sm_count)
+    )
 
 
 def has_producer(sm_count: int, jobs: int) -> bool:
