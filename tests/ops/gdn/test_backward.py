@@ -216,3 +216,9 @@ def test_host_and_device_arrays_do_not_mix(backend):
     x = HIGHEST.inputs(backend, 5)
     with pytest.raises(TypeError, match=r"grad_state: expected an array on .* got one on the host"):
         x._make((*map(backend.array, x[:-1]), x.grad_state)).call()
+
+
+@pytest.mark.more
+def test_fast_gives_the_bits_of_highest(backend):
+    x = HIGHEST.inputs(backend, 70)
+    assert_same_bits(HIGHEST._replace(precision="fast").run(backend, x), HIGHEST.run(backend, x))

@@ -56,7 +56,8 @@ def gated_delta_rule_backward(
         q, k: [B,T,Hk,K]. v: [B,T,Hv,V]. g, beta: [B,T,Hv]. initial_state: [N,Hv,K,V].
         grad_output: [B,T,Hv,V], the output's gradient, of the output's type.
         grad_state: float32, the final state's gradient, laid out like a state; zeros by default.
-        precision: "fast" lets float32 inputs be rounded to a 10-bit mantissa; their range stays.
+        precision: accepted so that both calls can share their keywords. "fast" runs the same
+            kernels as "highest", and gives the same bits.
         algorithm: "chunk_mma" runs on tensor cores, as "auto" does from 8.0 on. The forward's
             other names all mean the chunk form in float32 multiply-adds.
 
