@@ -4,6 +4,9 @@
 //
 // A warp owns one head of a run of kInFlight tokens. It reads its rows before it writes, so `raw`
 // may alias y or y16. All arithmetic is float32, and y16 is y rounded to Half.
+//
+// With kScaledTokens, `raw` comes with a gain for each 16 channels of each chunk of so many tokens
+// (gdn/gains.cuh), which keeps a Half in range.
 #pragma once
 
 #include "gdn/layer/activation.cuh"
@@ -30,7 +33,8 @@ template <class Config>
 struct Call {
   Inputs<Config> inputs;
   View<typename Config::Output, 4> y;
-  View<Half, 4> y16;  // only with kHalfCopy
+  View<Half, 4> y16;        // only with kHalfCopy
+  const float* raw_scales;  // the inverse gains: [chunk, head, channels / 16]
   float scale;
 };
 
@@ -70,6 +74,18 @@ DEVICE void finish_row(float (&o)[kCount], const Z& z, const float (&gamma)[kCou
   for (int i = 0; i < kCount; ++i) o[i] = gamma[i] * (o[i] * inverse_rms * activation<kSilu>(z[i]));
 }
 
+// The factor of `raw` for the quad from `channel` on, in all of the job's tokens.
+template <class Config>
+DEVICE float scale_of(const Call<Config>& call, const Job<Config>& job, int channel) {
+  if constexpr (Config::kScaledTokens == 0) {
+    return call.scale;
+  } else {
+    static_assert(Config::kScaledTokens % Config::kInFlight == 0, "a run lies within one chunk");
+    const i64 row = i64(job.run.begin / Config::kScaledTokens) * call.inputs.heads + job.head;
+    return call.scale * call.raw_scales[row * common::ceil_div(Config::kSize, 16) + channel / 16];
+  }
+}
+
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   constexpr int kInFlight = Config::kInFlight, kCount = Job<Config>::kCount;
@@ -87,13 +103,16 @@ DEVICE void run(const Call<Config>& call) {
     raw[t] = job.load(raw_rows.next(), t < count);
     z[t] = job.load(z_rows.next(), t < count);
   }
+  float scales[kCount / 4];
+#pragma unroll
+  for (int j = 0; j < kCount / 4; ++j) scales[j] = scale_of(call, job, job.clamped(4 * j));
   auto y_rows = job.cursor(call.y);
   auto y16_rows = job.cursor(call.y16);
 #pragma unroll
   for (int t = 0; t < kInFlight; ++t) {
     float y[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) y[i] = raw[t][i] * call.scale;
+    for (int i = 0; i < kCount; ++i) y[i] = raw[t][i] * scales[i / 4];
     finish_row<Config::kSize, Config::kSilu>(y, z[t], job.gamma, call.inputs.eps);
     job.store(y_rows.next(), y, t < count);
     if constexpr (Config::kHalfCopy) job.store(y16_rows.next(), y, t < count);

@@ -9,7 +9,7 @@ from dragonrt.ops.gdn.stages.sums import Sum
 from dragonrt.runtime.config import PdlConfig
 from dragonrt.runtime.dtypes import FLOAT32, DType
 from dragonrt.runtime.layout import Layout, Scalar
-from dragonrt.runtime.params import F32, I32, Packed, Struct, View
+from dragonrt.runtime.params import F32, I32, POINTER, Packed, Struct, View
 from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div
 
@@ -26,7 +26,9 @@ _INPUTS = Struct(
     heads=I32,
     eps=F32,
 )
-_CALL = Struct("gdn::norm_gate::Call", inputs=_INPUTS, y=View(4), y16=View(4), scale=F32)
+_CALL = Struct(
+    "gdn::norm_gate::Call", inputs=_INPUTS, y=View(4), y16=View(4), raw_scales=POINTER, scale=F32
+)
 _BACKWARD_CALL = Struct(
     "gdn::norm_gate_backward::Call",
     inputs=_INPUTS,
@@ -83,6 +85,7 @@ class NormGate(NormConfig):
     parameters = (_CALL,)
     output: DType
     half_copy: bool
+    scaled_tokens: int
 
     @property
     def in_flight(self) -> int:
@@ -111,6 +114,13 @@ class NormGateBackward(NormConfig):
         return 4 * _WARPS * self.size
 
 
+class RawScales(NamedTuple):
+    """The factors that complete the float16 raw output of one sequence."""
+
+    factors: Layout  # float32 [chunks,H,size/16]
+    tokens: int  # of a chunk
+
+
 def norm_gate(
     script: Script,
     raw: Layout,
@@ -118,11 +128,14 @@ def norm_gate(
     sequences: Sequences,
     y: Layout,
     scale: float = 1.0,
+    scales: RawScales | None = None,
 ) -> None:
-    """From `raw` times `scale` to y. Tokens outside every sequence stay as they are."""
-    config = NormGate(*norm.fields(raw, y, norm.y16), y.dtype, norm.y16 is not None)  # type: ignore[call-arg]
+    """From `raw` times `scale` and `scales` to y. Tokens outside every sequence stay as they are."""
+    factors, scaled_tokens = scales or (None, 0)
+    fields = *norm.fields(raw, y, norm.y16), y.dtype, norm.y16 is not None, scaled_tokens
+    config = NormGate(*fields)  # type: ignore[call-arg]
     runs = Runs(sequences, config.in_flight)
-    call = _CALL(inputs=norm.pack(raw, runs), y=y, y16=norm.y16, scale=scale)
+    call = _CALL(inputs=norm.pack(raw, runs), y=y, y16=norm.y16, raw_scales=factors, scale=scale)
     script.launch(config, ceil_div(runs.number * raw.shape[2], _WARPS), call)
 
 
