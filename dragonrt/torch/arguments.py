@@ -1,6 +1,8 @@
 """What the public functions do to their arguments before an operator gets them."""
 
 import functools
+import warnings
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -17,6 +19,24 @@ def check_tensors(required: dict[str, object], **optional: object) -> None:
 
 def _no_tensor(name: str, x: object) -> TypeError:
     return TypeError(f"{name}: expected a tensor, got {type(x).__name__}")
+
+
+def check_others(
+    keywords: Mapping[str, object],
+    operation: str,
+    refused: Mapping[str, str],
+    hints: Collection[str] = (),
+    stacklevel: int = 3,
+) -> None:
+    """A drop-in's further keywords. `refused` says what to do in the place of each."""
+    for name, value in keywords.items():
+        if value is None or value is False or name in hints:
+            continue
+        if name in refused:
+            raise NotImplementedError(f"{name}: not supported; {refused[name]}")
+        # Models pass their own keywords along. A warning would break a compiled graph.
+        if not torch.compiler.is_compiling():
+            warnings.warn(f"{name}: no option of {operation}; ignored", stacklevel=stacklevel)
 
 
 def autocast_type(x: torch.Tensor) -> torch.dtype | None:

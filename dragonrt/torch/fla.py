@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import softplus
 
 from dragonrt.runtime import checks
-from dragonrt.torch.arguments import check_tensors, offsets_tensor, promoted
+from dragonrt.torch.arguments import check_others, check_tensors, offsets_tensor, promoted
 from dragonrt.torch.gdn import OPERATOR
 
 Result: TypeAlias = tuple[torch.Tensor, torch.Tensor | None]
@@ -152,7 +152,7 @@ def _run(
     that it can.
     """
     if others:
-        _check_others(others)
+        check_others(others, "the gated delta rule", _REFUSED, _HINTS, stacklevel=4)
     check_tensors({"q": q, "k": k, "v": v, "g": g, "beta": beta}, initial_state=initial_state)
     if transpose_state_layout is not None:
         if state_v_first:
@@ -181,17 +181,6 @@ def _run(
         *(algorithm, bool(normalize_qk), False, bool(output_final_state)),
     )
     return output.to(like_output.dtype) if mixed else output, state
-
-
-def _check_others(keywords: dict[str, Any]) -> None:
-    for name, value in keywords.items():
-        if value is None or value is False or name in _HINTS:
-            continue
-        if name in _REFUSED:
-            raise NotImplementedError(f"{name}: not supported; {_REFUSED[name]}")
-        # Models pass their own keywords along. A warning would break a compiled graph.
-        if not torch.compiler.is_compiling():
-            warnings.warn(f"{name}: no option of the gated delta rule; ignored", stacklevel=4)
 
 
 def _log_decay(

@@ -1,6 +1,5 @@
 """The convolution and the gated norm around the delta rule, with the parameters of fla-core 0.6."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch.nn.functional import silu
 from dragonrt.ops.gdn.layer.convolution import CONVOLUTION, CONVOLUTION_BACKWARD
 from dragonrt.ops.gdn.layer.gated_norm import GATED_NORM, GATED_NORM_BACKWARD
 from dragonrt.ops.gdn.stages.norm import MAX_ROW_SIZE
-from dragonrt.torch.arguments import check_tensors, offsets_tensor
+from dragonrt.torch.arguments import check_others, check_tensors, offsets_tensor
 from dragonrt.torch.operators import recurrence
 
 _convolution = recurrence("causal_conv1d", CONVOLUTION, CONVOLUTION_BACKWARD, "grad_output")
@@ -48,7 +47,7 @@ def causal_conv1d(
     assert weight is not None
     _check_choice("activation", activation, None, "silu", "swish")
     _check_choice("backend", backend, "triton", "cuda", "mix")
-    _check_others({"cp_context": cp_context, **kwargs})
+    check_others({"cp_context": cp_context, **kwargs}, "the convolution", _REFUSED)
     _check_shape("residual", residual, "B,T,C", *x.shape)
     offsets, history = offsets_tensor(cu_seqlens), None
     if initial_state is not None and x.ndim == 3 and weight.ndim == 2:
@@ -146,13 +145,3 @@ def _check_choice(name: str, value: object, *choices: str | None) -> None:
 def _check_shape(name: str, x: torch.Tensor | None, axes: str, *shape: int) -> None:
     if x is not None and x.shape != shape:
         raise ValueError(f"{name}: expected shape [{axes}] = {list(shape)}, got {list(x.shape)}")
-
-
-def _check_others(keywords: dict[str, Any]) -> None:
-    for name, value in keywords.items():
-        if value is None or value is False:
-            continue
-        if name in _REFUSED:
-            raise NotImplementedError(f"{name}: not supported; {_REFUSED[name]}")
-        if not torch.compiler.is_compiling():  # where a warning would break the graph
-            warnings.warn(f"{name}: no option of the convolution; ignored", stacklevel=3)
