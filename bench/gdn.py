@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import dragonrt
 from bench import peers
 from bench.measurement import (

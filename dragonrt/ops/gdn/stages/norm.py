@@ -130,10 +130,15 @@ def norm_gate(
     scale: float = 1.0,
     scales: RawScales | None = None,
 ) -> None:
-    """From `raw` times `scale` and `scales` to y. Tokens outside every sequence stay as they are."""
+    """From `raw` times `scale` and `scales` to y. It skips tokens outside every sequence."""
     factors, scaled_tokens = scales or (None, 0)
-    fields = *norm.fields(raw, y, norm.y16), y.dtype, norm.y16 is not None, scaled_tokens
-    config = NormGate(*fields)  # type: ignore[call-arg]
+    fields: tuple[Any, ...] = (
+        *norm.fields(raw, y, norm.y16),
+        y.dtype,
+        norm.y16 is not None,
+        scaled_tokens,
+    )
+    config = NormGate(*fields)
     runs = Runs(sequences, config.in_flight)
     call = _CALL(inputs=norm.pack(raw, runs), y=y, y16=norm.y16, raw_scales=factors, scale=scale)
     script.launch(config, ceil_div(runs.number * raw.shape[2], _WARPS), call)
