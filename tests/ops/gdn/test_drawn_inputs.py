@@ -88,8 +88,8 @@ def kernels_of(target, dtype, size, sequences, heads, tokens, packed):
     layer = {"x": (*rows[:2], channels), "a": rows, "b": rows, "conv_weight": (channels, 4)}
     layer |= {"a_log": (heads,), "dt_bias": (heads,), "gamma": (size,)}
     layer |= {"history": (sequences, channels, 3)}
-    layer = arrays | {name: dense(name, shape, dtype) for name, shape in layer.items()}
-    layer |= {"z": arrays["v"], "grad_output": arrays["v"]}
+    layer = {name: dense(name, shape, dtype) for name, shape in layer.items()}
+    layer |= {"z": arrays["v"], "grad_output": arrays["v"], "cu_seqlens": arrays.get("cu_seqlens")}
     scripts = (
         *(
             x.script(target, layer_problem.Options(heads), **layer)

@@ -194,7 +194,11 @@ MISTAKES = [
     ({"slots": np.zeros(3, int)}, ValueError, r"slots: expected shape \[B\] = \[2\]"),
     ({"slots": np.zeros(2)}, TypeError, "slots: expected int32 or int64"),
     ({"slots": [0, 1]}, TypeError, "slots: expected a NumPy array or a CUDA array"),
-    ({"write_slots": np.zeros((2, 2), int)}, ValueError, r"write_slots: expected shape \[B\] or"),
+    (
+        {"write_slots": np.zeros((2, 2), int)},
+        ValueError,
+        r"write_slots: expected shape \[B\] = \[2\] or",
+    ),
     ({"a_log": None}, ValueError, "a_log: expected an array, since dt_bias is given"),
     ({"gamma": None}, ValueError, "gamma: expected an array, since z is given"),
     ({"dt_bias": np.zeros(3, FLOAT32)}, ValueError, r"dt_bias: expected shape \[Hv\]"),
