@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     )
     from dragonrt.ops.gdn.delta_rule import gated_delta_rule as gated_delta_rule
     from dragonrt.ops.gdn.layer.delta_layer import DeltaLayer as DeltaLayer
+    from dragonrt.ops.gdn.pool.state_pool import StatePool as StatePool
     from dragonrt.ops.gdn.recurrence import gdn_recurrence as gdn_recurrence
     from dragonrt.ops.gdn.serving.conv import gdn_conv as gdn_conv
     from dragonrt.ops.gdn.serving.gates import gdn_gates as gdn_gates
@@ -40,6 +41,7 @@ _EXPORTS = {
     "GpuUnavailableError": "runtime.errors",
     "Graph": "runtime.graph",
     "MatmulPlan": "ops.matmul.plan",
+    "StatePool": "ops.gdn.pool.state_pool",
     "arch": "runtime.arch",
     "capture": "runtime.graph",
     "compile": "runtime.module",

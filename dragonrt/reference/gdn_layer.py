@@ -74,7 +74,7 @@ class Layer(NamedTuple):
         weights = self.a_log, self.dt_bias
         g, beta = gdn_parts.gates(a, b, *weights, self.dtype, self.beta_scale, self.lower_bound)
         o, state = gdn.gated_delta_rule(
-            *self._split(h), g, beta, **self._rule(initial_state, cu_seqlens)
+            *self.split(h), g, beta, **self._rule(initial_state, cu_seqlens)
         )
         output, inside = namespace(x).zeros_like(o), _inside(cu_seqlens)
         norm = z[inside], self.gamma, self.eps, self.gate
@@ -104,7 +104,7 @@ class Layer(NamedTuple):
             o[inside], *norm, grad_output[inside]
         )
         *grad_rows, grad_g, grad_beta, grad_initial = gdn_backward.gated_delta_rule_backward(
-            *(*self._split(h), g, beta, grad_o),
+            *(*self.split(h), g, beta, grad_o),
             grad_state=grad_state,
             **self._rule(initial_state, cu_seqlens),
         )
@@ -127,6 +127,13 @@ class Layer(NamedTuple):
             initial_state=grad_initial,
         )
 
+    def split(self, h: Array) -> tuple[Array, Array, Array]:
+        """q, k and v."""
+        keys, rows = self.key_heads * self._key_size, h.shape[:2]
+        q, k, v = namespace(h).split(h, [keys, 2 * keys], axis=2)
+        q, k = (y.reshape(*rows, self.key_heads, self._key_size) for y in (q, k))
+        return q, k, v.reshape(*rows, len(self.a_log), len(self.gamma))
+
     @property
     def _key_size(self) -> int:
         values = len(self.a_log) * len(self.gamma)
@@ -136,12 +143,6 @@ class Layer(NamedTuple):
     def _convolution(self) -> gdn_parts.Convolution:
         norm = self._key_size, 2 * self.key_heads, QK_EPS
         return gdn_parts.Convolution(self.conv_weight, self.conv_bias, *norm)
-
-    def _split(self, h: Array) -> tuple[Array, Array, Array]:
-        keys, rows = self.key_heads * self._key_size, h.shape[:2]
-        q, k, v = namespace(h).split(h, [keys, 2 * keys], axis=2)
-        q, k = (y.reshape(*rows, self.key_heads, self._key_size) for y in (q, k))
-        return q, k, v.reshape(*rows, len(self.a_log), len(self.gamma))
 
     def _rule(self, initial_state: Array, cu_seqlens: Any) -> dict[str, Any]:
         given = {"initial_state": initial_state, "cu_seqlens": cu_seqlens}

@@ -105,8 +105,8 @@ class Declaration(ABC, Generic[Arguments, Options]):
                 checks.dtype(given, result.dtype)
                 checks.shape(given, result.axes, result.shape)
                 overlap.check_elements_apart(given)
-        for field in self.updates:
-            overlap.check_elements_apart(getattr(x, field))
+        for updated in filter(None, [getattr(x, field) for field in self.updates]):
+            overlap.check_elements_apart(updated)
         return fields
 
     def script(self, target: Target, options: Options, **given: Layout | Scalar | None) -> Script:

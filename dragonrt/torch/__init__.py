@@ -17,10 +17,12 @@ from dragonrt.torch.gdn import gated_delta_rule
 from dragonrt.torch.layer import DeltaLayer
 from dragonrt.torch.lowbit import decoder_tail, lowrank_projection
 from dragonrt.torch.patch import Patch, patch_transformers
+from dragonrt.torch.pool import StatePool
 
 __all__ = [
     "DeltaLayer",
     "Patch",
+    "StatePool",
     "causal_conv1d",
     "chunk_gated_delta_rule",
     "decoder_tail",

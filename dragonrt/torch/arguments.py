@@ -63,12 +63,14 @@ def cast(dtype: torch.dtype | None, *activations: torch.Tensor) -> tuple[torch.T
     return tuple([x.to(dtype) if x.dtype in narrow else x for x in activations])
 
 
-def offsets_tensor(cu_seqlens: object) -> torch.Tensor | None:
-    if cu_seqlens is None or isinstance(cu_seqlens, torch.Tensor):
-        return cu_seqlens
+def index_tensor(name: str, x: object) -> torch.Tensor:
+    if isinstance(x, torch.Tensor):
+        return x
     try:
-        return torch.tensor(cu_seqlens, device="cpu")
+        return torch.tensor(x, device="cpu")
     except (TypeError, ValueError, RuntimeError):
-        raise TypeError(
-            f"cu_seqlens: expected a tensor or a list of integers, got {cu_seqlens!r}"
-        ) from None
+        raise TypeError(f"{name}: expected a tensor or a list of integers, got {x!r}") from None
+
+
+def offsets_tensor(cu_seqlens: object) -> torch.Tensor | None:
+    return None if cu_seqlens is None else index_tensor("cu_seqlens", cu_seqlens)

@@ -7,13 +7,18 @@ import torch
 from dragonrt.ops.gdn.layer.backward import LAYER_BACKWARD
 from dragonrt.ops.gdn.layer.delta_layer import LayerDefinition, LayerResult
 from dragonrt.ops.gdn.layer.forward import LAYER_FORWARD
+from dragonrt.ops.gdn.layer.prefill import LAYER_PREFILL
 from dragonrt.ops.gdn.layer.step import LAYER_STEP
+from dragonrt.ops.gdn.pool import either
+from dragonrt.ops.gdn.pool.state_pool import arguments_of, with_log
 from dragonrt.torch.arguments import autocast_type, cast, check_tensors, offsets_tensor
 from dragonrt.torch.operators import Operator, recurrence
+from dragonrt.torch.pool import StatePool
 
 _forward = recurrence(
     "delta_layer", LAYER_FORWARD, LAYER_BACKWARD, "grad_output", "grad_history", "grad_state"
 )
+_prefill = Operator("delta_layer_prefill", LAYER_PREFILL)
 _step = Operator("delta_layer_step", LAYER_STEP)
 
 
@@ -47,32 +52,69 @@ class DeltaLayer(LayerDefinition):
         check_tensors({"x": x, "a": a, "b": b, "z": z, **weights}, conv_bias=bias, **states)
         x, z = cast(autocast_type(x), x, z)
         tensors = x, a, b, z, *self._weights, history, initial_state
-        options = *self._options, bool(return_state), _wants_gradients(*tensors)
+        options = *self._options, bool(return_state), wants_gradients(self, *tensors), ""
         return LayerResult(*_forward.call(*tensors, offsets_tensor(cu_seqlens), *options)[:3])
 
+    def new_pool(self, size: int, *, dtype: torch.dtype | str = "float32") -> StatePool:
+        """A zeroed pool of `size` slots where the weights are, with states [Hv,K,V] of `dtype`."""
+        weight, _, a_log, _, gamma = self._weights
+        check_tensors({"conv_weight": weight, "a_log": a_log, "gamma": gamma})
+        dtype = str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
 
-class DecodingLayer(DeltaLayer):
-    """A layer that also decodes on another library's cache. It is not public."""
+        def allocate(size: int, format: str) -> torch.Tensor:
+            words = either.from_text(format).record.itemsize // 4
+            try:
+                return weight.new_zeros(size, words, dtype=torch.float32)
+            except RuntimeError as error:  # which is all that the CPU's allocator raises
+                raise MemoryError from error
 
-    def advance(
+        shapes = [tuple(x.shape) for x in (weight, a_log, gamma)]
+        return with_log(StatePool, *self._new_pool(size, dtype, shapes, allocate))
+
+    def prefill(
         self,
         x: torch.Tensor,
         a: torch.Tensor,
         b: torch.Tensor,
         z: torch.Tensor,
-        history: torch.Tensor,
-        state: torch.Tensor,
+        pool: StatePool,
+        *,
+        slots: torch.Tensor | None = None,
+        cu_seqlens: torch.Tensor | Sequence[int] | None = None,
+        write_slots: torch.Tensor | None = None,
+        fresh: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The output of a few tokens a row, in two launches and without gradients.
+        """`forward` without gradients, each sequence from its slot of `slots` [N] and into it."""
+        (arrays, format), (x, z) = arguments_of(pool), _activations(x, z)
+        tensors = x, a, b, z, *self._weights, *arrays, slots, write_slots, fresh
+        options = *self._options, True, False, format
+        return _prefill.untracked(*tensors, offsets_tensor(cu_seqlens), *options)
 
-        It updates `history` [B,C,W-1] and `state` [B,Hv,K,V], of any strides and float types.
-        """
-        return _step.call(x, a, b, z, *self._weights, history, state, *self._options, True, False)
+    def step(
+        self,
+        x: torch.Tensor,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        z: torch.Tensor,
+        pool: StatePool,
+        *,
+        slots: torch.Tensor | None = None,
+        write_slots: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The same for x [B,T,C] with up to 8 tokens a row, in float32."""
+        (arrays, format), (x, z) = arguments_of(pool), _activations(x, z)
+        tensors = x, a, b, z, *self._weights, *arrays, slots, write_slots
+        return _step.untracked(*tensors, *self._options, True, False, format)
 
-    def wants_gradients(self, *tensors: torch.Tensor | None) -> bool:
-        """Whether autograd would record a call on these."""
-        return _wants_gradients(*tensors, *self._weights)
+
+def _activations(x: torch.Tensor, z: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    check_tensors({"x": x, "z": z})
+    return cast(autocast_type(x), x, z)
 
 
-def _wants_gradients(*tensors: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+def wants_gradients(layer: DeltaLayer, *tensors: torch.Tensor | None) -> bool:
+    """Whether autograd would record the layer's forward pass on these."""
+    weights = layer._weights  # noqa: SLF001
+    return torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in (*tensors, *weights)
+    )

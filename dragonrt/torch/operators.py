@@ -57,6 +57,14 @@ class Operator:
         with _below_autograd():
             return self.overload(*arguments)
 
+    def untracked(self, *arguments: Any) -> Any:
+        """The overload, of which autograd keeps no record."""
+        if torch.compiler.is_compiling():
+            with torch.no_grad():
+                return self.overload(*arguments)
+        with _below_autograd():
+            return self.overload(*arguments)
+
     def _schema(self) -> str:
         arguments, results = [], []
         for index, slot in enumerate(self.operation.slots):
@@ -75,7 +83,8 @@ class Operator:
         count = len(self._inputs)
         results = self.operation.run(arguments[:count], arguments[count:], None, device.READERS)
         for index in self._updated:
-            torch.autograd.graph.increment_version(arguments[index])
+            if arguments[index] is not None:
+                torch.autograd.graph.increment_version(arguments[index])
         return _returned(list(map(device.to_tensor, results)) if arguments[0].is_cpu else results)
 
     def _fake(self, *arguments: Any) -> Any:
@@ -133,7 +142,7 @@ class Operator:
 
 
 def _returned(results: list[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)
+    return results[0] if len(results) == 1 else tuple(results) or None
 
 
 def _never_compiled(kernel: Kernel) -> Kernel:

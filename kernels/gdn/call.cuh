@@ -4,8 +4,8 @@
 //
 //     S = exp(g) S        delta = beta (v - k^T S)        S += k (x) delta        o = scale q^T S
 //
-// A Config gives the types Element, Gate, Beta and Output, and the constants kKeySize, kValueSize
-// and kNormalize (problem.j2).
+// A Config gives the types Element, Gate, Beta and Output, and the constants kKeySize, kValueSize,
+// kNormalize and kRouted (problem.j2).
 #pragma once
 
 #include "common/view.cuh"
@@ -22,6 +22,12 @@ using common::widen;
 // them. It is null when each batch row is one sequence.
 using Offsets = const int*;
 
+// Where one sequence's states lie, as pool/route.cuh finds them. Either may be null.
+struct Route {
+  const float* state_in;
+  float* state_out;
+};
+
 template <class Config>
 struct Call {
   View<const typename Config::Element, 4> q, k, v;  // [batch, token, head, channel]
@@ -34,7 +40,24 @@ struct Call {
   int tokens, key_heads, value_heads;
   int cyclic_heads;
   float scale;
+  const Route* routes;  // [sequence]; with kRouted, the states' views give only their strides
 };
+
+// The states' views as one sequence sees them.
+template <class Config>
+DEVICE View<const float, 4> states_in(const Call<Config>& call, int sequence) {
+  View<const float, 4> states = call.state_in;
+  if constexpr (Config::kRouted) states.data = call.routes[sequence].state_in, states.stride[0] = 0;
+  return states;
+}
+
+template <class Config>
+DEVICE View<float, 4> states_out(const Call<Config>& call, int sequence) {
+  View<float, 4> states = call.state_out;
+  if constexpr (Config::kRouted)
+    states.data = call.routes[sequence].state_out, states.stride[0] = 0;
+  return states;
+}
 
 DEVICE float inverse_norm(float sum_of_squares) { return rsqrtf(sum_of_squares + 1e-6f); }
 
@@ -86,8 +109,9 @@ struct Job {
   // row < kRows. Elements outside the head load as zeros and are not stored.
   template <int kRows, class Each>
   DEVICE void load_state(Each each) const {
-    if (!call.state_in.data) return each([](int, int, float& x) { x = 0.f; });
-    const auto state = call.state_in[sequence][head];
+    const auto states = states_in(call, sequence);
+    if (!states.data) return each([](int, int, float& x) { x = 0.f; });
+    const auto state = states[sequence][head];
     each([&](int row, int column, float& x) {
       x = inside<kRows>(row, column) ? state[row][column] : 0.f;
     });
@@ -95,8 +119,9 @@ struct Job {
 
   template <int kRows, class Each>
   DEVICE void store_state(Each each) const {
-    if (!call.state_out.data) return;
-    const auto state = call.state_out[sequence][head];
+    const auto states = states_out(call, sequence);
+    if (!states.data) return;
+    const auto state = states[sequence][head];
     each([&](int row, int column, float& x) {
       if (inside<kRows>(row, column)) state[row][column] = x;
     });

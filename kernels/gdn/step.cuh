@@ -21,7 +21,7 @@
 #include "gdn/call.cuh"
 #include "gdn/layer/gates.cuh"
 #include "gdn/layer/norm_gate.cuh"
-#include "gdn/pool.cuh"
+#include "gdn/slots.cuh"
 #include "ptx/shared.cuh"
 
 namespace gdn::step {
@@ -44,7 +44,7 @@ struct Call {
   gates::Weights logits;  // null if g and beta are gates already
   common::AnyFloats gamma;
   int tokens, key_heads, value_heads, cyclic_heads, writes_every_token;
-  int prefetches;  // set only if slot = row, which is known before the previous kernel ends
+  int prefetches;  // set if the pool's lines are whole, aligned vectors
   float scale, eps;
 };
 
@@ -263,7 +263,9 @@ struct Job {
   DEVICE void prefetch() const {
     constexpr int kBytes = sizeof(typename Config::State);
     const int columns = min(end_column, +Config::kValueSize) - first_column;
-    const auto matrix = call.pool[batch][head];
+    const i64 slot = call.slots.guess(batch);
+    if (slot < 0) return;
+    const auto matrix = call.pool[slot][head];
     for (int n = threadIdx.x; n < (Config::kKeysDense ? columns : Config::kKeySize);
          n += S::kThreads) {
       if constexpr (Config::kKeysDense) {

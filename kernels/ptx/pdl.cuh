@@ -30,6 +30,14 @@ DEVICE void allow_next_kernel() {
 #endif
 }
 
+// Loads a word before the wait. The previous kernel may be about to change it, so it may only steer
+// a prefetch. It passes L1, where it would stay stale.
+DEVICE int peek(const int* source) {
+  int word;
+  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(word) : "l"(__cvta_generic_to_global(source)));
+  return word;
+}
+
 // This is safe before the wait, because the previous kernel's writes go through L2, which therefore
 // holds nothing stale. The address and the size are multiples of 16.
 DEVICE void prefetch_to_l2(const void* source, int bytes) {

@@ -84,7 +84,7 @@ FAULTS = {
         "needs the cluster's scope",
     ),
     "slot past the pool": (
-        "gdn/pool.cuh",
+        "gdn/slots.cuh",
         "u64(slot) < u64(pool_size)",
         "u64(slot) <= u64(pool_size)",
         lambda backend: test_step.test_padding_rows_and_unnamed_slots(backend, np.int32, False),

@@ -70,7 +70,7 @@ def gated_delta_rule(
         out, state_out: arrays to write to. They may be v and initial_state.
         stream: CuPy's current stream by default. The call only enqueues.
     """
-    offsets = None if cu_seqlens is None else validate.offsets_array(cu_seqlens)
+    offsets = None if cu_seqlens is None else validate.index_array("cu_seqlens", cu_seqlens)
     arguments = q, k, v, g, beta, initial_state, offsets, scale, out, state_out
     flags = bool(normalize_qk), bool(split_sequence), bool(return_state)
     options = head_map, state_layout, precision, algorithm, *flags

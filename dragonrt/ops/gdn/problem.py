@@ -26,6 +26,7 @@ CALL = Struct(
     value_heads=I32,
     cyclic_heads=I32,
     scale=F32,
+    routes=POINTER,
 )
 
 
@@ -40,6 +41,7 @@ class Problem(KernelConfig):
     key_size: int
     value_size: int
     normalize: bool
+    routed: bool
 
     @property
     def parameters(self) -> Parameters:
@@ -63,12 +65,15 @@ class Rule(NamedTuple):
     cyclic: bool
     # Given these, one sequence's float16 `out` is left scaled; see kernels/gdn/layer/norm_gate.cuh.
     out_scales: Layout | None = None
+    # Given these, the states give only their strides; see kernels/gdn/pool/route.cuh.
+    routes: Layout | None = None
 
     @property
-    def problem(self) -> tuple[DType, DType, DType, DType, int, int, bool]:
+    def problem(self) -> tuple[DType, DType, DType, DType, int, int, bool, bool]:
         """The fields of a Problem."""
         q, _, v, g, beta, out = self[:6]
-        return q.dtype, g.dtype, beta.dtype, out.dtype, q.shape[3], v.shape[3], self.normalize
+        types = q.dtype, g.dtype, beta.dtype, out.dtype
+        return *types, q.shape[3], v.shape[3], self.normalize, self.routes is not None
 
     @property
     def heads(self) -> int:
@@ -91,4 +96,5 @@ class Rule(NamedTuple):
             value_heads=self.v.shape[2],
             cyclic_heads=self.cyclic,
             scale=self.scale,
+            routes=self.routes,
         )

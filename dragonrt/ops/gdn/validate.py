@@ -130,14 +130,14 @@ def floats(x: Layout | None, axes: str, *shape: int) -> None:
         checks.shape(x, axes, shape)
 
 
-def offsets_array(cu_seqlens: Any) -> Array:
-    """A list of offsets as an array; anything else as it is."""
-    if not isinstance(cu_seqlens, (list, tuple, range)):
-        return cu_seqlens
+def index_array(name: str, x: Any) -> Array:
+    """A list of integers as an array; anything else as it is."""
+    if not isinstance(x, (list, tuple, range)):
+        return x
     try:
-        return np.asarray(cu_seqlens)
+        return np.asarray(x)
     except ValueError:
-        raise ValueError(f"cu_seqlens: expected shape [N+1], got {cu_seqlens}") from None
+        raise ValueError(f"{name}: expected a list of integers, got {x}") from None
 
 
 def host_offsets(offsets: np.ndarray[Any, Any], tokens: int) -> np.ndarray[Any, Any]:

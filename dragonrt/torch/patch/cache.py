@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from dragonrt.torch.layer import DecodingLayer
+from dragonrt.torch.layer import DeltaLayer, wants_gradients
 from dragonrt.torch.patch import documents
 from dragonrt.torch.patch.models import Projected
+from dragonrt.torch.pool import StatePool
 
 # Where an entry counts its tokens, from transformers 5.25 on.
 _COUNT = "cumulative_length_linear"
 
 
 def run(
-    layer: DecodingLayer,
+    layer: DeltaLayer,
     inputs: Projected,
     offsets: torch.Tensor | None,
     cache: Any,
@@ -29,9 +30,9 @@ def run(
     tokens, history, state = x.shape[1], None, None
     if entry.has_previous_state[0]:
         before, state = entry.conv_states[0], entry.recurrent_states[0]
-        tracked = layer.wants_gradients(*inputs, before, state)
+        tracked = wants_gradients(layer, *inputs, before, state)
         if tokens == 1 and offsets is None and not (tracked or entry.record_past):
-            output = layer.advance(*inputs, before[..., 1:], state)
+            output = layer.step(*inputs, StatePool(before[..., 1:], state))
             _count(entry, 1)
             return output
         # An entry that records the past may hold more inputs, or fewer. Both tensors are copies
@@ -66,7 +67,7 @@ def _count(entry: Any, tokens: int) -> None:
 
 
 def _keeping_states(
-    layer: DecodingLayer,
+    layer: DeltaLayer,
     inputs: Projected,
     history: torch.Tensor | None,
     state: torch.Tensor | None,
@@ -78,18 +79,18 @@ def _keeping_states(
     pieces = [slice(first)] if first or not kept else []
     for piece in pieces + [slice(t, t + 1) for t in range(first, first + kept)]:
         x, a, b, z = (y[:, piece] for y in inputs)
-        if state is None or x.shape[1] != 1 or layer.wants_gradients(x, a, b, z, history, state):
+        if state is None or x.shape[1] != 1 or wants_gradients(layer, x, a, b, z, history, state):
             output, history, state = layer.forward(x, a, b, z, history=history, initial_state=state)
         else:
             state = state.clone()
-            output = layer.advance(x, a, b, z, history, state)
+            output = layer.step(x, a, b, z, StatePool(history, state))
         outputs.append(output)
         states.append(state)
     return (outputs[0], state) if len(states) == 1 else (torch.cat(outputs, 1), states)
 
 
 def _packed(
-    layer: DecodingLayer,
+    layer: DeltaLayer,
     inputs: Projected,
     offsets: torch.Tensor,
     history: torch.Tensor | None,

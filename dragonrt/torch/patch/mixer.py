@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from dragonrt.runtime.private import ACCELERATE_HOOK
-from dragonrt.torch.layer import DecodingLayer
+from dragonrt.torch.layer import DeltaLayer
 from dragonrt.torch.patch import cache as cached
 from dragonrt.torch.patch import documents
 from dragonrt.torch.patch.models import Model, Projected
@@ -56,7 +56,7 @@ def _between_projections(
     cache: Any,
 ) -> torch.Tensor:
     # It is made anew, since sharding and offloading replace the weights between calls.
-    layer = DecodingLayer(
+    layer = DeltaLayer(
         conv.weight.squeeze(1),
         module.A_log,
         module.dt_bias,

@@ -3,24 +3,12 @@
 #pragma once
 
 #include "gdn/backward/call.cuh"
-#include "ptx/shared.cuh"
-
-#if DRAGONRT_ARCH >= 80
 #include "ptx/async_copy.cuh"
-#endif
+#include "ptx/shared.cuh"
 
 namespace gdn::backward {
 
 using Vector = common::Vector<u32, 4>;
-
-// Copies 16 bytes, or writes zeros if `valid` is false.
-DEVICE void copy_vector(void* target, const void* source, bool valid = true) {
-#if DRAGONRT_ARCH >= 80
-  ptx::start_copy(target, source, valid);
-#else
-  *(Vector*)target = valid ? *(const Vector*)source : Vector{};
-#endif
-}
 
 template <int kThreads, class Part>
 DEVICE void copy(Part& target, const void* source) {
@@ -29,7 +17,7 @@ DEVICE void copy(Part& target, const void* source) {
   for (int first = 0; first < kVectors; first += kThreads) {
     const int p = first + threadIdx.x;
     if (first + kThreads <= kVectors || p < kVectors)
-      copy_vector((Vector*)&target + p, (const Vector*)source + p);
+      ptx::start_copy((Vector*)&target + p, (const Vector*)source + p);
   }
 }
 
@@ -54,9 +42,7 @@ class Pipeline {
       __syncthreads();
       fill_next();
     }
-#if DRAGONRT_ARCH >= 80
     ptx::wait_copies<kStages == 1 ? 0 : kStages - 2>();
-#endif
     __syncthreads();
     if constexpr (kStages > 1) fill_next();
     return stages[next_stage];
@@ -65,9 +51,7 @@ class Pipeline {
  private:
   DEVICE void fill_next() {
     if (unfilled-- > 0) fill(stages[next_stage]);
-#if DRAGONRT_ARCH >= 80
     ptx::commit_copies();
-#endif
     next_stage = next_stage == kStages - 1 ? 0 : next_stage + 1;
   }
 };

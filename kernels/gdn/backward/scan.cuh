@@ -102,8 +102,8 @@ class Scan {
     for (int top = 0; top < kChunk; top += 32 / kVectors) {
       const int row = top + lane() / kVectors, column = lane() % kVectors * kEach;
       const int t = chunk * kChunk + row, channel = 16 * slab + column;
-      copy_vector(&stage.rows[warp][row][column], rows[t].data + channel,
-                  t < tokens.length && channel < Config::kValueSize);
+      ptx::start_copy(&stage.rows[warp][row][column], rows[t].data + channel,
+                      t < tokens.length && channel < Config::kValueSize);
     }
   }
 

@@ -11,7 +11,7 @@
 #include "gdn/chunk_index.cuh"
 #include "gdn/layer/conv_window.cuh"
 #include "gdn/layer/gate_runs.cuh"
-#include "gdn/pool.cuh"
+#include "gdn/slots.cuh"
 #include "ptx/pdl.cuh"
 
 namespace gdn::conv {

@@ -119,7 +119,8 @@ class Scan {
  public:
   DEVICE Scan(const Job<Config>& job, float* output_scales)
       : job(job), output_scales(output_scales) {
-    each_element(job.call.state_in, [](float stored, float& held) { held = stored; });
+    each_element(states_in(job.call, job.sequence),
+                 [](float stored, float& held) { held = stored; });
     if constexpr (kGains) scale_state(gains.state = gain_for(common::largest(state)));
   }
 
@@ -188,7 +189,8 @@ class Scan {
 
   DEVICE void store_state() {
     if constexpr (kGains) scale_state(inverse_of_power(gains.state));
-    each_element(job.call.state_out, [](float& stored, float held) { stored = held; });
+    each_element(states_out(job.call, job.sequence),
+                 [](float& stored, float held) { stored = held; });
   }
 
  private:

@@ -133,11 +133,11 @@ struct StateHandover {
   View<float, 2> unsaved = {};  // where `state` has yet to be stored; null if nowhere
 
   DEVICE void begin(const Job<Config>& job, u32 item) {
-    if (job.call.state_in.data) {
+    if (const auto states = states_in(job.call, job.sequence); states.data) {
       // At the start of a launch, the state's loads would delay those of the keys, which are more
       // urgent because they still have to be prepared. So the keys go first.
       if (item == 0 && job.chunks > 0) shared.keys_full.wait(item);
-      const auto incoming = mover(job.call.state_in[job.slot][job.head], item);
+      const auto incoming = mover(states[job.slot][job.head], item);
       typename StateMover<const float>::Fetched fetched;
       incoming.fetch(fetched);
       save(item);
@@ -156,8 +156,9 @@ struct StateHandover {
 
   DEVICE void end(const Job<Config>& job) {
     constexpr bool kEveryPiece = Config::kPass == Pass::kTransitions;
-    unsaved = job.call.state_out[kEveryPiece ? job.slot : job.sequence][job.head];
-    if (!job.call.state_out.data || !(kEveryPiece || job.is_last_piece)) unsaved.data = nullptr;
+    const auto states = states_out(job.call, job.sequence);
+    unsaved = states[kEveryPiece ? job.slot : job.sequence][job.head];
+    if (!states.data || !(kEveryPiece || job.is_last_piece)) unsaved.data = nullptr;
   }
 
   DEVICE void save(u32 item) {

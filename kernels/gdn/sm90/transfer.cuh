@@ -23,8 +23,9 @@ template <class Config>
 DEVICE void prefetch_state(const Job<Config>& job) {
   constexpr int kRowBytes = sizeof(float) * kHeadSize,
                 kBytes = kRowBytes * kHeadSize / kConsumerBlocks;
-  if (!job.call.state_in.data) return;
-  const auto state = job.call.state_in[job.slot][job.head];
+  const auto states = states_in(job.call, job.sequence);
+  if (!states.data) return;
+  const auto state = states[job.slot][job.head];
   const bool dense = min(state.stride[0], state.stride[1]) == sizeof(float) &&
                      max(state.stride[0], state.stride[1]) == kRowBytes;
   if (dense && u64(state.data) % 16 == 0) {

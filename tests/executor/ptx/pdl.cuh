@@ -9,6 +9,9 @@ namespace ptx {
 inline void wait_for_previous_kernel() { executor::wait_for_previous_kernel(); }
 inline void run_beside_previous_kernel() { executor::wait_for_previous_kernel(); }
 inline void allow_next_kernel() {}
+__attribute__((no_sanitize("thread"), noinline)) inline int peek(const int* source) {
+  return *source;
+}
 inline void prefetch_to_l2(const void* source, int bytes) { executor::prefetch(source, bytes); }
 
 }  // namespace ptx

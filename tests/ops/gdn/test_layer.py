@@ -313,7 +313,9 @@ def test_other_bad_input(anywhere):
         x._replace(z=x.z.astype(FLOAT32)).forward()
     with pytest.raises(TypeError, match="initial_state: expected float32"):
         x._replace(initial_state=x.initial_state.astype(FLOAT16)).forward()
-    with pytest.raises(ValueError, match="z: expected value heads that are a positive multiple"):
+    with pytest.raises(
+        ValueError, match="key_heads: expected value heads that are a positive multiple"
+    ):
         x._replace(key_heads=3).forward()
     with pytest.raises(ValueError, match="x: expected B = 1 with cu_seqlens"):
         x.forward(cu_seqlens=[0, 1, 3])

@@ -71,6 +71,12 @@ def test_fused_gates_and_norms_on_a_bfloat16_pool(anywhere, gate, tokens):
     check(anywhere, x | {"eps": 1e-4})
 
 
+@pytest.mark.more
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_float16_pool(anywhere, fused):
+    check(anywhere, arguments(2, 3, dtype=FLOAT16, state=FLOAT16, fused=fused))
+
+
 def test_the_reference_agrees_with_the_packed_layer():
     layer = Generator(np, 0, 1, 2, 8, 8).recurrence(5)
     rows = layer.h.reshape(1, 5, 4, 8)
@@ -190,7 +196,7 @@ def test_nothing_to_do(anywhere, batch, tokens):
 MISTAKES = [
     ({"state": np.zeros((1, 2, 128, 128), FLOAT32)}, ValueError, "state: .* each of the 2 rows"),
     ({"state": np.zeros((2, 2, 128, 64), FLOAT32)}, ValueError, r"state: .*\[P,Hv,K,V\]"),
-    ({"state": np.zeros((2, 2, 128, 128), FLOAT16)}, TypeError, "state: expected float32"),
+    ({"state": np.zeros((2, 2, 128, 128), np.int16)}, TypeError, "state: expected float32"),
     ({"slots": np.zeros(3, int)}, ValueError, r"slots: expected shape \[B\] = \[2\]"),
     ({"slots": np.zeros(2)}, TypeError, "slots: expected int32 or int64"),
     ({"slots": [0, 1]}, TypeError, "slots: expected a NumPy array or a CUDA array"),

@@ -62,7 +62,7 @@ def gated_delta_rule_backward(
 
     The other arguments are the forward call's.
     """
-    offsets = None if cu_seqlens is None else validate.offsets_array(cu_seqlens)
+    offsets = None if cu_seqlens is None else validate.index_array("cu_seqlens", cu_seqlens)
     arguments = q, k, v, g, beta, grad_output, initial_state, grad_state, offsets, scale
     options = head_map, state_layout, precision, algorithm, bool(normalize_qk)
     return DeltaRuleGradients(*DELTA_RULE_BACKWARD.run(arguments, options, stream))

@@ -72,8 +72,8 @@ class _Backward(Operation[Arguments, Options]):
         checks.shape(x.grad_output, "B,T,Hv,V", x.z.shape)
         validate.floats(x.grad_history, "N,C,W-1", *problem.history_shape)
         validate.floats(x.grad_state, "N,Hv,K,V", *problem.state_shape)
-        for state in filter(None, (x.initial_state, x.grad_state)):
-            checks.state_dtype(state)
+        if x.grad_state:
+            checks.state_dtype(x.grad_state)
 
     def host_indices(self, indices: np.ndarray[Any, Any], x: Arguments) -> np.ndarray[Any, Any]:
         return validate.host_offsets(indices, checks.rank(x.x, "B,T,C")[1])

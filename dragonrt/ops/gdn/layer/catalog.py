@@ -6,9 +6,15 @@ from typing import Any
 from dragonrt.ops.gdn.layer import convolution, gated_norm
 from dragonrt.ops.gdn.layer.backward import LAYER_BACKWARD
 from dragonrt.ops.gdn.layer.forward import LAYER_FORWARD
+from dragonrt.ops.gdn.layer.prefill import LAYER_PREFILL
 from dragonrt.ops.gdn.layer.problem import Options
+from dragonrt.ops.gdn.layer.step import LAYER_STEP
+from dragonrt.ops.gdn.pool import either
+from dragonrt.ops.gdn.pool.operations import REWIND
+from dragonrt.ops.gdn.pool.operations import Options as PoolOptions
+from dragonrt.reference.gdn_pool import LogFormat
 from dragonrt.runtime.arch import Target
-from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from dragonrt.runtime.layout import Layout, dense
 from dragonrt.runtime.script import Script
 
@@ -39,6 +45,10 @@ def scripts(target: Target) -> Iterator[Script]:
     yield from _passes(target, FLOAT32, gate="sigmoid")
     yield from _passes(target, BFLOAT16, 96, 192)
     yield from _passes(target, FLOAT16, 45, 70)
+    yield from _serving(target, FLOAT32, True, 128, 128)
+    yield from _serving(target, FLOAT16, True, 96, 192)
+    yield from _serving(target, BFLOAT16, True, 128, 128)
+    yield from _serving(target, BFLOAT16, False, 128, 128)
 
     x, weight = (_arrays(FLOAT16)[name] for name in ("x", "conv_weight"))
     rows, gamma = dense("x", (1, _TOKENS, 1, 512), BFLOAT16), dense("weight", (512,), FLOAT32)
@@ -49,6 +59,23 @@ def scripts(target: Target) -> Iterator[Script]:
     arrays = {"x": rows, "g": rows, "weight": gamma, "grad_output": rows}
     for norm in (gated_norm.GATED_NORM, gated_norm.GATED_NORM_BACKWARD):
         yield norm.script(target, gated_norm.Options("silu", 1e-6), **arrays)
+
+
+def _serving(target: Target, pool: DType, logged: bool, *sizes: int) -> Iterator[Script]:
+    arrays, slots = _arrays(BFLOAT16, *sizes), dense("slots", (1,), INT32)
+    arrays |= {name: arrays[name].sliced(1, 0, 1) for name in "xabz"}
+    given: dict[str, Any] = arrays | {
+        "state": dense("state", (1, _HEADS, *sizes), pool),
+        "slots": slots,
+    }
+    format = "kv"
+    if logged:
+        log = LogFormat(_HEADS, _HEADS, *sizes, 4, "grouped", pool.name)  # type: ignore[arg-type, call-arg]
+        memory, format = dense("state", (1, log.record.itemsize // 4), FLOAT32), either.as_text(log)
+        given |= {"state": memory, "history": None}
+        yield REWIND.script(target, PoolOptions(format), **given, tokens=slots)
+    for operation in LAYER_PREFILL, LAYER_STEP:
+        yield operation.script(target, Options(_HEADS, pool_format=format), **given)
 
 
 def choices(target: Target) -> dict[str, str]:

@@ -1,14 +1,26 @@
 """`dragonrt.DeltaLayer`."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from dragonrt.ops.gdn import validate
 from dragonrt.ops.gdn.layer.backward import LAYER_BACKWARD
 from dragonrt.ops.gdn.layer.forward import LAYER_FORWARD
-from dragonrt.ops.gdn.layer.problem import checked_options
+from dragonrt.ops.gdn.layer.prefill import LAYER_PREFILL
+from dragonrt.ops.gdn.layer.problem import Options, checked_key_size, checked_options
+from dragonrt.ops.gdn.layer.step import LAYER_STEP
+from dragonrt.ops.gdn.pool import either
+from dragonrt.ops.gdn.pool.operations import NEW_POOL
+from dragonrt.ops.gdn.pool.state_pool import StatePool, arguments_of, with_log
 from dragonrt.reference.gdn_layer import Gradients
-from dragonrt.runtime.layout import Array
+from dragonrt.reference.gdn_pool import LogFormat
+from dragonrt.runtime import checks
+from dragonrt.runtime.dtypes import GPU_FLOATS
+from dragonrt.runtime.layout import Array, Shape
+from dragonrt.runtime.readers import shape_of
 from dragonrt.runtime.streams import Stream
+
+_MOST_SLOTS = 2**31 - 1
 
 
 class LayerResult(NamedTuple):
@@ -41,6 +53,31 @@ class LayerDefinition:
         self._options = checked_options(
             key_heads, gate, eps, beta_scale, lower_bound, head_map, precision, algorithm
         )
+
+    def _new_pool(
+        self, size: int, dtype: Any, shapes: Sequence[Shape], allocate: Callable[[int, str], Array]
+    ) -> tuple[Array, str]:
+        """Its memory and its format, from the shapes of conv_weight, a_log and gamma."""
+        size = checks.integer("size", size, 0, _MOST_SLOTS)
+        dtype, options = checks.dtype_argument("dtype", dtype, *GPU_FLOATS), Options(*self._options)
+        if [len(shape) for shape in shapes] != [2, 1, 1]:
+            raise ValueError(
+                "conv_weight, a_log and gamma: expected shapes [C,W], [Hv] and [V], got "
+                + ", ".join(str(list(shape)) for shape in shapes)
+            )
+        (channels, taps), (heads,), (value_size,) = shapes
+        key_size = checked_key_size("conv_weight", channels, options.key_heads, heads, value_size)
+        checks.integer("conv_weight's taps", taps, 1, validate.MAX_TAPS)
+        sizes = options.key_heads, heads, key_size, value_size, taps
+        format = LogFormat(*sizes, options.head_map, dtype.name)
+        try:
+            return allocate(size, either.as_text(format)), either.as_text(format)
+        except MemoryError:
+            each = format.record.itemsize
+            raise ValueError(
+                f"size: {size} slots of {each / 1e6:.1f} MB take {size * each / 1e9:.1f} GB, "
+                "which is more than is free"
+            ) from None
 
 
 class DeltaLayer(LayerDefinition):
@@ -87,7 +124,7 @@ class DeltaLayer(LayerDefinition):
             out: an array to write the output to.
             stream: CuPy's current stream by default. The call only enqueues.
         """
-        offsets = validate.offsets_array(cu_seqlens)
+        offsets = validate.index_array("cu_seqlens", cu_seqlens)
         arguments = x, a, b, z, *self._weights, history, initial_state, offsets, out
         options = *self._options, bool(return_state)
         return LayerResult(*LAYER_FORWARD.run(arguments, options, stream)[:3])
@@ -112,7 +149,71 @@ class DeltaLayer(LayerDefinition):
         It needs nothing from the forward call but that call's arguments. `grad_output` [B,T,Hv,V],
         `grad_history` and `grad_state` are the gradients of its results; the last two may be None.
         """
-        offsets = validate.offsets_array(cu_seqlens)
+        offsets = validate.index_array("cu_seqlens", cu_seqlens)
         inputs = x, a, b, z, *self._weights, history, initial_state, offsets
         arguments = *inputs, grad_output, grad_history, grad_state
         return Gradients(*LAYER_BACKWARD.run(arguments, self._options, stream))
+
+    def new_pool(self, size: int, *, dtype: Any = "float32", stream: Stream = None) -> StatePool:
+        """A zeroed pool of `size` slots where the weights are, with states [Hv,K,V] of `dtype`.
+
+        It logs recent tokens in place of writing the state at each step, and so can `rewind`.
+        """
+        weight, _, a_log, _, gamma = self._weights
+        shapes = [shape_of(x) for x in (weight, a_log, gamma)]
+
+        def allocate(*options: Any) -> Array:
+            return NEW_POOL.run((weight,), options, stream)[0]
+
+        return with_log(StatePool, *self._new_pool(size, dtype, shapes, allocate))
+
+    def prefill(
+        self,
+        x: Array,
+        a: Array,
+        b: Array,
+        z: Array,
+        pool: StatePool,
+        *,
+        slots: Array = None,
+        cu_seqlens: Array = None,
+        write_slots: Array = None,
+        fresh: Array = None,
+        out: Array = None,
+        stream: Stream = None,
+    ) -> Array:
+        """`forward` on N sequences of any lengths, each from its slot and into it.
+
+        Args:
+            slots: [N]; n by default. One outside the pool marks padding, whose output is zero.
+            write_slots: [N], where the sequences end instead. Their starting slots are kept.
+            fresh: bool [N]. Where it is true, a sequence starts from zeros, not from its slot.
+        """
+        arrays, format = arguments_of(pool)
+        offsets = validate.index_array("cu_seqlens", cu_seqlens)
+        arguments = x, a, b, z, *self._weights, *arrays, slots, write_slots, fresh, offsets, out
+        return LAYER_PREFILL.run(arguments, (*self._options, True, False, format), stream)[0]
+
+    def step(
+        self,
+        x: Array,
+        a: Array,
+        b: Array,
+        z: Array,
+        pool: StatePool,
+        *,
+        slots: Array = None,
+        write_slots: Array = None,
+        out: Array = None,
+        stream: Stream = None,
+    ) -> Array:
+        """`forward` on up to 8 tokens a row, in float32, each row from its slot and into it.
+
+        Args:
+            slots: [B], as in `prefill`.
+            write_slots: [B] for the last history and state, or [B,T] for those after each token.
+                Only a pool on the caller's arrays takes it.
+        """
+        arrays, format = arguments_of(pool)
+        arguments = x, a, b, z, *self._weights, *arrays, slots, write_slots, out
+        return LAYER_STEP.run(arguments, (*self._options, True, False, format), stream)[0]

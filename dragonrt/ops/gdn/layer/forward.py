@@ -66,13 +66,16 @@ def up_to_norm(
     saved: Saved,
     history_out: Layout | None = None,
     state_out: Layout | None = None,
+    routes: Layout | None = None,
 ) -> None:
     """Fills `saved`."""
     options, (h, o, g, beta) = problem.options, saved
     gate_blocks = gates.forward(problem.logits, sequences, g, beta)
     conv(script, problem.convolution(sequences), h, history_out, gate_blocks=gate_blocks)
     arrays = *problem.split(h), g, beta, o, problem.inputs.state, state_out
-    rule = Rule(*arrays, sequences, problem.scale, False, options.head_map == "cyclic")
+    rule = Rule(
+        *arrays, sequences, problem.scale, False, options.head_map == "cyclic", routes=routes
+    )
     sizes = problem.key_size, problem.value_size
     design = choose.design(script.target, h.dtype, sizes, options.algorithm, options.precision)
     inner = script.nested()
@@ -96,8 +99,6 @@ class _Forward(Operation[Arguments, Options]):
 
     def check(self, x: Arguments, options: Options) -> None:
         Problem(x, options, x.cu_seqlens).check()
-        if x.initial_state:
-            checks.state_dtype(x.initial_state)
 
     def host_indices(self, indices: np.ndarray[Any, Any], x: Arguments) -> np.ndarray[Any, Any]:
         return validate.host_offsets(indices, checks.rank(x.x, "B,T,C")[1])

@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from dragonrt.ops.gdn import validate
+from dragonrt.ops.gdn.pool.either import Pool
+from dragonrt.ops.gdn.pool.logged import LoggedPool
 from dragonrt.ops.gdn.sequences import Sequences
 from dragonrt.ops.gdn.stages import gates
 from dragonrt.ops.gdn.stages.conv import Convolution
@@ -25,6 +27,7 @@ class Options(NamedTuple):
     # Only the forward pass reads these.
     return_state: bool = True
     save: bool = False  # it also returns what spares the backward pass a recomputation
+    pool_format: str = "kv"  # only serving reads this; see pool/either.py
 
 
 def checked_options(
@@ -50,6 +53,20 @@ def checked_options(
     return key_heads, gate, eps, beta_scale, lower_bound, head_map, precision, algorithm
 
 
+def checked_key_size(name: str, channels: int, key_heads: int, heads: int, value_size: int) -> int:
+    """K, which follows from the channels of the array `name`."""
+    validate.head_counts("key_heads", key_heads, heads)
+    validate.head_size("gamma", value_size)
+    key_size, rest = divmod(channels - heads * value_size, 2 * key_heads)
+    if key_size < 1 or rest:
+        raise ValueError(
+            f"{name}: expected 2 * {key_heads} * K + {heads} * {value_size} channels, for the key "
+            f"heads and the value heads, got {channels}"
+        )
+    validate.head_size(name, key_size)
+    return key_size
+
+
 class Inputs(NamedTuple):
     """The first arguments of each operation."""
 
@@ -62,8 +79,8 @@ class Inputs(NamedTuple):
     a_log: Layout
     dt_bias: Layout
     gamma: Layout
-    history: Layout | None
-    state: Layout | None
+    history: Layout | None = None
+    state: Layout | None = None
 
 
 class Problem:
@@ -82,21 +99,12 @@ class Problem:
         self.state_shape: Shape = count, self.heads, self.key_size, self.value_size
 
     def check(self) -> None:
-        """All but the type of the state, which depends on the operation."""
         x, key_heads = self.inputs, self.options.key_heads
         rows = self.batch, self.tokens, self.heads
         checks.floating(x.x)
         checks.dtype(x.z, x.x.dtype)
         checks.shape(x.z, "B,T,Hv,V", (*rows, self.value_size))
-        validate.head_counts("z", key_heads, self.heads)
-        validate.head_size("z", self.value_size)
-        values = self.heads * self.value_size
-        if self.key_size < 1 or 2 * key_heads * self.key_size + values != self.channels:
-            raise ValueError(
-                f"x: expected 2 * {key_heads} * K + {self.heads} * {self.value_size} channels, for "
-                f"key_heads and the shape of z, got {self.channels}"
-            )
-        validate.head_size("x", self.key_size)
+        checked_key_size("x", self.channels, key_heads, self.heads, self.value_size)
         validate.token_count("z (all tokens times heads)", self.batch * self.tokens * self.heads)
         validate.gates(x.a, x.b, "B,T,Hv", rows)
         validate.convolution(x.x, x.conv_weight, x.conv_bias)
@@ -107,6 +115,23 @@ class Problem:
             validate.offsets(self.offsets, x.x)
         validate.floats(x.history, "N,C,W-1", *self.history_shape)
         validate.floats(x.state, "N,Hv,K,V", *self.state_shape)
+        if x.state:
+            checks.state_dtype(x.state)
+
+    def check_pool(self, pool: Pool) -> None:
+        pool.check()
+        own = self.history_shape[1:], self.state_shape[1:]
+        found = pool.history.shape[1:], pool.states.shape[1:]
+        if found != own:
+            raise ValueError(
+                f"pool: expected slots with a history [C,W-1] = {list(own[0])} and a state "
+                f"[Hv,K,V] = {list(own[1])}, got {list(found[0])} and {list(found[1])}"
+            )
+        if isinstance(pool, LoggedPool) and pool.format.head_map != self.options.head_map:
+            raise ValueError(
+                f"pool: expected one made for head_map={self.options.head_map!r}, "
+                f"got one for {pool.format.head_map!r}"
+            )
 
     @property
     def scale(self) -> float:

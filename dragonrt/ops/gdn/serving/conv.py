@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dragonrt.ops.gdn import pool, validate
+from dragonrt.ops.gdn import validate
 from dragonrt.ops.gdn.problem import MAX_HEAD_SIZE
 from dragonrt.ops.gdn.sequences import find_sequences
+from dragonrt.ops.gdn.slots import check_slots, check_write_slots
 from dragonrt.ops.gdn.stages.conv import Convolution, conv
 from dragonrt.reference import gdn_serving as reference
 from dragonrt.runtime import checks
@@ -51,7 +52,7 @@ def gdn_conv(
     """
     key_heads = checks.integer("key_heads", key_heads, 0, validate.MAX_CHANNELS)
     head_size = checks.integer("head_size", head_size, 1, MAX_HEAD_SIZE)
-    offsets = None if cu_seqlens is None else validate.offsets_array(cu_seqlens)
+    offsets = None if cu_seqlens is None else validate.index_array("cu_seqlens", cu_seqlens)
     arguments = x, weight, history, bias, offsets, slots, write_slots, eps, out
     return CONV.run(arguments, (key_heads, head_size), stream)[0]
 
@@ -105,9 +106,9 @@ class _Conv(Operation[Arguments, Options]):
             validate.offsets(x.cu_seqlens, x.x)
         size = checks.rank(x.history, "P,C,W-1")[0]
         validate.floats(x.history, "P,C,W-1", size, channels, length)
-        pool.check_slots(x.history, x.slots, count)
+        check_slots(x.history, x.slots, count)
         if x.write_slots:
-            pool.check_write_slots(x.write_slots, count, x.x.shape[:2])
+            check_write_slots(x.write_slots, count, x.x.shape[:2])
 
     def host_indices(self, indices: np.ndarray[Any, Any], x: Arguments) -> np.ndarray[Any, Any]:
         return validate.host_offsets(indices, checks.rank(x.x, "B,T,C")[1])

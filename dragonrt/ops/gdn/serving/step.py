@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dragonrt.ops.gdn import pool, validate
+from dragonrt.ops.gdn import validate
 from dragonrt.ops.gdn.serving import step_kernel
 from dragonrt.ops.gdn.serving.step_kernel import Arguments, Options
+from dragonrt.ops.gdn.slots import check_slots, check_write_slots
 from dragonrt.ops.gdn.stages.gates import Weights
 from dragonrt.reference import gdn_serving as reference
 from dragonrt.runtime import checks
 from dragonrt.runtime.declaration import Result
-from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from dragonrt.runtime.layout import Array, working_type
 from dragonrt.runtime.operation import Operation
 from dragonrt.runtime.script import Script
@@ -44,7 +44,7 @@ def gated_delta_rule_step(
 
     Args:
         q, k: [B,T,Hk,K]. v: [B,T,Hv,V], like the output. g, beta: [B,T,Hv].
-        state: a pool [P,Hv,K,V], float32 or bfloat16, updated in place.
+        state: a pool [P,Hv,K,V], of any float type, updated in place.
         slots: [B], where each row's state is; b by default. A slot outside the pool marks a row
             of padding: its output is zero, and it writes no state.
         write_slots: [B] for the last state, or [B,T] for the state after each token; `slots` by
@@ -79,13 +79,13 @@ class _Step(Operation[Arguments, Options]):
             checks.finite_number("scale", options.scale)
         validate.rows(x.q, x.k, x.v, x.g, x.beta)
         batch, tokens, heads, value_size = x.v.shape
-        checks.dtype(x.state, FLOAT32, BFLOAT16, *([FLOAT64] if x.state.on_host else []))
+        checks.floating(x.state)
         axes, shape = validate.state_shape(x.q, x.v, None, options.state_layout)
         axes = axes.replace("N", "P")
         checks.shape(x.state, axes, (checks.rank(x.state, axes)[0], *shape[1:]))
-        pool.check_slots(x.state, x.slots, batch)
+        check_slots(x.state, x.slots, batch)
         if x.write_slots:
-            pool.check_write_slots(x.write_slots, batch, (batch, tokens))
+            check_write_slots(x.write_slots, batch, (batch, tokens))
         for pair in (("a_log", "dt_bias"), ("z", "gamma")):
             for name, other in (pair, pair[::-1]):
                 if getattr(x, other) and not getattr(x, name):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from dragonrt.ops.gdn.pool import SLOTS, slots_in
 from dragonrt.ops.gdn.problem import Problem
+from dragonrt.ops.gdn.slots import SLOTS, slots_in
 from dragonrt.ops.gdn.stages.gates import WEIGHTS, Weights
 from dragonrt.ops.params import ANY_FLOATS, any_floats
 from dragonrt.runtime.dtypes import FLOAT32, DType
@@ -128,6 +128,7 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
             key_size,
             value_size,
             options.normalize_qk,
+            False,
         ),
         state=pool.dtype,
         keys_dense=keys_dense,
@@ -159,7 +160,7 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
         value_heads=heads,
         cyclic_heads=options.head_map == "cyclic",
         writes_every_token=write_rank == 2,
-        prefetches=vector_lines and x.slots is None,
+        prefetches=vector_lines,
         scale=key_size**-0.5 if options.scale is None else float(options.scale),
         eps=float(options.eps),
     )

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from dragonrt.ops.gdn import pool
 from dragonrt.ops.gdn.sequences import Sequences
+from dragonrt.ops.gdn.slots import SLOTS, slots_in
 from dragonrt.ops.gdn.stages import gates
 from dragonrt.ops.gdn.stages.runs import SEQUENCES, pack_sequences
 from dragonrt.ops.params import ANY_FLOATS, any_floats
@@ -32,8 +32,8 @@ _CALL = Struct(
     inputs=INPUTS,
     out=View(3),
     new_history=View(3),
-    slots=pool.SLOTS,
-    write_slots=pool.SLOTS,
+    slots=SLOTS,
+    write_slots=SLOTS,
     gates=gates.FORWARD,
     runs=I32,
     writes_every_token=I32,
@@ -141,8 +141,8 @@ def conv(
         inputs=x.pack(),
         out=out,
         new_history=new_history,
-        slots=new_history and pool.slots_in(new_history, slots),
-        write_slots=new_history and pool.slots_in(new_history, write_slots),
+        slots=new_history and slots_in(new_history, slots),
+        write_slots=new_history and slots_in(new_history, write_slots),
         gates=gate_blocks.call,
         runs=runs,
         writes_every_token=write_slots is not None and len(write_slots.shape) == 2,

@@ -1,7 +1,7 @@
 // Maps a row of the batch to its slot in a pool of states or convolution histories.
 #pragma once
 
-#include "ptx/types.cuh"
+#include "ptx/pdl.cuh"
 
 namespace gdn {
 
@@ -18,6 +18,12 @@ struct Slots {
     const char* address = data + row * stride[0] + token * stride[1];
     const i64 slot = bytes_each == 8 ? *(const i64*)address : *(const int*)address;
     return u64(slot) < u64(pool_size) ? slot : -1;
+  }
+
+  // A row's slot as it is before the previous kernel has ended, for a prefetch.
+  DEVICE i64 guess(int row) const {
+    const int slot = data ? ptx::peek((const int*)(data + row * stride[0])) : row;
+    return !data || u32(slot) < u64(pool_size) ? slot : -1;
   }
 };
 

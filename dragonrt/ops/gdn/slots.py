@@ -1,4 +1,4 @@
-"""A pool of states or histories, and the slots that a batch's rows have in it."""
+"""The slots that a batch's rows have in a pool of states or histories."""
 
 from dragonrt.runtime import checks
 from dragonrt.runtime.dtypes import INDICES

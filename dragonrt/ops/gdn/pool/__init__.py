@@ -1,0 +1,1 @@
+"""Pools of states and histories: the caller's own arrays, or dragonrt's with a log."""
