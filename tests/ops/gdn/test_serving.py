@@ -269,10 +269,9 @@ def test_a_pool_elsewhere_is_refused(backend):
 
 def test_bad_input_to_new_pool(anywhere):
     layer = Server(anywhere, LOG).layer
-    with pytest.raises(
-        ValueError, match=r"size: 2000000000 slots of 0.2 MB take .* GB, which is more"
-    ):
-        layer.new_pool(2_000_000_000)
+    for size in 2 * 10**7, 2 * 10**9:
+        with pytest.raises(ValueError, match=f"size: {size} slots of 0.2 MB take .* more than is"):
+            layer.new_pool(size)
     with pytest.raises(ValueError, match="size: expected an integer from 0"):
         layer.new_pool(-1)
     with pytest.raises(TypeError, match="dtype: expected float32, float16 or bfloat16"):

@@ -1,6 +1,7 @@
 """`dragonrt.DeltaLayer`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dragonrt.ops.gdn import validate
@@ -21,6 +22,7 @@ from dragonrt.runtime.readers import shape_of
 from dragonrt.runtime.streams import Stream
 
 _MOST_SLOTS = 2**31 - 1
+_MOST_BYTES = 2**44  # that one launch can zero
 
 
 class LayerResult(NamedTuple):
@@ -70,14 +72,14 @@ class LayerDefinition:
         checks.integer("conv_weight's taps", taps, 1, validate.MAX_TAPS)
         sizes = options.key_heads, heads, key_size, value_size, taps
         format = LogFormat(*sizes, options.head_map, dtype.name)
-        try:
-            return allocate(size, either.as_text(format)), either.as_text(format)
-        except MemoryError:
-            each = format.record.itemsize
-            raise ValueError(
-                f"size: {size} slots of {each / 1e6:.1f} MB take {size * each / 1e9:.1f} GB, "
-                "which is more than is free"
-            ) from None
+        each, text = format.record.itemsize, either.as_text(format)
+        with suppress(MemoryError):
+            if size * each <= _MOST_BYTES:
+                return allocate(size, text), text
+        raise ValueError(
+            f"size: {size} slots of {each / 1e6:.1f} MB take {size * each / 1e9:.1f} GB, "
+            "which is more than is free"
+        )
 
 
 class DeltaLayer(LayerDefinition):

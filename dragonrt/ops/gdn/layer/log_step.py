@@ -55,7 +55,7 @@ class LogStep(LogConfig):
     @property
     def resident(self) -> int:
         """The blocks that an SM should hold at a time, which limits their registers."""
-        threads = {1: 896, 2: 768, 4: 512, 8: 384}[self.tokens] if self.taps <= 4 else 256
+        threads = {1: 768, 2: 640, 4: 384, 8: 256}[self.tokens] if self.taps <= 4 else 256
         return max(1, min(threads // self.threads, 8))
 
     @property
