@@ -48,6 +48,15 @@ ON_ARRAYS = {
         "x a b z grad_output * cu_seqlens=None history=None initial_state=None grad_history=None "
         "grad_state=None stream=None"
     ),
+    "DeltaLayer.new_pool": "size * dtype='float32' stream=None",
+    "DeltaLayer.prefill": (
+        "x a b z pool * slots=None cu_seqlens=None write_slots=None fresh=None out=None stream=None"
+    ),
+    "DeltaLayer.step": "x a b z pool * slots=None write_slots=None out=None stream=None",
+    "StatePool": "history state * state_layout='kv'",
+    "StatePool.read": "slots * stream=None",
+    "StatePool.write": "slots history state * stream=None",
+    "StatePool.rewind": "slots tokens * stream=None",
     "gdn_gates": "a b a_log dt_bias * stream=None",
     "recurrent_attention": (
         "query value * decay=None rho=None precision='highest' return_state=True out=None "
@@ -102,6 +111,7 @@ RESULTS = {
     "gated_delta_rule_backward": "q k v g beta initial_state",
     "gdn_recurrence": "y y16",
     "gdn_gates": "g beta",
+    "StatePool.read": "history state",
     "DeltaLayer.forward": "output history state",
     "DeltaLayer.backward": (
         "x a b z conv_weight conv_bias a_log dt_bias gamma history initial_state"

@@ -1,9 +1,10 @@
-"""`dragonrt bench decode`: one token of `gated_delta_rule_step` for each row of a batch."""
+"""`dragonrt bench decode`: a step for each row of a batch, of the rule alone and of the layer."""
 
 from functools import partial
 
 import numpy as np
 
+from dragonrt.bench import layer
 from dragonrt.bench.machine import Gpu, Machine
 from dragonrt.bench.measure import measure_cases
 from dragonrt.bench.workload import Case, Results, Suite, Variant, Workload
@@ -15,17 +16,26 @@ from dragonrt.inputs.gdn import (
     DeltaRuleInputs,
     Generator,
 )
+from dragonrt.inputs.gdn_layer import Geometry, LayerInputs, output_limit
+from dragonrt.ops.gdn.layer.delta_layer import DeltaLayer
 from dragonrt.ops.gdn.serving.step import gated_delta_rule_step
 from dragonrt.reference import gdn as reference
 from dragonrt.reference.accuracy import error_limit
+from dragonrt.reference.gdn_pool import LOG_TOKENS
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
 
 BATCHES = (1, 16, 64, 256)
+_DRAFTS = 4
 _STATE = VALUE_HEADS * HEAD_SIZE * HEAD_SIZE
 
 
 def suite(machine: Machine) -> Suite:
     cases = [_case(machine, batch, pool) for pool in (FLOAT32, BFLOAT16) for batch in BATCHES]
+    cases += [
+        _layer_case(machine, batch, pool, tokens)
+        for pool, tokens in ((FLOAT32, 1), (BFLOAT16, 1), (FLOAT32, _DRAFTS))
+        for batch in BATCHES
+    ]
     return Suite(partial(measure_cases, machine, cases), min(case.needed_bytes for case in cases))
 
 
@@ -73,3 +83,47 @@ def _case(machine: Machine, batch: int, pool: DType) -> Case:
         make=make,
         needed_bytes=40 * batch * _STATE,  # most of it for the float64 reference
     )
+
+
+def _layer_case(machine: Machine, batch: int, pool: DType, tokens: int) -> Case:
+    name = "graph" if isinstance(machine, Gpu) else "log"
+    return Case(
+        operation="DeltaLayer.step",
+        name=f"B={batch}, {pool} pool" + (f", {tokens} drafts and rewind" if tokens > 1 else ""),
+        shape={"batch": batch, "tokens": tokens, **HEADS, "dtype": "bfloat16", "pool": pool.name},
+        tokens=batch * tokens,
+        moved_bytes=batch * (pool.itemsize * _STATE + layer.moved_bytes("forward", tokens)),
+        operations=4 * batch * tokens * _STATE,
+        variant_names=[name],
+        make=partial(_layer_workload, machine, name, batch, pool, tokens),
+        needed_bytes=40 * batch * _STATE,
+    )
+
+
+def _layer_workload(machine: Machine, name: str, batch: int, dtype: DType, tokens: int) -> Workload:
+    xp, count = machine.xp, machine.input_sets(batch * dtype.itemsize * _STATE)
+    x = LayerInputs.random(xp, Geometry(), batch, tokens, BFLOAT16, seed=machine.settings.seed)
+    model = DeltaLayer(x.conv_weight, x.a_log, x.dt_bias, x.gamma, key_heads=KEY_HEADS)
+    pool, sets = (
+        model.new_pool(count * batch, dtype=dtype),
+        xp.arange(count * batch).reshape(count, batch),
+    )
+    for slots in sets:
+        pool.write(slots, x.history, x.initial_state)
+        # As in a server, the logs are at every length, so that each step folds its share of them.
+        for length in range(1, LOG_TOKENS if isinstance(machine, Gpu) else 0):
+            longer = xp.where(slots % LOG_TOKENS >= length, slots, -1)
+            model.step(x.x[:, :1], x.a[:, :1], x.b[:, :1], x.z[:, :1], pool, slots=longer)
+    rejected = xp.arange(batch) % tokens
+
+    def call(i: int) -> Results:
+        output = model.step(x.x, x.a, x.b, x.z, pool, slots=sets[i % count])
+        if tokens > 1:
+            pool.rewind(sets[i % count], rejected)
+        return {"output": output}
+
+    def expected() -> Results:
+        history, state = pool.read(sets[0])
+        return x._replace(conv_bias=None, history=history, initial_state=state).expected()._asdict()
+
+    return Workload([Variant(name, call, output_limit(BFLOAT16))], expected, input_sets=count)

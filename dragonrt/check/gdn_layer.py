@@ -1,14 +1,16 @@
 """The checks of the whole delta-rule layer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
 from dragonrt.check.case import Check, Move, Pairs
 from dragonrt.inputs.gdn_layer import Geometry, LayerInputs, gradient_limit, output_limit
+from dragonrt.ops.gdn.layer.delta_layer import DeltaLayer
 from dragonrt.runtime.arch import Arch
-from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from dragonrt.runtime.layout import Array
 
 _OFFSETS = [0, 2, 2, 150]
 _BACKWARD = "norm_gate_backward, conv_backward, conv_history_backward, sum_partials"
@@ -21,6 +23,27 @@ def checks(arch: Arch) -> Iterator[Check]:
         yield Check("conv, norm_gate", f"DeltaLayer.forward, {case}", limit, run)
         run, limit = partial(_backward, dtype, geometry), gradient_limit("x", dtype)
         yield Check(_BACKWARD, f"DeltaLayer.backward, {case}", limit, run)
+    logged = "route, log_read, log_write, copy_slots, zero_padding, log_step, log_rewind"
+    for pool in FLOAT32, FLOAT16:
+        case = f"DeltaLayer.prefill, step and rewind, {pool} pool"
+        yield Check(logged, case, output_limit(BFLOAT16), partial(_serving, pool))
+
+
+def _serving(dtype: DType, to_device: Move) -> Pairs:
+    """A prompt of 70 tokens, then steps of four, of which the last is taken back each time."""
+    x = LayerInputs.random(np, Geometry(1, 2), 2, 89, BFLOAT16).as_in_training()
+    moved, slots, expected = x.moved(to_device), to_device(np.array([2, -1])), x.expected().output
+    layer = DeltaLayer(moved.conv_weight, moved.a_log, moved.dt_bias, moved.gamma, key_heads=1)
+    pool, expected[1] = layer.new_pool(3, dtype=dtype), 0
+
+    def pair(call: Callable[..., Array], tokens: slice) -> tuple[Array, Array]:
+        return call(*(y[:, tokens] for y in moved[:4]), pool, slots=slots), expected[:, tokens]
+
+    pairs = [pair(layer.prefill, slice(70))]
+    for start in range(70, 86, 3):
+        pairs.append(pair(layer.step, slice(start, start + 4)))
+        pool.rewind(slots, [1, 1])
+    return [*pairs, pair(layer.prefill, slice(88, 89))]
 
 
 def _inputs(dtype: DType, geometry: Geometry) -> LayerInputs:

@@ -99,7 +99,7 @@ def _layer(
 
 @_command("decode")
 def _decode(common: Common) -> None:
-    """The gated delta rule's decoding step, on float32 and bfloat16 pools."""
+    """The decoding steps of the delta rule and of its layer, on float32 and bfloat16 pools."""
     _run_one("decode", common)
 
 

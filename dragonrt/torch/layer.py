@@ -56,7 +56,7 @@ class DeltaLayer(LayerDefinition):
         return LayerResult(*_forward.call(*tensors, offsets_tensor(cu_seqlens), *options)[:3])
 
     def new_pool(self, size: int, *, dtype: torch.dtype | str = "float32") -> StatePool:
-        """A zeroed pool of `size` slots where the weights are, with states [Hv,K,V] of `dtype`."""
+        """A zeroed pool where the weights are, with P = `size` states [P,Hv,K,V] of `dtype`."""
         weight, _, a_log, _, gamma = self._weights
         check_tensors({"conv_weight": weight, "a_log": a_log, "gamma": gamma})
         dtype = str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype

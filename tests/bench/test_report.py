@@ -150,6 +150,9 @@ def test_the_decode_suite(monkeypatch):
     assert [(row["case"], row["passed"]) for row in rows] == [
         ("B=2, float32 pool", True),
         ("B=2, bfloat16 pool", True),
+        ("B=2, float32 pool", True),
+        ("B=2, bfloat16 pool", True),
+        ("B=2, float32 pool, 4 drafts and rewind", True),
     ]
 
 
@@ -204,7 +207,7 @@ def test_the_lowbit_suite():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("suite", "rows"), [("recurrent", 2 * 3), ("rwkv8", 2 * 2), ("decode", 2 * 2)]
+    ("suite", "rows"), [("recurrent", 2 * 3), ("rwkv8", 2 * 2), ("decode", 2 * 2 + 3)]
 )
 def test_the_recurrences_suites(monkeypatch, suite, rows):
     monkeypatch.setattr(dragon, "ATTENTION_SHAPES", (Shape(1, 1, 128, 1024, 256),))

@@ -13,16 +13,13 @@ PUBLIC = public(dragonrt.torch)
 _QUANTISED = "weight * weight_format='ternary' calibration='max' precision='highest'"
 ON_TENSORS = {
     **{
-        name: re.sub(r" (stream|\w*out)=None", "", ON_ARRAYS[name])
-        for name in ("gated_delta_rule", "recurrent_attention", "rwkv8")
+        name: re.sub(r" (stream|\w*out)=None", "", signature).removesuffix(" *")
+        for name, signature in ON_ARRAYS.items()
+        if re.fullmatch(
+            r"gated_delta_rule|recurrent_attention|rwkv8|(DeltaLayer|StatePool).*", name
+        )
+        and not name.endswith("backward")
     },
-    "DeltaLayer": (
-        "conv_weight a_log dt_bias gamma * key_heads conv_bias=None gate='silu' eps=1e-06 "
-        "beta_scale=1.0 lower_bound=None head_map='grouped' precision='highest' algorithm='auto'"
-    ),
-    "DeltaLayer.forward": (
-        "x a b z * cu_seqlens=None history=None initial_state=None return_state=True"
-    ),
     "lowrank_projection": f"x {_QUANTISED}",
     "decoder_tail": f"y {_QUANTISED}",
 }

@@ -1,11 +1,11 @@
-"""`DeltaLayer` on tensors, and the private step that the patched models decode with."""
+"""`DeltaLayer` on tensors: training, and serving on a pool."""
 
 import functools
 
 import pytest
 import torch
 
-from dragonrt.torch.layer import DecodingLayer
+from dragonrt.torch import DeltaLayer, StatePool
 from tests.torch.cases import (
     KEY_HEADS,
     LAYER,
@@ -175,7 +175,8 @@ def decoding(place, tokens, dtype=torch.bfloat16, **options):
     inputs = {name: x.detach() for name, x in LAYER.inputs(place, dtype, tokens).items()}
     inputs["history"] = torch.nn.functional.pad(inputs["history"], (1, 0))[..., 1:]
     weights = without(inputs, *"xabz", *STATES)
-    return inputs, DecodingLayer(**weights, key_heads=KEY_HEADS, **options).advance
+    layer = DeltaLayer(**weights, key_heads=KEY_HEADS, **options)
+    return inputs, lambda *arrays: layer.step(*arrays[:4], StatePool(*arrays[4:]))
 
 
 def arguments_of_step(inputs):
@@ -220,3 +221,62 @@ def test_a_step_under_inductor(place):
         arguments = arguments_of_step(inputs)
         results.append([wrap(advance)(*arguments), *arguments])
     assert_identical(*results)
+
+
+def serving(place):
+    """Inputs of nine tokens, their layer, and a pool that holds their states."""
+    inputs = LAYER.inputs(place, torch.bfloat16, 9)
+    layer = DeltaLayer(**without(inputs, *"xabz", *STATES), key_heads=KEY_HEADS)
+    slots = torch.arange(len(inputs["x"]), device=place).flip(0) + 1
+    pool = layer.new_pool(len(slots) + 1, dtype=torch.float32)
+    pool.write(slots, *(inputs[name] for name in STATES))
+    return inputs, layer, pool, slots
+
+
+def serve(inputs, layer, pool, slots):
+    """A prompt of four tokens, four drafts of which one is kept, and four more."""
+
+    def tokens(start):
+        return [inputs[name][:, start : start + 4] for name in "xabz"]
+
+    outputs = [layer.prefill(*tokens(0), pool, slots=slots)]
+    outputs.append(layer.step(*tokens(4), pool, slots=slots)[:, :1])
+    pool.rewind(slots, torch.full_like(slots, 3))
+    outputs.append(layer.step(*tokens(5), pool, slots=slots))
+    return torch.cat(outputs, 1), *pool.read(slots)
+
+
+def test_serving_is_the_forward_pass_without_gradients(every_path):
+    inputs, *others = serving(every_path)
+    for result, exact in zip(serve(inputs, *others), LAYER.exactly(**inputs), strict=True):
+        assert not result.requires_grad
+        assert error(result, exact) < 1.2e-2
+
+
+def test_opcheck_of_serving(place):
+    with torch.no_grad(), Calls() as calls:
+        serve(*serving(place))
+    assert len(calls.ours()) == 6
+    for operator, arguments, *keywords in calls.ours():
+        detached = [x.detach() if torch.is_tensor(x) else x for x in arguments]
+        torch.library.opcheck(operator, detached, *keywords)
+
+
+def test_serving_under_inductor(place):
+    assert_identical(torch.compile(serve, fullgraph=True)(*serving(place)), serve(*serving(place)))
+
+
+@pytest.mark.gpu
+def test_serving_in_a_graph(cuda):
+    replayed, direct, graph = serving(cuda), serving(cuda), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = serve(*replayed)
+    for _ in range(3):
+        graph.replay()
+        assert_identical(results, serve(*direct))
+        replayed[3][0] = direct[3][0] = -1
+
+
+def test_a_pool_too_large_is_refused(place):
+    with pytest.raises(ValueError, match=r"size: 20000000 slots of .* more than is free"):
+        serving(place)[1].new_pool(2 * 10**7)

@@ -157,7 +157,7 @@ class DeltaLayer(LayerDefinition):
         return Gradients(*LAYER_BACKWARD.run(arguments, self._options, stream))
 
     def new_pool(self, size: int, *, dtype: Any = "float32", stream: Stream = None) -> StatePool:
-        """A zeroed pool of `size` slots where the weights are, with states [Hv,K,V] of `dtype`.
+        """A zeroed pool where the weights are, with P = `size` states [P,Hv,K,V] of `dtype`.
 
         It logs recent tokens in place of writing the state at each step, and so can `rewind`.
         """
