@@ -144,8 +144,9 @@ def training(gpu: Gpu, tokens: int, model: str) -> Measurement:
     import torch
 
     layers = Layers(gpu, tokens, model)
-    theirs = peers.kernel_microseconds(lambda: layers.step(layers.theirs), gpu.settings)
     ours = peers.replayed(lambda _: layers.step(layers.ours), gpu.settings, torch.cuda.Stream())
+    layers = Layers(gpu, tokens, model)  # autograd ties leaves to the stream of their first use
+    theirs = peers.kernel_microseconds(lambda: layers.step(layers.theirs), gpu.settings)
     case = f"{model}'s layer, forward and backward through autograd, 1 x {tokens}"
     return Measurement(case, "us", 1e3 * ours.ms, _PEER_NAMES[model], theirs, *layers.accuracy())
 

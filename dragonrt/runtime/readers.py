@@ -3,6 +3,7 @@
 import numbers
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -62,9 +63,12 @@ class Readers:
 READERS = Readers()
 
 
-def shape_of(array: Array) -> Shape:
-    """Of an array that a call has accepted. Not every library's has the attribute."""
-    return tuple(READERS.read(array)[1][2])
+def shape_of(array: Array, name: str = "array") -> Shape:
+    """Not every library's array has the attribute."""
+    with suppress(NotAnArrayError):
+        if (shape := READERS.read(array)[1][2]) is not None:
+            return tuple(shape)
+    raise refusal(name, array)
 
 
 def refusal(name: str, x: object, reason: str = "") -> TypeError:

@@ -15,6 +15,7 @@ from dragonrt.runtime.dtypes import dtype_from_torch
 from dragonrt.runtime.layout import Layout, Scalar
 from dragonrt.runtime.operation import Operation
 from dragonrt.torch import device
+from dragonrt.torch.arguments import check_tensors
 
 Kernel: TypeAlias = Callable[..., Any]
 
@@ -58,12 +59,18 @@ class Operator:
             return self.overload(*arguments)
 
     def untracked(self, *arguments: Any) -> Any:
-        """The overload, of which autograd keeps no record."""
+        """The overload, of which autograd keeps no record. All of its inputs are tensors."""
         if torch.compiler.is_compiling():
             with torch.no_grad():
                 return self.overload(*arguments)
-        with _below_autograd():
-            return self.overload(*arguments)
+        try:
+            with _below_autograd():
+                return self.overload(*arguments)
+        except RuntimeError:  # decoding has no time to check this beforehand
+            for slot, x in zip(self._inputs, arguments, strict=False):
+                if x is not None or not slot.optional:
+                    check_tensors({slot.name: x})
+            raise
 
     def _schema(self) -> str:
         arguments, results = [], []

@@ -280,3 +280,9 @@ def test_serving_in_a_graph(cuda):
 def test_a_pool_too_large_is_refused(place):
     with pytest.raises(ValueError, match=r"size: 20000000 slots of .* more than is free"):
         serving(place)[1].new_pool(2 * 10**7)
+
+
+def test_serving_names_an_argument_that_is_no_tensor():
+    inputs, layer, pool, slots = serving("cpu")
+    with pytest.raises(TypeError, match="slots: expected a tensor, got list"):
+        layer.step(*(inputs[name][:, :1] for name in "xabz"), pool, slots=slots.tolist())

@@ -9,9 +9,9 @@ namespace gdn::gate_runs {
 
 constexpr int kInFlight = 4;  // tokens whose loads are issued together
 
-// The gradient of g has a factor e^g. Below this it is only the rule's rounding error, which the
-// gradient of a_log would multiply by g.
-constexpr float kReset = -20.f;
+// The gradient of g has a factor e^g. Below this, that factor leaves float32's range. What the
+// rule gives then is rounding error, which the gradient of a_log would multiply by g.
+constexpr float kReset = -80.f;
 
 template <class Config>
 struct Logits {

@@ -238,7 +238,7 @@ def test_saturated_gates(anywhere, lower_bound):
     check(anywhere, x, lower_bound=lower_bound)
 
 
-@pytest.mark.parametrize("logit", [8, 300, np.inf])
+@pytest.mark.parametrize("logit", [8, 79, 1e4, np.inf])
 def test_resets_leave_no_rounding_error_in_the_gradient_of_a_log(anywhere, logit):
     x = inputs(1, 140)
     x.a[0, 5::20], x.a_log[:] = logit, 0

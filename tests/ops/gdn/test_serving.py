@@ -246,6 +246,8 @@ def test_bad_input_leaves_every_slot_as_it_was(anywhere, kind):
         ValueError, match=r"state: expected shape \[N,Hv,K,V\] = \[2, 2, 128, 128\]"
     ):
         server.pool.write([0, 1], *map(anywhere.array, (server.read([0, 1])[0], server.read()[1])))
+    with pytest.raises(TypeError, match="expected int32 or int64, got object"):
+        server.pool.read([2**70])
     if kind is LOG:
         with pytest.raises(ValueError, match="write_slots: expected None on a pool from new_pool"):
             server.call("step", x, write_slots=[2, 3])
@@ -276,6 +278,9 @@ def test_bad_input_to_new_pool(anywhere):
         layer.new_pool(-1)
     with pytest.raises(TypeError, match="dtype: expected float32, float16 or bfloat16"):
         layer.new_pool(1, dtype="int8")
+    weights = Server(anywhere, LOG).weights
+    with pytest.raises(TypeError, match="a_log: expected a NumPy array or a CUDA array, got None"):
+        dragonrt.DeltaLayer(weights.conv_weight, None, *weights[7:9], key_heads=1).new_pool(1)
 
 
 @pytest.mark.gpu

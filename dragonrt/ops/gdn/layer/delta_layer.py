@@ -162,7 +162,7 @@ class DeltaLayer(LayerDefinition):
         It logs recent tokens in place of writing the state at each step, and so can `rewind`.
         """
         weight, _, a_log, _, gamma = self._weights
-        shapes = [shape_of(x) for x in (weight, a_log, gamma)]
+        shapes = list(map(shape_of, (weight, a_log, gamma), ("conv_weight", "a_log", "gamma")))
 
         def allocate(*options: Any) -> Array:
             return NEW_POOL.run((weight,), options, stream)[0]

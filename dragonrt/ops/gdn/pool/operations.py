@@ -69,6 +69,8 @@ class _OnSlots(Operation[Arguments, Options]):
         _check_integers(x.slots, checks.rank(x.slots, "N")[0])
 
     def host_indices(self, indices: np.ndarray[Any, Any], x: Arguments) -> np.ndarray[Any, Any]:
+        if indices.size and indices.dtype.kind not in "iu":
+            raise TypeError(f"slots and tokens: expected int32 or int64, got {indices.dtype}")
         return indices.astype(INT64)
 
 
