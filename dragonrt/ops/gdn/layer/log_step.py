@@ -55,9 +55,7 @@ class LogStep(LogConfig):
     @property
     def resident(self) -> int:
         """The blocks that an SM should hold at a time, which limits their registers."""
-        threads = {1: 768, 2: 640, 4: 384, 8: 256}[self.tokens] if self.taps <= 4 else 256
-        if self.rows != self.threads:  # a thread then has more channels, or a part of one
-            threads = min(threads, 640)
+        threads = {1: 640, 2: 640, 4: 384, 8: 256}[self.tokens] if self.taps <= 4 else 256
         return max(1, min(threads // self.threads, 8))
 
     @property

@@ -55,8 +55,8 @@ class ConvBackward(ConvConfig):
     @property
     def resident(self) -> int:
         """The blocks that an SM should hold at a time, which limits their registers."""
-        lean = self.vectorized and self.element != FLOAT32 and self.taps * self.lane_quads <= 4
-        return 3 if lean else 2
+        whole_quads = self.vectorized and self.row_size == 4 * self.row_lanes
+        return 3 if whole_quads and self.element != FLOAT32 and self.taps <= 4 else 2
 
 
 @dataclass(frozen=True)
