@@ -132,7 +132,7 @@ def test_the_call_goes_to_the_given_stream(gpu, cupy, spelling):
     direct = call(gpu, MAIN[2], x)
     stream.begin_capture()
     call(gpu, MAIN[2], x, out=out, state_out=state, stream=spelling(stream))
-    with pytest.raises(ValueError, match="during graph capture"):
+    with pytest.raises(ValueError, match="it is capturing a graph"):
         call(gpu, MAIN[2], x, cu_seqlens=[0, 70], stream=spelling(stream))
     graph = stream.end_capture()
     assert cupy.cuda.get_current_stream().ptr == 0
