@@ -16,8 +16,8 @@ class Forward(NamedTuple):
     output: Array
     history: Array
     state: Array
-    h: Array  # q, k and v
     o: Array  # the delta rule's output
+    h: Array  # q, k and v
     g: Array
     beta: Array
 
@@ -79,7 +79,7 @@ class Layer(NamedTuple):
         output, inside = namespace(x).zeros_like(o), _inside(cu_seqlens)
         norm = z[inside], self.gamma, self.eps, self.gate
         output[inside] = gdn.norm_and_gate(o[inside], *norm)
-        return Forward(output, history, state, h, o, g, beta)
+        return Forward(output, history, state, o, h, g, beta)
 
     def backward(
         self,
@@ -97,7 +97,7 @@ class Layer(NamedTuple):
     ) -> Terms:
         xp, inside = namespace(x), _inside(cu_seqlens)
         given = {"cu_seqlens": cu_seqlens, "history": history, "initial_state": initial_state}
-        h, o, g, beta = self.forward(x, a, b, z, **given)[3:]
+        o, h, g, beta = self.forward(x, a, b, z, **given)[3:]
         grad_o, grad_z, grad_a, grad_b, a_log_terms = map(xp.zeros_like, (o, o, g, g, g))
         norm = z[inside], self.gamma, self.eps, self.gate
         grad_o[inside], grad_z[inside], grad_gamma = gdn_parts.norm_and_gate_backward(

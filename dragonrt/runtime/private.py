@@ -38,6 +38,11 @@ def torch_hidden_from_compiler(torch: Any, function: Callable[..., Any]) -> Call
     return torch._disable_dynamo(function)  # type: ignore[no-any-return]
 
 
+def torch_is_watched(torch: Any) -> bool:
+    """Whether a dispatch mode or the JIT's tracer must see each operator. No public call says."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
 def torch_in_forward_mode(torch: Any) -> bool:
     """Whether a tensor may carry a tangent. The public way asks each tensor, at 1 us apiece."""
     return torch.autograd.forward_ad._current_level >= 0  # type: ignore[no-any-return]

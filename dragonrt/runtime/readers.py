@@ -28,6 +28,11 @@ def _refuse(x: object, facts: list[Any]) -> int:
     raise NotAnArrayError
 
 
+def is_plain_tensor(kind: type, torch: Any) -> bool:
+    """A subclass with operators of its own, such as a sharded tensor, is not its memory."""
+    return getattr(kind, "__torch_dispatch__", None) is torch.Tensor.__torch_dispatch__
+
+
 class Readers:
     """The reader of each class of argument. It learns a class when it first meets it."""
 
@@ -54,9 +59,7 @@ class Readers:
         if cupy and issubclass(kind, cupy.ndarray):
             return _CUPY.read
         if torch and issubclass(kind, torch.Tensor):
-            # A subclass with operators of its own, such as a sharded tensor, is not its memory.
-            plain = getattr(kind, "__torch_dispatch__", None) is torch.Tensor.__torch_dispatch__
-            return _CUDA_TENSORS.read if plain else _refuse
+            return _CUDA_TENSORS.read if is_plain_tensor(kind, torch) else _refuse
         return _DLPACK.read if hasattr(kind, "__dlpack_device__") else _ARRAY_INTERFACE.read
 
 

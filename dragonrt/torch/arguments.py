@@ -39,6 +39,11 @@ def check_others(
             warnings.warn(f"{name}: no option of {operation}; ignored", stacklevel=stacklevel)
 
 
+def wants_gradients(*tensors: torch.Tensor | None) -> bool:
+    """Whether autograd would record a call on these."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def autocast_type(x: torch.Tensor) -> torch.dtype | None:
     """What autocast asks for on the tensor's device; None if it is off."""
     kind = x.device.type

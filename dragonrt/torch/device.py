@@ -17,7 +17,7 @@ from dragonrt.runtime.dtypes import DType, dtype_from_torch
 from dragonrt.runtime.layout import Array, Shape
 from dragonrt.runtime.library import Torch
 from dragonrt.runtime.params import TensorMapShape
-from dragonrt.runtime.readers import Reader, Readers, read_number
+from dragonrt.runtime.readers import Reader, Readers, is_plain_tensor, read_number
 from dragonrt.runtime.render import Program
 from dragonrt.runtime.streams import Stream
 
@@ -85,14 +85,14 @@ class Tensors(Torch):
 
 
 class TensorReaders(Readers):
-    """The dispatcher hands an operator's kernel nothing but plain tensors and numbers."""
+    """An operator's arguments: plain tensors and numbers."""
 
     def __init__(self, tensors: Tensors) -> None:
         super().__init__()
         self._tensors = tensors
 
     def choose(self, kind: type) -> Reader:
-        return self._tensors.read if issubclass(kind, torch.Tensor) else read_number
+        return self._tensors.read if is_plain_tensor(kind, torch) else read_number
 
 
 READERS = TensorReaders(Tensors())

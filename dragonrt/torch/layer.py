@@ -11,7 +11,13 @@ from dragonrt.ops.gdn.layer.prefill import LAYER_PREFILL
 from dragonrt.ops.gdn.layer.step import LAYER_STEP
 from dragonrt.ops.gdn.pool import either
 from dragonrt.ops.gdn.pool.state_pool import arguments_of, with_log
-from dragonrt.torch.arguments import autocast_type, cast, check_tensors, offsets_tensor
+from dragonrt.torch.arguments import (
+    autocast_type,
+    cast,
+    check_tensors,
+    offsets_tensor,
+    wants_gradients,
+)
 from dragonrt.torch.operators import Operator, recurrence
 from dragonrt.torch.pool import StatePool
 
@@ -46,18 +52,18 @@ class DeltaLayer(LayerDefinition):
         It is differentiable in every input, weight and state, through all three results. Autocast
         casts x and z.
         """
-        weight, bias, a_log, dt_bias, gamma = self._weights
+        weight, bias, a_log, dt_bias, gamma = self.weights
         weights = {"conv_weight": weight, "a_log": a_log, "dt_bias": dt_bias, "gamma": gamma}
         states = {"history": history, "initial_state": initial_state}
         check_tensors({"x": x, "a": a, "b": b, "z": z, **weights}, conv_bias=bias, **states)
         x, z = cast(autocast_type(x), x, z)
-        tensors = x, a, b, z, *self._weights, history, initial_state
-        options = *self._options, bool(return_state), wants_gradients(self, *tensors), ""
+        tensors = x, a, b, z, *self.weights, history, initial_state
+        options = *self._options, bool(return_state), wants_gradients(*tensors), ""
         return LayerResult(*_forward.call(*tensors, offsets_tensor(cu_seqlens), *options)[:3])
 
     def new_pool(self, size: int, *, dtype: torch.dtype | str = "float32") -> StatePool:
         """A zeroed pool where the weights are, with P = `size` states [P,Hv,K,V] of `dtype`."""
-        weight, _, a_log, _, gamma = self._weights
+        weight, _, a_log, _, gamma = self.weights
         check_tensors({"conv_weight": weight, "a_log": a_log, "gamma": gamma})
         dtype = str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
 
@@ -86,7 +92,7 @@ class DeltaLayer(LayerDefinition):
     ) -> torch.Tensor:
         """`forward` without gradients, each sequence from its slot of `slots` [N] and into it."""
         (arrays, format), (x, z) = arguments_of(pool), _activations(x, z)
-        tensors = x, a, b, z, *self._weights, *arrays, slots, write_slots, fresh
+        tensors = x, a, b, z, *self.weights, *arrays, slots, write_slots, fresh
         options = *self._options, True, False, format
         return _prefill.untracked(*tensors, offsets_tensor(cu_seqlens), *options)
 
@@ -103,18 +109,10 @@ class DeltaLayer(LayerDefinition):
     ) -> torch.Tensor:
         """The same for x [B,T,C] with up to 8 tokens a row, in float32."""
         (arrays, format), (x, z) = arguments_of(pool), _activations(x, z)
-        tensors = x, a, b, z, *self._weights, *arrays, slots, write_slots
+        tensors = x, a, b, z, *self.weights, *arrays, slots, write_slots
         return _step.untracked(*tensors, *self._options, True, False, format)
 
 
 def _activations(x: torch.Tensor, z: torch.Tensor) -> tuple[torch.Tensor, ...]:
     check_tensors({"x": x, "z": z})
     return cast(autocast_type(x), x, z)
-
-
-def wants_gradients(layer: DeltaLayer, *tensors: torch.Tensor | None) -> bool:
-    """Whether autograd would record the layer's forward pass on these."""
-    weights = layer._weights  # noqa: SLF001
-    return torch.is_grad_enabled() and any(
-        x is not None and x.requires_grad for x in (*tensors, *weights)
-    )

@@ -6,6 +6,7 @@ argument of each call, which takes as long as a forward pass on thousands of tok
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -44,8 +45,9 @@ class Operator:
         self.fields = [*(slot.field for slot in self._inputs), *operation.options._fields]
         _LIBRARY.define(name + self._schema(), tags=(torch.Tag.pt2_compliant_tag,))
         self.overload: Kernel = getattr(torch.ops.dragonrt, name).default
+        self._direct = _never_compiled(self._kernel)
         for key in ("CPU", "CUDA"):
-            _LIBRARY.impl(name, _never_compiled(self._kernel), key)
+            _LIBRARY.impl(name, self._direct, key)
         _LIBRARY.impl(name, _never_compiled(self._with_autograd), "Autograd")
         torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
@@ -63,14 +65,16 @@ class Operator:
         if torch.compiler.is_compiling():
             with torch.no_grad():
                 return self.overload(*arguments)
-        try:
-            with _below_autograd():
-                return self.overload(*arguments)
-        except RuntimeError:  # decoding has no time to check this beforehand
-            for slot, x in zip(self._inputs, arguments, strict=False):
-                if x is not None or not slot.optional:
-                    check_tensors({slot.name: x})
-            raise
+        # The dispatcher takes a decoding step as long as its launches. It is needed only by what
+        # watches or replaces operators, and by arguments that the readers refuse.
+        if not (private.torch_is_watched(torch) or getattr(arguments[0], "is_meta", True)):
+            with suppress(TypeError):
+                return self._direct(*arguments)
+        for slot, x in zip(self._inputs, arguments, strict=False):
+            if x is not None or not slot.optional:
+                check_tensors({slot.name: x})
+        with _below_autograd():
+            return self.overload(*arguments)
 
     def _schema(self) -> str:
         arguments, results = [], []

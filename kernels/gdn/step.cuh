@@ -44,7 +44,7 @@ struct Call {
   gates::Weights logits;  // null if g and beta are gates already
   common::AnyFloats gamma;
   int tokens, key_heads, value_heads, cyclic_heads, writes_every_token;
-  int prefetches;  // set if the pool's lines are whole, aligned vectors
+  int prefetches;  // set only if the pool's lines are whole, aligned vectors
   float scale, eps;
 };
 

@@ -12,6 +12,13 @@ DEVICE float exp2(float x) {
   return power;
 }
 
+// Accurate to one unit in the last place. Subnormal numbers are flushed to zero.
+DEVICE float reciprocal(float x) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+  return inverse;
+}
+
 // multiply and divide keep subnormal numbers, which CuPy's -ftz would flush, and are never fused.
 DEVICE float multiply(float a, float b) {
   float product;

@@ -4,18 +4,41 @@ An entry holds the state, and the convolution's last W inputs, [B,C,W]. No tap r
 of them, so the others are the layer's history, and only they are kept current.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
-from dragonrt.torch.layer import DeltaLayer, wants_gradients
+from dragonrt.ops.gdn.layer.cached_step import CACHED_STEP
+from dragonrt.ops.gdn.layer.problem import Options
+from dragonrt.torch.arguments import wants_gradients
+from dragonrt.torch.layer import DeltaLayer
+from dragonrt.torch.operators import Operator
 from dragonrt.torch.patch import documents
 from dragonrt.torch.patch.models import Projected
 from dragonrt.torch.pool import StatePool
 
 # Where an entry counts its tokens, from transformers 5.25 on.
 _COUNT = "cumulative_length_linear"
+
+_step = Operator("delta_layer_cached_step", CACHED_STEP)
+
+
+def can_decode(entry: Any, inputs: Projected, weights: Sequence[torch.Tensor | None]) -> bool:
+    """Whether the call is one token that may update its entry in place."""
+    if inputs[0].shape[1] != 1 or not entry.has_previous_state[0] or entry.record_past:
+        return False
+    return not wants_gradients(*inputs, *weights, entry.conv_states[0], entry.recurrent_states[0])
+
+
+def decode(
+    entry: Any, inputs: Projected, weights: Sequence[torch.Tensor | None], options: Options
+) -> torch.Tensor:
+    pool = entry.recurrent_states[0], entry.conv_states[0]
+    output = _step.untracked(*inputs, *weights, *pool, None, None, *options)
+    _count(entry, 1)
+    return output
 
 
 def run(
@@ -30,11 +53,7 @@ def run(
     tokens, history, state = x.shape[1], None, None
     if entry.has_previous_state[0]:
         before, state = entry.conv_states[0], entry.recurrent_states[0]
-        tracked = wants_gradients(layer, *inputs, before, state)
-        if tokens == 1 and offsets is None and not (tracked or entry.record_past):
-            output = layer.step(*inputs, StatePool(before[..., 1:], state))
-            _count(entry, 1)
-            return output
+        tracked = wants_gradients(*inputs, *layer.weights, before, state)
         # An entry that records the past may hold more inputs, or fewer. Both tensors are copies
         # where the backward pass reads them, since the entry's own are overwritten below.
         history = pad(before, (taps - 1 - before.shape[2], 0))
@@ -79,7 +98,11 @@ def _keeping_states(
     pieces = [slice(first)] if first or not kept else []
     for piece in pieces + [slice(t, t + 1) for t in range(first, first + kept)]:
         x, a, b, z = (y[:, piece] for y in inputs)
-        if state is None or x.shape[1] != 1 or wants_gradients(layer, x, a, b, z, history, state):
+        if (
+            state is None
+            or x.shape[1] != 1
+            or wants_gradients(x, a, b, z, history, state, *layer.weights)
+        ):
             output, history, state = layer.forward(x, a, b, z, history=history, initial_state=state)
         else:
             state = state.clone()

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from dragonrt.ops.gdn.layer.problem import Options
 from dragonrt.runtime.private import ACCELERATE_HOOK
 from dragonrt.torch.layer import DeltaLayer
 from dragonrt.torch.patch import cache as cached
@@ -26,11 +27,8 @@ def forward(
 ) -> torch.Tensor:
     if attention_mask is not None:  # padding adds nothing to the history or the state
         hidden_states = torch.where(attention_mask[:, :, None].bool(), hidden_states, 0)
-    batch, tokens, _ = hidden_states.shape
     offsets = documents.of_layer(keywords, hidden_states) if keywords else None
-    x, a, b, z = model.project(module, hidden_states)
-    heads, size = a.shape[2], module.head_v_dim
-    inputs = x, a, b, z.reshape(batch, tokens, heads, size)
+    inputs = model.project(module, hidden_states)
     cache = cache_params if cache is None else cache
 
     # These two modules only lend their weights, which accelerate loads when a module is called.
@@ -43,7 +41,7 @@ def forward(
     finally:
         for part in hooked:
             getattr(part, ACCELERATE_HOOK).post_forward(part, ())
-    return getattr(module, model.output)(output.view(batch, tokens, heads * size))
+    return getattr(module, model.output)(output)
 
 
 def _between_projections(
@@ -55,19 +53,34 @@ def _between_projections(
     offsets: torch.Tensor | None,
     cache: Any,
 ) -> torch.Tensor:
-    # It is made anew, since sharding and offloading replace the weights between calls.
-    layer = DeltaLayer(
-        conv.weight.squeeze(1),
+    """Returns [B,T,Hv*V]."""
+    # These are read anew, since sharding and offloading replace the weights between calls.
+    weight, bias, *others = weights = (
+        conv.weight,
+        conv.bias,
         module.A_log,
         module.dt_bias,
         norm.weight,
-        key_heads=module.num_k_heads,
-        conv_bias=conv.bias,
-        gate="silu" if norm.activation == "swish" else norm.activation,
-        eps=norm.variance_epsilon,
-        **(model.options(module) if model.options else {}),
     )
+    options = {
+        "key_heads": module.num_k_heads,
+        "gate": "silu" if norm.activation == "swish" else norm.activation,
+        "eps": norm.variance_epsilon,
+        **(model.options(module) if model.options else {}),
+    }
+    if cache is not None and offsets is None:
+        entry = cache.layers[module.layer_idx]
+        if cached.can_decode(entry, inputs, weights):
+            return cached.decode(entry, inputs, weights, Options(**options))
+
+    layer = DeltaLayer(weight.squeeze(1), *others, conv_bias=bias, **options)
+    x, a, b, z = inputs
+    inputs = x, a, b, z.unflatten(2, (a.shape[2], module.head_v_dim))
     if cache is not None:
-        return cached.run(layer, inputs, offsets, cache, module.layer_idx, module.conv_kernel_size)
-    rows = inputs if offsets is None else documents.in_one_row(inputs)
-    return layer.forward(*rows, cu_seqlens=offsets, return_state=False).output
+        output = cached.run(
+            layer, inputs, offsets, cache, module.layer_idx, module.conv_kernel_size
+        )
+    else:
+        rows = inputs if offsets is None else documents.in_one_row(inputs)
+        output = layer.forward(*rows, cu_seqlens=offsets, return_state=False).output
+    return output.view(z.shape)

@@ -11,7 +11,7 @@ Projected: TypeAlias = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Ten
 class Model(NamedTuple):
     layer: str  # the class of the delta-rule layer
     stack: str  # the class that holds the decoder layers, and makes their masks
-    project: Callable[[Any, torch.Tensor], Projected]  # from hidden states to x, a, b and z
+    project: Callable[[Any, torch.Tensor], Projected]  # from hidden states to x, a, b and a flat z
     norm: str = "norm"  # the layer's gated norm
     output: str = "out_proj"  # its last projection
     options: Callable[[Any], dict[str, Any]] | None = None  # further keywords of its DeltaLayer
@@ -27,7 +27,7 @@ def _separate(layer: Any, hidden: torch.Tensor) -> Projected:
 def _interleaved(layer: Any, hidden: torch.Tensor) -> Projected:
     mixed = layer.in_proj_qkvz(hidden), layer.in_proj_ba(hidden)
     q, k, v, z, b, a = layer.fix_query_key_value_ordering(*mixed)
-    return torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], 2), a, b, z
+    return torch.cat([q.flatten(2), k.flatten(2), v.flatten(2)], 2), a, b, z.flatten(2)
 
 
 def _olmo(layer: Any, hidden: torch.Tensor) -> Projected:

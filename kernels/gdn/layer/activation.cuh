@@ -1,7 +1,7 @@
 // The sigmoid and SiLU, with their derivatives.
 #pragma once
 
-#include "ptx/types.cuh"
+#include "ptx/math.cuh"
 
 namespace gdn {
 
@@ -15,7 +15,7 @@ struct Activated {
   float value, derivative;
 
   DEVICE explicit Activated(float x) {
-    const float sigmoid = activation<false>(x);
+    const float sigmoid = ptx::reciprocal(1.f + __expf(-x));
     value = kSilu ? x * sigmoid : sigmoid;
     derivative = fmaf(value, 1.f - sigmoid, kSilu ? sigmoid : 0.f);
   }

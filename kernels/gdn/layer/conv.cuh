@@ -50,20 +50,32 @@ struct Job {
   // Packed sequences leave some indices of runs unused.
   DEVICE bool exists() const { return begin == 0 || (begin > 0 && begin < end); }
 
-  DEVICE void convolve() const {
+  // kNorm is `warp_normalized`.
+  template <bool kNorm>
+  DEVICE void convolve(i64 slot) const {
     constexpr int kInFlight = Config::kInFlight;  // tokens whose loads are issued together
-    Cursor x(sequence.of(call.inputs.x), begin);
-    Cursor out(sequence.of(call.out), begin);
-    for (int base = begin; base < end; base += kInFlight) {
-      typename Window<Config>::Token tokens[kInFlight];
+    const auto rows = sequence.of(call.inputs.x);
+    auto x = window.cursor(rows, begin);
+    auto out = window.cursor(sequence.of(call.out), begin);
+    typename Window<Config>::Token tokens[kInFlight];
+    const auto fetch = [&](int left) {
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) tokens[i] = window.load(x.next(), base + i < end);
+      for (int i = 0; i < kInFlight; ++i) tokens[i] = x.load(i < left);
+    };
+    // The first tokens come from furthest away, so their loads go first.
+    fetch(end - begin);
+    window.load_weights(call.inputs);
+    window.start(call.inputs, slot, rows, begin);
+    int left = end - begin;
+#pragma unroll 1
+    for (; left >= kInFlight; fetch(left -= kInFlight)) {
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (base + i >= end) break;
-        window.push(tokens[i]);
-        store_token(out.next());
-      }
+      for (const auto& token : tokens) take<kNorm>(token, out);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight - 1; ++i) {
+      if (i >= left) break;
+      take<kNorm>(tokens[i], out);
     }
   }
 
@@ -88,17 +100,19 @@ struct Job {
   }
 
  private:
-  DEVICE void store_token(View<typename Config::Element, 1> row) const {
+  template <bool kNorm, class Token, class Out>
+  DEVICE void take(const Token& x, Out& out) const {
+    window.push(x);
     float y[Window<Config>::kCount];
 #pragma unroll
     for (int c = 0; c < Window<Config>::kCount; ++c)
       y[c] = Config::kSilu ? activation<true>(window.sum(c)) : window.sum(c);
-    if (window.warp_normalized) {
+    if constexpr (kNorm) {
       const float inverse_norm = rsqrtf(window.dot(y, y) + call.inputs.eps);
 #pragma unroll
-      for (float& x : y) x *= window.normalized ? inverse_norm : 1.f;
+      for (float& x : y) x *= Config::kRowLanes == 32 || window.normalized ? inverse_norm : 1.f;
     }
-    window.store(row, y);
+    out.store(y);
   }
 };
 
@@ -109,15 +123,19 @@ DEVICE void run(const Call<Config>& call) {
   Window<Config> window(call.inputs, block % call.inputs.blocks_across);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  if (blockIdx.x < gate_blocks) return gate_runs::run(call.gates);
+  if constexpr (Config::kGates) {
+    if (blockIdx.x < gate_blocks) return gate_runs::run(call.gates);
+  }
 
   const Job<Config> job(call, window, block / call.inputs.blocks_across);
   if (!job.exists()) return;
   const i64 slot = call.slots.load(job.index, 0, job.index);
   if (slot < 0) return job.zero_output();
-  window.load_weights(call.inputs);
-  window.start(call.inputs, slot, job.sequence.of(call.inputs.x), job.begin);
-  job.convolve();
+  if (window.warp_normalized) {
+    job.template convolve<true>(slot);
+  } else {
+    job.template convolve<false>(slot);
+  }
   if (job.begin == 0 && call.new_history.data) job.write_history(slot);
 }
 

@@ -38,34 +38,42 @@ struct Job {
     const Sequence sequence = call.inputs.sequences[index];
     // The last inputs reach kTaps - 1 later tokens. Past the sequence's end, those are zeros.
     const int stop = end + kTaps - 1, readable = min(stop, sequence.length);
-    Cursor x(sequence.of(call.inputs.x), begin), grad_out(sequence.of(call.grad_out), begin);
-    Cursor grad_x(sequence.of(call.grad_x), begin - (kTaps - 1));
+    auto x = window.cursor(sequence.of(call.inputs.x), begin);
+    auto grad_out = window.cursor(sequence.of(call.grad_out), begin);
+    auto grad_x = window.cursor(sequence.of(call.grad_x), begin - (kTaps - 1));
     struct Batch {
       typename Window::Token x[kInFlight], grad_out[kInFlight];
     };
-    const auto fetch = [&](int base) {
+    // `inner` promises that every token concerned is the piece's own, which spares their masks.
+    const auto fetch = [&](int base, bool inner) {
       Batch batch;
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        batch.x[i] = window.load(x.next(), base + i < readable);
-        batch.grad_out[i] = window.load(grad_out.next(), base + i < readable);
+        batch.x[i] = x.load(inner || base + i < readable);
+        batch.grad_out[i] = grad_out.load(inner || base + i < readable);
       }
       return batch;
     };
-    Batch next = fetch(begin);
-    window.start(call.inputs, index, sequence.of(call.inputs.x), begin);
-#pragma unroll 1
-    for (int base = begin; base < stop; base += kInFlight) {
+    Batch next = fetch(begin, false);
+    const auto take = [&](int base, bool inner) {
       const Batch batch = next;
-      if constexpr (Config::kAhead) next = fetch(base + kInFlight);
+      next = fetch(base + kInFlight, inner);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int t = base + i;
         window.template push<kNorm>(batch.x[i], batch.grad_out[i], call.inputs.eps);
-        window.store(grad_x.next(), window.grad_inputs[0], t >= begin + kTaps - 1 && t < stop);
-        add_terms(t < end);
+        grad_x.store(window.grad_inputs[0], inner || (t >= begin + kTaps - 1 && t < stop));
+        add_terms(inner || t < end);
       }
-      if constexpr (!Config::kAhead) next = fetch(base + kInFlight);
+    };
+    window.start(call.inputs, index, sequence.of(call.inputs.x), begin);
+#pragma unroll 1
+    for (int base = begin; base < stop; base += kInFlight) {
+      if (Config::kVectorized && base >= begin + kTaps - 1) {
+#pragma unroll 1
+        for (; base + 2 * kInFlight <= end; base += kInFlight) take(base, true);
+      }
+      take(base, false);
     }
   }
 
@@ -76,7 +84,7 @@ struct Job {
 #pragma unroll
       for (int j = 0; j < kTaps; ++j)
         grad_weights[j][c] = fmaf(grad_sum, window.inputs[j][c], grad_weights[j][c]);
-      grad_weights[kTaps][c] += grad_sum;
+      if constexpr (Config::kBias) grad_weights[kTaps][c] += grad_sum;
     }
   }
 
@@ -100,7 +108,9 @@ DEVICE void run(const Call<Config>& call) {
   Job<Config> job{call, {call.inputs, int(block % call.inputs.blocks_across)}};
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  if (blockIdx.x < gate_blocks) return gate_runs::run(call.gates);
+  if constexpr (Config::kGates) {
+    if (blockIdx.x < gate_blocks) return gate_runs::run(call.gates);
+  }
 
   job.window.load_weights(call.inputs);
   if (job.window.warp_normalized) {
@@ -109,7 +119,7 @@ DEVICE void run(const Call<Config>& call) {
     job.template all_pieces<false>(run);
   }
 #pragma unroll
-  for (int j = 0; j <= Config::kTaps; ++j)
+  for (int j = 0; j < Config::kTaps + Config::kBias; ++j)
     job.window.store(call.partials[run][j], job.grad_weights[j]);
 }
 

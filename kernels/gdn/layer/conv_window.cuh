@@ -20,7 +20,7 @@ template <class Config>
 struct Inputs {
   View<const typename Config::Element, 3> x;        // [batch, token, channel]
   View<const typename Config::Weight, 2> weight;    // [channel, tap]
-  common::AnyFloats bias;                           // null for zeros
+  common::AnyFloats bias;                           // only with kBias
   View<const typename Config::History, 3> history;  // [slot, channel, token]; null for zeros
   Sequences sequences;
   int channels, normalized_rows;
@@ -48,23 +48,33 @@ struct Window : Share<Config> {
         warp_normalized(row_of(block, 32 * common::warp()) < call.normalized_rows) {}
 
   DEVICE void load_weights(const Inputs<Config>& call) {
+    using Quad = common::Packed<typename Config::Weight, 4>;
 #pragma unroll
-    for (int i = 0; i < kCount * common::ceil_div(kTaps, 4); ++i) {
-      const int c = i % kCount, tap = i / kCount * 4;
-      const common::Quad taps = common::load_quad(call.weight[this->clamped(c)], tap, kTaps);
+    for (int first = 0; first < kCount; first += 4) {
+      // In a dense weight, four channels' taps are contiguous and fill kTaps quads exactly.
+      const Quad* quads = (const Quad*)call.weight[min(this->channel(first), this->end - 4)].data;
 #pragma unroll
-      for (int j = tap; j < min(tap + 4, +kTaps); ++j) weights[j][c] = taps.at[j - tap];
+      for (int n = 0; n < 4 * kTaps; n += 4) {
+        const Quad quad = Config::kDenseWeight ? quads[n / 4] : Quad{};
+#pragma unroll
+        for (int i = n; i < n + 4; ++i) {
+          const int c = first + i / kTaps, j = i % kTaps;
+          weights[j][c] =
+              Config::kDenseWeight ? quad[i - n] : widen(call.weight[this->clamped(c)][j]);
+        }
+      }
     }
 #pragma unroll
     for (int c = 0; c < kCount; ++c)
-      bias[c] = call.bias.data ? call.bias.load(this->clamped(c)) : 0.f;
+      bias[c] = Config::kBias ? call.bias.load(this->clamped(c)) : 0.f;
   }
 
   // Fills the window with the inputs before token `next` of the sequence x.
   DEVICE void start(const Inputs<Config>& call, i64 slot, View<const Element, 2> x, int next) {
     Token before[kTaps];
+    auto rows = this->cursor(x, next - (kTaps - 1));
 #pragma unroll
-    for (int j = 1; j < kTaps; ++j) before[j] = this->load(x[next - kTaps + j], next + j >= kTaps);
+    for (int j = 1; j < kTaps; ++j) before[j] = rows.load(next + j >= kTaps);
 #pragma unroll
     for (int i = 0; i < kTaps * kCount; ++i) inputs[i / kCount][i % kCount] = 0.f;
     if (next < kTaps - 1 && call.history.data) load_history(call.history[slot]);

@@ -58,8 +58,8 @@ struct Job : RowShare<Config::kSize, 32, Config::kVectorized> {
   }
 
   template <class Element>
-  DEVICE Cursor<Element> cursor(View<Element, 4> array) const {
-    return {array[run.batch].head(head), run.begin};
+  DEVICE auto rows_of(View<Element, 4> array) const {
+    return this->cursor(array[run.batch].head(head), run.begin);
   }
 };
 
@@ -94,28 +94,28 @@ DEVICE void run(const Call<Config>& call) {
   // The last tokens come first, while L2 still holds them from the delta rule.
   const Job<Config> job(call.inputs, gridDim.x - 1 - blockIdx.x);
   const int count = job.run.end - job.run.begin;
-  auto raw_rows = job.cursor(call.inputs.raw);
-  auto z_rows = job.cursor(call.inputs.z);
-  decltype(job.load(raw_rows.row)) raw[kInFlight];
-  decltype(job.load(z_rows.row)) z[kInFlight];
+  auto raw_rows = job.rows_of(call.inputs.raw);
+  auto z_rows = job.rows_of(call.inputs.z);
+  decltype(raw_rows.load()) raw[kInFlight];
+  decltype(z_rows.load()) z[kInFlight];
 #pragma unroll
   for (int t = 0; t < kInFlight; ++t) {
-    raw[t] = job.load(raw_rows.next(), t < count);
-    z[t] = job.load(z_rows.next(), t < count);
+    raw[t] = raw_rows.load(t < count);
+    z[t] = z_rows.load(t < count);
   }
   float scales[kCount / 4];
 #pragma unroll
   for (int j = 0; j < kCount / 4; ++j) scales[j] = scale_of(call, job, job.clamped(4 * j));
-  auto y_rows = job.cursor(call.y);
-  auto y16_rows = job.cursor(call.y16);
+  auto y_rows = job.rows_of(call.y);
+  auto y16_rows = job.rows_of(call.y16);
 #pragma unroll
   for (int t = 0; t < kInFlight; ++t) {
     float y[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) y[i] = raw[t][i] * scales[i / 4];
     finish_row<Config::kSize, Config::kSilu>(y, z[t], job.gamma, call.inputs.eps);
-    job.store(y_rows.next(), y, t < count);
-    if constexpr (Config::kHalfCopy) job.store(y16_rows.next(), y, t < count);
+    y_rows.store(y, t < count);
+    if constexpr (Config::kHalfCopy) y16_rows.store(y, t < count);
   }
 }
 

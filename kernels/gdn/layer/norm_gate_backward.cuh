@@ -83,26 +83,26 @@ DEVICE void run(const Call<Config>& call) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const Job<Config> job(call.inputs, blockIdx.x);
-  auto os = job.cursor(call.inputs.raw), grad_y_rows = job.cursor(call.grad_y);
-  auto z_rows = job.cursor(call.inputs.z);
-  auto grad_os = job.cursor(call.grad_raw);
-  auto grad_z_rows = job.cursor(call.grad_z);
+  auto raw_rows = job.rows_of(call.inputs.raw), grad_y_rows = job.rows_of(call.grad_y);
+  auto z_rows = job.rows_of(call.inputs.z);
+  auto grad_raw_rows = job.rows_of(call.grad_raw);
+  auto grad_z_rows = job.rows_of(call.grad_z);
   float grad_gamma[kCount] = {};
 #pragma unroll 1
   for (int left = job.run.end - job.run.begin; left > 0; left -= kInFlight) {
-    decltype(job.load(os.row)) raw[kInFlight], grad_y[kInFlight];
-    decltype(job.load(z_rows.row)) z[kInFlight];
+    decltype(raw_rows.load()) raw[kInFlight], grad_y[kInFlight];
+    decltype(z_rows.load()) z[kInFlight];
 #pragma unroll
     for (int t = 0; t < kInFlight; ++t) {
-      raw[t] = job.load(os.next(), t < left);
-      z[t] = job.load(z_rows.next(), t < left);
-      grad_y[t] = job.load(grad_y_rows.next(), t < left);
+      raw[t] = raw_rows.load(t < left);
+      z[t] = z_rows.load(t < left);
+      grad_y[t] = grad_y_rows.load(t < left);
     }
 #pragma unroll
     for (int t = 0; t < kInFlight; ++t) {
       const RowGradients<Config> grad(job, raw[t], z[t], grad_y[t], call.inputs.eps);
-      job.store(grad_os.next(), grad.raw, t < left);
-      job.store(grad_z_rows.next(), grad.z, t < left);
+      grad_raw_rows.store(grad.raw, t < left);
+      grad_z_rows.store(grad.z, t < left);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if (t < left) grad_gamma[i] += grad.gamma[i];

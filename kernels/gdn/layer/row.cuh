@@ -8,6 +8,9 @@ namespace gdn {
 
 using common::View;
 
+template <class Share, class Element>
+class Cursor;
+
 // One lane's channels. kVectorized promises that every array's rows are dense, aligned quads.
 template <int kSize, int kLanes, bool kVectorized>
 struct RowShare {
@@ -39,6 +42,7 @@ struct RowShare {
     Stored<Element> x = {};
 #pragma unroll
     for (int j = 0; j < kQuads; ++j) {
+      // With a size of zero the compiler predicates the load, where it would branch on `valid`.
       if (!kVectorized && !valid) continue;
       x.quads[j] = common::Packed<Element, 4>::template load<kVectorized>(row, channel(4 * j),
                                                                           valid ? end : 0);
@@ -60,6 +64,11 @@ struct RowShare {
     }
   }
 
+  template <class Element>
+  DEVICE Cursor<RowShare, Element> cursor(View<Element, 2> rows, int token) const {
+    return {*this, rows, token};
+  }
+
   // The dot product over a whole row, in each of its lanes.
   template <class X, class Y>
   DEVICE float dot(const X& x, const Y& y) const {
@@ -72,14 +81,28 @@ struct RowShare {
   }
 };
 
-// The rows of an array [token, ...] in turn, from `token` on, at one addition each.
-template <class Element>
-struct Cursor {
+// A lane's share of the rows of an array [token, channel] in turn, from `token` on. It points at
+// the lane's own first channel, so that a token costs one addition.
+template <class Share, class Element>
+class Cursor {
+  Share share;
   View<Element, 1> row;
   i64 stride;
 
-  DEVICE Cursor(View<Element, 2> rows, int token) : row(rows[token - 1]), stride(rows.stride[0]) {}
+ public:
+  DEVICE Cursor(const Share& whole, View<Element, 2> rows, int token)
+      : share(whole), row{&rows[token - 1][whole.first], {rows.stride[1]}}, stride(rows.stride[0]) {
+    share.end -= share.first;
+    share.first = 0;
+  }
 
+  DEVICE auto load(bool valid = true) { return share.load(next(), valid); }
+
+  DEVICE void store(const typename Share::Floats& x, bool valid = true) {
+    share.store(next(), x, valid);
+  }
+
+ private:
   DEVICE View<Element, 1> next() {
     ptx::walk(row.data, stride);
     return row;

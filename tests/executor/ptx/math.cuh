@@ -7,6 +7,7 @@ namespace ptx {
 
 inline float exp2(float x) { return exp2f(x); }
 
+inline float reciprocal(float x) { return 1.f / x; }
 inline float multiply(float a, float b) { return a * b; }
 inline float divide(float a, float b) { return a / b; }
 

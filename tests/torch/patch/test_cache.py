@@ -56,7 +56,7 @@ def test_generation_after_left_padding(place, name):
     expected = generate(model, tokens, attention_mask=mask)
     with patch_transformers(), Calls() as calls:
         found = generate(model, tokens, attention_mask=mask)
-    assert names_of(calls.ours()) == 2 * ["delta_layer"] + 10 * ["delta_layer_step"]
+    assert names_of(calls.ours()) == 2 * ["delta_layer"] + 10 * ["delta_layer_cached_step"]
     assert_same_text(found, expected)
 
 
@@ -151,7 +151,7 @@ def test_a_cached_token_adds_one_operator_to_the_projections(place):
             layer(token, cache)
     launches = names_of(call for call in calls.seen if not call[0].is_view)
     counter = ["add_.Tensor"] if VERSION >= (5, 25) else []  # the cache's own count of tokens
-    expected = [*4 * ["mm"], "delta_layer_step", *counter, "mm"]
+    expected = [*4 * ["mm"], "delta_layer_cached_step", *counter, "mm"]
     assert [name for name in launches if name != "_unsafe_view"] == expected
     assert cache.layers[0].recurrent_states[0] is state
 

@@ -9,13 +9,18 @@ from dragonrt.ops.gdn.stages.gather import vector_rows
 from dragonrt.runtime.script import Script
 
 
-def backward(script: Script, x: Arguments, sequences: Sequences, options: Options) -> None:
-    """The rows of each gradient must be dense, and as aligned as in a dense array."""
+def backward(
+    script: Script, x: Arguments, sequences: Sequences, options: Options, consumes_v: bool = False
+) -> None:
+    """The rows of each gradient must be dense, and as aligned as in a dense array.
+
+    With `consumes_v` it may overwrite v, which spares it scratch memory.
+    """
     element, sizes = x.q.dtype, (x.q.shape[3], x.v.shape[3])
     design = choose.design(script.target, element, sizes, options.algorithm, backward=True)
     q, k, v, grad = [vector_rows(script, y, element) for y in (x.q, x.k, x.v, x.grad_output)]
     x = Arguments(q, k, v, x.g, x.beta, grad, *x[6:])
     if design.kernels is Kernels.SM90:
-        sm90.launch(script, x, sequences, options)
+        sm90.launch(script, x, sequences, options, consumes_v)
     else:
         portable.launch(script, x, sequences, options, design.kernels is Kernels.SM80)

@@ -51,10 +51,12 @@ class SegmentGradients(Problem):
     shared_bytes = 7 * 2 * _SEGMENT * SM90_HEAD_SIZE + 3 * 1024
 
 
-def launch(script: Script, x: Arguments, sequences: Sequences, options: Options) -> None:
+def launch(
+    script: Script, x: Arguments, sequences: Sequences, options: Options, consumes_v: bool
+) -> None:
     element, key_heads, heads = x.q.dtype, x.q.shape[2], x.v.shape[2]
     segments = sequences.chunks(_SEGMENT)
-    error = script.scratch(element, *x.v.shape)
+    error = x.v if consumes_v else script.scratch(element, *x.v.shape)
     checkpoint_bytes = element.itemsize * SM90_HEAD_SIZE**2 + _RECORDS_BYTES * (element == FLOAT16)
     states = script.scratch(INT8, segments, heads, checkpoint_bytes)
     grad_states = script.scratch(INT8, segments, heads, checkpoint_bytes)

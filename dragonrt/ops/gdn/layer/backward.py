@@ -8,7 +8,7 @@ import numpy as np
 from dragonrt.ops.gdn import validate
 from dragonrt.ops.gdn.backward import arguments as rule
 from dragonrt.ops.gdn.backward.launches import backward
-from dragonrt.ops.gdn.layer.forward import Saved, up_to_norm
+from dragonrt.ops.gdn.layer.forward import Between, up_to_norm, up_to_rule
 from dragonrt.ops.gdn.layer.problem import Options, Problem, on_host
 from dragonrt.ops.gdn.sequences import Sequences, find_sequences
 from dragonrt.ops.gdn.stages import conv_backward, gates, norm
@@ -23,7 +23,7 @@ from dragonrt.runtime.script import Script
 
 
 class Arguments(NamedTuple):
-    """`grad_x` is given, and `x_gradient` is a result. Without a `Saved`, it recomputes one."""
+    """`grad_x` is given, and `x_gradient` is a result. It recomputes an o that is not given."""
 
     x: Layout
     a: Layout
@@ -40,10 +40,7 @@ class Arguments(NamedTuple):
     grad_output: Layout
     grad_history: Layout | None
     grad_state: Layout | None
-    h: Layout | None
     o: Layout | None
-    g: Layout | None
-    beta: Layout | None
     x_gradient: Layout
     a_gradient: Layout
     b_gradient: Layout
@@ -82,18 +79,16 @@ class _Backward(Operation[Arguments, Options]):
         problem = Problem(x, options, x.cu_seqlens)
         by_token = x.x_gradient, x.a_gradient, x.b_gradient, x.z_gradient
         sequences = find_sequences(script, x.cu_seqlens, *by_token)
-        if x.h and x.o and x.g and x.beta:
-            saved = Saved(x.h, x.o, x.g, x.beta)
-        else:
-            saved = Saved.scratch(script, problem)
-            up_to_norm(script, problem, sequences, saved)
+        # h is not kept from the forward pass: it is the largest array, and the quickest to redo.
+        between = Between.scratch(script, problem, x.o)
+        (up_to_rule if x.o else up_to_norm)(script, problem, sequences, between)
         grad = _scratch_gradients(script, problem, x.x_gradient)
 
         found = norm.Gradients(grad.o, x.z_gradient, x.gamma_gradient)
         gamma_sum = norm.norm_gate_backward(
-            script, saved.o, problem.norm, sequences, x.grad_output, found
+            script, between.o, problem.norm, sequences, x.grad_output, found
         )
-        _through_rule(script, problem, sequences, x, saved, grad)
+        _through_rule(script, problem, sequences, x, between, grad)
         weights = gates.Weights(x.a_log_gradient, x.dt_bias_gradient)
         gate_blocks, gate_sums = gates.backward(
             script,
@@ -121,25 +116,43 @@ class _Backward(Operation[Arguments, Options]):
         return layer.backward(x.x, x.a, x.b, x.z, x.grad_output, **given).summed()
 
 
-def _scratch_gradients(script: Script, problem: Problem, grad_x: Layout) -> Saved:
-    """Room for the gradients of a `Saved`. That of o waits in x's, which is written last."""
+def _scratch_gradients(script: Script, problem: Problem, grad_x: Layout) -> Between:
+    """Room for the gradients of a `Between`. That of o waits in x's, which is written last."""
     (batch, tokens, channels), rows = grad_x.shape, problem.inputs.a.shape
     # The rule's backward pass needs v's rows aligned, whatever the size of q and k before them.
     skipped = -(2 * problem.options.key_heads * problem.key_size) % 8
     grad_h = script.scratch_rows(grad_x.dtype, batch, tokens, skipped + channels)
     grad_g, grad_beta = (script.scratch(FLOAT32, *rows) for _ in range(2))
-    return Saved(grad_h.sliced(2, skipped, channels), problem.split(grad_x)[2], grad_g, grad_beta)
+    return Between(grad_h.sliced(2, skipped, channels), problem.split(grad_x)[2], grad_g, grad_beta)
 
 
 def _through_rule(
-    script: Script, problem: Problem, sequences: Sequences, x: Arguments, saved: Saved, grad: Saved
+    script: Script,
+    problem: Problem,
+    sequences: Sequences,
+    x: Arguments,
+    between: Between,
+    grad: Between,
 ) -> None:
-    given = *problem.split(saved.h), saved.g, saved.beta, grad.o, x.initial_state, x.grad_state
+    given = (
+        *problem.split(between.h),
+        between.g,
+        between.beta,
+        grad.o,
+        x.initial_state,
+        x.grad_state,
+    )
     found = *problem.split(grad.h), grad.g, grad.beta, x.initial_state_gradient
     options = problem.options
     rule_options = rule.Options(options.head_map, "kv", options.precision, options.algorithm)
     inner = script.nested()
-    backward(inner, rule.Arguments(*given, None, problem.scale, *found), sequences, rule_options)
+    backward(
+        inner,
+        rule.Arguments(*given, None, problem.scale, *found),
+        sequences,
+        rule_options,
+        consumes_v=True,
+    )
     script.include(inner)
 
 

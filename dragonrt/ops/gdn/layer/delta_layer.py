@@ -51,7 +51,7 @@ class LayerDefinition:
         precision: str = "highest",
         algorithm: str = "auto",
     ) -> None:
-        self._weights = conv_weight, conv_bias, a_log, dt_bias, gamma
+        self.weights = conv_weight, conv_bias, a_log, dt_bias, gamma
         self._options = checked_options(
             key_heads, gate, eps, beta_scale, lower_bound, head_map, precision, algorithm
         )
@@ -127,7 +127,7 @@ class DeltaLayer(LayerDefinition):
             stream: CuPy's current stream by default. The call only enqueues.
         """
         offsets = validate.index_array("cu_seqlens", cu_seqlens)
-        arguments = x, a, b, z, *self._weights, history, initial_state, offsets, out
+        arguments = x, a, b, z, *self.weights, history, initial_state, offsets, out
         options = *self._options, bool(return_state)
         return LayerResult(*LAYER_FORWARD.run(arguments, options, stream)[:3])
 
@@ -152,7 +152,7 @@ class DeltaLayer(LayerDefinition):
         `grad_history` and `grad_state` are the gradients of its results; the last two may be None.
         """
         offsets = validate.index_array("cu_seqlens", cu_seqlens)
-        inputs = x, a, b, z, *self._weights, history, initial_state, offsets
+        inputs = x, a, b, z, *self.weights, history, initial_state, offsets
         arguments = *inputs, grad_output, grad_history, grad_state
         return Gradients(*LAYER_BACKWARD.run(arguments, self._options, stream))
 
@@ -161,7 +161,7 @@ class DeltaLayer(LayerDefinition):
 
         It logs recent tokens in place of writing the state at each step, and so can `rewind`.
         """
-        weight, _, a_log, _, gamma = self._weights
+        weight, _, a_log, _, gamma = self.weights
         shapes = list(map(shape_of, (weight, a_log, gamma), ("conv_weight", "a_log", "gamma")))
 
         def allocate(*options: Any) -> Array:
@@ -193,7 +193,7 @@ class DeltaLayer(LayerDefinition):
         """
         arrays, format = arguments_of(pool)
         offsets = validate.index_array("cu_seqlens", cu_seqlens)
-        arguments = x, a, b, z, *self._weights, *arrays, slots, write_slots, fresh, offsets, out
+        arguments = x, a, b, z, *self.weights, *arrays, slots, write_slots, fresh, offsets, out
         return LAYER_PREFILL.run(arguments, (*self._options, True, False, format), stream)[0]
 
     def step(
@@ -217,5 +217,5 @@ class DeltaLayer(LayerDefinition):
                 Only a pool on the caller's arrays takes it.
         """
         arrays, format = arguments_of(pool)
-        arguments = x, a, b, z, *self._weights, *arrays, slots, write_slots, out
+        arguments = x, a, b, z, *self.weights, *arrays, slots, write_slots, out
         return LAYER_STEP.run(arguments, (*self._options, True, False, format), stream)[0]

@@ -37,14 +37,11 @@ class Arguments(NamedTuple):
     out: Layout
     history_out: Layout | None
     state_out: Layout | None
-    h: Layout | None
     o: Layout | None
-    g: Layout | None
-    beta: Layout | None
 
 
-class Saved(NamedTuple):
-    """What passes between the stages, and what the backward pass needs of them."""
+class Between(NamedTuple):
+    """What passes between the stages."""
 
     h: Layout  # q, k and v, normalised
     o: Layout  # the rule's output
@@ -52,26 +49,37 @@ class Saved(NamedTuple):
     beta: Layout
 
     @classmethod
-    def scratch(cls, script: Script, problem: Problem, o: Layout | None = None) -> "Saved":
+    def scratch(cls, script: Script, problem: Problem, o: Layout | None = None) -> "Between":
         x, a, _, z = problem.inputs[:4]
         g, beta = (script.scratch(FLOAT32, *a.shape) for _ in range(2))
         h = script.scratch(x.dtype, *x.shape)
         return cls(h, o or script.scratch(z.dtype, *z.shape), g, beta)
 
 
+def up_to_rule(
+    script: Script,
+    problem: Problem,
+    sequences: Sequences,
+    between: Between,
+    history_out: Layout | None = None,
+) -> None:
+    """Fills `between`, all but o."""
+    gate_blocks = gates.forward(problem.logits, sequences, between.g, between.beta)
+    conv(script, problem.convolution(sequences), between.h, history_out, gate_blocks=gate_blocks)
+
+
 def up_to_norm(
     script: Script,
     problem: Problem,
     sequences: Sequences,
-    saved: Saved,
+    between: Between,
     history_out: Layout | None = None,
     state_out: Layout | None = None,
     routes: Layout | None = None,
 ) -> None:
-    """Fills `saved`."""
-    options, (h, o, g, beta) = problem.options, saved
-    gate_blocks = gates.forward(problem.logits, sequences, g, beta)
-    conv(script, problem.convolution(sequences), h, history_out, gate_blocks=gate_blocks)
+    """Fills `between`."""
+    options, (h, o, g, beta) = problem.options, between
+    up_to_rule(script, problem, sequences, between, history_out)
     arrays = *problem.split(h), g, beta, o, problem.inputs.state, state_out
     rule = Rule(
         *arrays, sequences, problem.scale, False, options.head_map == "cyclic", routes=routes
@@ -85,7 +93,7 @@ def up_to_norm(
 
 class _Forward(Operation[Arguments, Options]):
     arguments, options = Arguments, Options
-    results = "out", "history_out", "state_out", *Saved._fields
+    results = "out", "history_out", "state_out", "o"
     uploads = ("cu_seqlens",)
 
     def shapes(self, x: Arguments, options: Options) -> Sequence[Result | None]:
@@ -93,9 +101,7 @@ class _Forward(Operation[Arguments, Options]):
         history = Result("N,C,W-1", problem.history_shape, x.x.dtype)
         state = Result("N,Hv,K,V", problem.state_shape, wide)
         states = (history, state) if options.return_state else (None, None)
-        gate = Result("B,T,Hv", x.a.shape, wide)
-        saved = (like(x.x), like(x.z), gate, gate) if options.save else (None,) * 4
-        return like(x.z, "B,T,Hv,V"), *states, *saved
+        return like(x.z, "B,T,Hv,V"), *states, like(x.z) if options.save else None
 
     def check(self, x: Arguments, options: Options) -> None:
         Problem(x, options, x.cu_seqlens).check()
@@ -105,20 +111,17 @@ class _Forward(Operation[Arguments, Options]):
 
     def launches(self, script: Script, x: Arguments, options: Options) -> None:
         problem = Problem(x, options, x.cu_seqlens)
-        if x.h and x.o and x.g and x.beta:
-            saved = Saved(x.h, x.o, x.g, x.beta)
-            sequences = find_sequences(script, x.cu_seqlens, x.out, *saved)
-        else:  # the norm works in place, where TMA can write the output
-            saved = Saved.scratch(script, problem, x.out if x.out.tileable else None)
-            sequences = find_sequences(script, x.cu_seqlens, x.out)
-        up_to_norm(script, problem, sequences, saved, x.history_out, x.state_out)
-        norm_gate(script, saved.o, problem.norm, sequences, x.out)
+        sequences = find_sequences(script, x.cu_seqlens, *filter(None, (x.out, x.o)))
+        # Unless o is saved, the norm works in place, where TMA can write the output.
+        between = Between.scratch(script, problem, x.o or (x.out if x.out.tileable else None))
+        up_to_norm(script, problem, sequences, between, x.history_out, x.state_out)
+        norm_gate(script, between.o, problem.norm, sequences, x.out)
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         layer = on_host(x, options, working_type(x.x, x.initial_state))
         return layer.forward(
             *x[:4], cu_seqlens=x.cu_seqlens, history=x.history, initial_state=x.initial_state
-        )
+        )[:4]
 
 
 LAYER_FORWARD = _Forward()

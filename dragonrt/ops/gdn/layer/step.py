@@ -36,7 +36,7 @@ class Arguments(NamedTuple):
     out: Layout
 
 
-class _Step(Operation[Arguments, Options]):
+class Step(Operation[Arguments, Options]):
     arguments, options = Arguments, Options
     results = ("out",)
     updates = "state", "history"
@@ -84,4 +84,4 @@ class _Step(Operation[Arguments, Options]):
         return [reference.prefill(layer, x[:4], pool, x.slots, write_slots=x.write_slots)]
 
 
-LAYER_STEP = _Step(**either.NAMES)
+LAYER_STEP = Step(**either.NAMES)

@@ -141,6 +141,7 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
     raw_fits = not gated or tokens * round_up(value_size, 4) <= config.raw_floats
     write_rank = len(x.write_slots.shape) if x.write_slots else 0
     vector_lines = lines.tileable and lines.shape[3] * lines.dtype.itemsize % ALIGNMENT == 0
+    # With slots, a prefetch waits for its slot, and repays that only in blocks that start early.
     call = _CALL(
         q=x.q,
         k=x.k,
@@ -160,7 +161,8 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
         value_heads=heads,
         cyclic_heads=options.head_map == "cyclic",
         writes_every_token=write_rank == 2,
-        prefetches=vector_lines,
+        prefetches=vector_lines
+        and (x.slots is None or batch * heads <= 2 * script.target.sm_count),
         scale=key_size**-0.5 if options.scale is None else float(options.scale),
         eps=float(options.eps),
     )

@@ -55,9 +55,11 @@ class ConvConfig(PdlConfig):
     history: DType
     taps: int
     row_size: int
+    bias: bool
     silu: bool
     vectorized: bool  # every array of tokens holds aligned quads
-    dense_history: bool  # and so does each slot of a history, taken as one row
+    dense_weight: bool  # and so does the weight, taken as one row
+    dense_history: bool  # and each slot of a history
 
     @property
     def row_lanes(self) -> int:
@@ -84,15 +86,22 @@ class Convolution(NamedTuple):
     @property
     def blocks_across(self) -> int:
         rows = ceil_div(self.x.shape[2], self.row_size)
-        return max(1, ceil_div(rows * _row_lanes(self.row_size), gates.THREADS))
+        return ceil_div(rows * _row_lanes(self.row_size), gates.THREADS)
 
     def fields(self, *others: Layout, new_history: Layout | None = None) -> tuple[Any, ...]:
         """Those of a ConvConfig. `others` are the kernel's further arrays of tokens."""
-        x, weight, _, history = self[:4]
+        x, weight, bias, history = self[:4]
         vectorized = self.row_size % 4 == 0 and all(y.holds_quads for y in (x, *others))
         dense = vectorized and all(map(_dense, filter(None, {history, new_history})))
         types = x.dtype, weight.dtype, (history or x).dtype
-        return *types, weight.shape[1], self.row_size, self.silu, vectorized, dense
+        flags = (
+            bias is not None,
+            self.silu,
+            vectorized,
+            vectorized and _dense(weight.batched()),
+            dense,
+        )
+        return *types, weight.shape[1], self.row_size, *flags
 
     def pack(self) -> Packed:
         return INPUTS(

@@ -1,7 +1,7 @@
 """The launches of kernels/gdn/layer/conv_backward.cuh and conv_history_backward.cuh."""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from dragonrt.ops.gdn.stages import gates
 from dragonrt.ops.gdn.stages.conv import INPUTS, ConvConfig, Convolution
@@ -43,8 +43,7 @@ class Gradients(NamedTuple):
 class ConvBackward(ConvConfig):
     template = "gdn/layer/conv_backward"
     parameters = (_CALL,)
-    derived = *ConvConfig.derived, "in_flight", "resident", "ahead"
-    ahead: ClassVar[bool] = True
+    derived = *ConvConfig.derived, "in_flight", "resident"
     a: DType | None  # None where it has no gates
     b: DType | None
 
@@ -79,10 +78,10 @@ def conv_backward(
     config = ConvBackward(*fields, *gate_blocks.types)  # type: ignore[call-arg]
     (batch, tokens, channels), taps = x.x.shape, config.taps
     # All blocks run at once, and for equally long.
-    most_runs = max(1, int(WAVES * script.target.sm_count * config.resident) // across)
+    most_runs = max(1, int(WAVES * script.target.sm_count * config.resident) // max(1, across))
     length = max(_SHORTEST_RUN, ceil_div(batch * tokens, most_runs))
     runs = ceil_div(batch * tokens, length) if x.sequences.number else 0
-    partials = script.scratch_rows(FLOAT32, runs, taps + 1, channels)
+    partials = script.scratch_rows(FLOAT32, runs, taps + config.bias, channels)
     shared = {"inputs": inputs, "grad_out": grad_out, "grad_x": found.x}
     call = _CALL(**shared, partials=partials, gates=gate_blocks.call, run_length=length)
     script.launch(config, gate_blocks.number + runs * across, call)
