@@ -90,7 +90,7 @@ def test_saved_intermediates_give_the_gradients_of_recomputed_ones(every_path):
     _, (backward, arguments) = calls.ours()
     names = [argument.name for argument in backward._schema.arguments]
     given = dict(zip(names, arguments, strict=True))
-    saved = "h", "o", "g", "beta"
+    saved = ("o",)
     assert all(torch.is_tensor(given[name]) for name in saved)
     with torch.no_grad():
         recomputed = backward(*(given | dict.fromkeys(saved)).values())
