@@ -103,7 +103,7 @@ def test_nothing_is_saved_without_gradients():
     with torch.no_grad(), Calls() as calls:
         LAYER(**inputs)
     ((operator, arguments),) = calls.ours()
-    assert operator(*arguments)[3:] == (None,) * 4
+    assert operator(*arguments)[3:] == (None,)
 
 
 def test_no_other_operator_runs(place):

@@ -42,9 +42,13 @@ struct Decay {
     float g, by_a, by_a_log;
   };
 
+  DEVICE static Decay of(const Weights& weights, float a_log, float dt_bias) {
+    return {expf(a_log), dt_bias, weights.bounded != 0, weights.lower_bound};
+  }
+
   DEVICE static Decay of(const Weights& weights, int head) {
-    const float rate = expf(weights.a_log.load(head));
-    return {rate, weights.dt_bias.load(head), weights.bounded != 0, weights.lower_bound};
+    const auto a_log = weights.a_log.fetch(head), dt_bias = weights.dt_bias.fetch(head);
+    return of(weights, a_log.widened(), dt_bias.widened());
   }
 
   DEVICE float operator()(float a) const {

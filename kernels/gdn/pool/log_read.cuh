@@ -2,7 +2,7 @@
 // A block takes one head of one slot, and a share of its history's channels.
 #pragma once
 
-#include "gdn/pool/log.cuh"
+#include "gdn/pool/log_entries.cuh"
 
 namespace gdn::log_read {
 
@@ -10,50 +10,60 @@ using namespace logged;
 
 template <class Config>
 struct Call {
-  Pool<typename Config::State> pool;
+  View<Record<Config>, 1> pool;
   Slots slots;
   View<float, 3> history;  // [entry, channel, token]
   View<float, 4> state;    // [entry, head, key, value]
-  int channels;
-  int skips_zeros;  // the state of a missing slot is left unwritten
+  int skips_zeros;         // the state of a missing slot is left unwritten
 };
 
+// Stores input(j, channel).
+template <class Config, class Input>
+DEVICE void store_history(const Call<Config>& call, Input input) {
+  using S = Shape<Config>;
+  for (int c = S::head() * S::kThreads + threadIdx.x; c < S::kChannels;
+       c += Config::kHeads * S::kThreads) {
+    for (int j = 0; j + 1 < Config::kTaps; ++j) call.history[S::entry()][c][j] = input(j, c);
+  }
+}
+
 template <class Config>
-DEVICE void read_history(const Call<Config>& call, int n, int head, i64 slot, int end) {
-  constexpr int kThreads = Shape<Config>::kThreads;
-  const int ring = call.pool.history_ring, length = ring - kMostStepTokens;
-  for (int c = head * kThreads + threadIdx.x; c < call.channels;
-       c += call.pool.value_heads * kThreads) {
-    for (int j = 0; j < length; ++j) {
-      const int place = wrapped(end + kMostStepTokens + j, ring);
-      call.history[n][c][j] = slot < 0 ? 0.f : call.pool.history[slot][place][c];
-    }
+DEVICE void store_band(const Call<Config>& call, const Band& quads, int band) {
+  using S = Shape<Config>;
+  const auto state = call.state[S::entry()][S::head()];
+#pragma unroll
+  for (int i = 0; i < kBandRows / 4; ++i) {
+    if (S::row(band, i) < Config::kKeySize)
+      common::store_quad(state[S::row(band, i)], S::first_column(), Config::kValueSize, quads[i]);
   }
 }
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   using S = Shape<Config>;
-  const int n = blockIdx.x / call.pool.value_heads, head = blockIdx.x % call.pool.value_heads;
-  const auto store = [&](int row, const Quad& x) {
-    if (row < Config::kKeySize)
-      common::store_quad(call.state[n][head][row], S::first_column(), Config::kValueSize, x);
-  };
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  const i64 index = call.slots.load(n, 0, n);
+  const i64 index = call.slots.load(S::entry(), 0, S::entry());
   if (index < 0) {
-    for (int i = 0; i < S::kRows / 4 && !call.skips_zeros; ++i) store(S::row(0, i), {});
-    return read_history(call, n, head, index, 0);
+#pragma unroll 1
+    for (int band = 0; band < S::kBands && !call.skips_zeros; ++band) store_band(call, {}, band);
+    return store_history(call, [](int, int) { return 0.f; });
   }
-  auto& shared = ptx::shared_memory<Shared<Config>>();
-  const Slot<Config> slot(call.pool, index, head);
+  const Slot<Config> slot(call.pool[index]);
   const Position position = slot.head.position;
-  slot.fetch_log(shared, position);
-  read_history(call, n, head, index, position.history_end);
-  slot.wait_for_log();
-  const Decays decays(shared.g, position.length);
-  slot.add_log(shared, position.length, decays, slot.factor() * decays.all, 1.f, store);
+  Entries<Config> log(slot, position, ptx::shared_memory<typename S::Key[kLogTokens]>());
+  store_history(call, [&](int j, int channel) { return slot.earlier_input(position, j, channel); });
+  const float kept = slot.factor() * log.decay();
+  ptx::wait_copies<0>();
+  __syncthreads();
+#pragma unroll 1
+  for (int band = 0; band < S::kBands; ++band) {
+    Band quads;
+    slot.load(quads, slot.state, band);
+    scale(quads, kept);
+    log.add_to(quads, band);
+    store_band(call, quads, band);
+  }
 }
 
 }  // namespace gdn::log_read

@@ -3,14 +3,14 @@
 //
 //     u S = factor e^(sum of g) (u S0) + sum_j e^(sum of g after j) (u . k_j) delta_j
 //
-// So one read of S0 serves every token. A block takes one head of one row, in four phases with a
-// barrier after each but the last:
+// So one read of S0 serves every token. A block takes one head of one row. It starts all of its
+// loads as soon as it knows their addresses, and then has four phases with barriers between them:
 //
-//  1. A thread convolves its column of v and some channels of q and k. The value heads of a key
-//  head
+//  1. A thread convolves its column of v and its channels of q and k. The value heads of a key head
 //     repeat the latter, and the first of them records the inputs.
-//  2. A warp normalises each q and k.
-//  3. A warp finds each one's terms (u . k_j), and all warps stream S0.
+//  2. A warp normalises each token's q and k.
+//  3. A warp finds each token's terms (u . k_j). Then all stream S0, and fold the log into it on the
+//     way if the new tokens would not fit.
 //  4. A thread solves its column for delta and o, token by token. The norm has one more barrier.
 //
 // All arithmetic is float32, and its order depends only on the head sizes and the slot's own past.
@@ -18,7 +18,8 @@
 
 #include "gdn/layer/activation.cuh"
 #include "gdn/layer/gates.cuh"
-#include "gdn/pool/log.cuh"
+#include "gdn/pool/log_entries.cuh"
+#include "gdn/pool/log_stream.cuh"
 
 namespace gdn::log_step {
 
@@ -34,276 +35,364 @@ struct Call {
   View<const typename Config::Weight, 2> weight;  // [channel, tap]
   common::AnyFloats bias, gamma;                  // the bias may be null
   gates::Weights gates;
-  Pool<typename Config::State> pool;
+  View<Record<Config>, 1> pool;
   Slots slots;
-  int tokens;      // at most Config::kTokens
-  int prefetches;  // set where L2 has room for all of the call's states
+  int tokens;
+  int early_blocks;  // so many may start before the previous kernel has ended
   int silu;
   float eps;
 };
 
+// The kernel for kTokens serves steps of more than half as many. It computes the missing tokens from
+// the first one's inputs, and stores nothing of them.
+template <int kTokens>
+DEVICE bool is_given(int t, int tokens) {
+  return t <= kTokens / 2 || t < tokens;
+}
+
+// The stream's stages follow it.
 template <class Config>
-struct StepShared {
+struct alignas(128) Shared {
   static constexpr int kTokens = Config::kTokens;
-  Shared<Config> log;
-  float queries[kTokens][Shape<Config>::kRows];
-  float terms[kTokens][kLogTokens][2];  // the factors of delta_j, for k and for q
-  float decays[8], beta[8];             // by token; `decays` is that of S0
-  float squares[kTokens][8];            // by warp
+  typename Shape<Config>::Key logged_keys[kLogTokens], vectors[kTokens][2];  // k, then q
+  alignas(16) float terms[kLogTokens][kTokens][2];  // the factors of delta_j, for k and for q
+  float g[8], beta[8], decays[8];                   // by token; `decays` is that of S0
+  alignas(16) float by_warp[kTokens][8];
+  float v[kTokens][Shape<Config>::kThreads];  // waits here, to spare registers
 };
 
-// One channel of the convolution. Its loads are issued when it is made.
+template <class Element, int kTokens>
+DEVICE void load_tokens(Element (&x)[kTokens], View<const Element, 1> source, int tokens) {
+#pragma unroll
+  for (int t = 0; t < kTokens; ++t) x[t] = source[is_given<kTokens>(t, tokens) ? t : 0];
+}
+
+// One channel of the convolution. Its loads stay in flight until an output is asked for.
 template <class Config>
 struct Channel {
   static constexpr int kTaps = Config::kTaps, kTokens = Config::kTokens;
-  static constexpr int kRing = kTaps - 1 + kMostStepTokens;
-  float weights[kTaps], bias, inputs[kTaps - 1 + kTokens];
-  View<float, 1> ring;
+  int index;
+  typename Config::Weight weights[kTaps];
+  typename Config::Element x[kTokens];
+  common::AnyFloats::Fetched bias;
+  float earlier[kTaps];
 
-  DEVICE void load(const Call<Config>& call, int row, i64 slot, int end, int channel) {
-    ring = call.pool.history[slot].head(channel);
+  DEVICE Channel(const Call<Config>& call, int index) : index(index) {
+    load_tokens(x, call.x[Shape<Config>::entry()].head(index), call.tokens);
 #pragma unroll
-    for (int j = 0; j < kTaps - 1; ++j) inputs[j] = ring[wrapped(end + kMostStepTokens + j, kRing)];
+    for (int j = 0; j < kTaps; ++j) weights[j] = call.weight[index][j];
+    bias = call.bias.fetch(index);
+  }
+
+  DEVICE void load_history(const Slot<Config>& slot, const Position& position) {
 #pragma unroll
-    for (int t = 0; t < kTokens; ++t)
-      inputs[kTaps - 1 + t] = widen(call.x[row][min(t, call.tokens - 1)][channel]);
-#pragma unroll
-    for (int j = 0; j < kTaps; ++j) weights[j] = widen(call.weight[channel][j]);
-    bias = call.bias.data ? call.bias.load(channel) : 0.f;
+    for (int j = 0; j < kTaps - 1; ++j) earlier[j] = slot.earlier_input(position, j, index);
   }
 
   DEVICE float output(int t) const {
-    float sum = bias;
+    float sum = bias.widened();
 #pragma unroll
-    for (int j = 0; j < kTaps; ++j) sum = fmaf(weights[j], inputs[t + j], sum);
+    for (int j = 0; j < kTaps; ++j) {
+      const int own = t + j - (kTaps - 1);
+      sum = fmaf(widen(weights[j]), own < 0 ? earlier[t + j] : widen(x[own]), sum);
+    }
     return activation<true>(sum);
   }
 
-  DEVICE void record(bool condition, int end, int t) const {
-    ring.store_if(condition, wrapped(end + t, kRing), inputs[kTaps - 1 + t]);
+  DEVICE void record(const Slot<Config>& slot, const Position& position, int tokens) const {
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      const int place = wrapped(position.history_end + t, slot.kHistoryRing);
+      ptx::store_if(is_given<kTokens>(t, tokens), slot.record.history[place][index], widen(x[t]));
+    }
   }
 };
 
+// The inputs of one token's gates.
 template <class Config>
-struct Job : Shape<Config> {
+struct Logits {
+  typename Config::A a;
+  typename Config::B b;
+  common::AnyFloats::Fetched a_log, dt_bias;
+};
+
+template <class Config>
+class Job : Shape<Config> {
   using S = Shape<Config>;
-  static constexpr int kTokens = Config::kTokens;
+  static constexpr int kTokens = Config::kTokens, kKeySize = Config::kKeySize;
 
   const Call<Config>& call;
-  StepShared<Config>& shared = ptx::shared_memory<StepShared<Config>>();
-  const int row, head, tokens = call.tokens;
-  const i64 index;
-  const Slot<Config> slot{call.pool, index, head};
-  Position position = slot.head.position;
+  Shared<Config>& shared = ptx::shared_memory<Shared<Config>>();
+  const int tokens = kTokens <= 2 ? kTokens : call.tokens;
+  const Slot<Config> slot;
+  const Position position = slot.head.position;
   float factor = slot.factor();
-  float v[kTokens], by_key[kTokens], by_query[kTokens];  // of the thread's column
-
-  DEVICE Job(const Call<Config>& call, int row, int head, i64 index)
-      : call(call), row(row), head(head), index(index) {}
+  // The entries of the log that stay in it: all, or none if it is folded.
+  const bool folds = position.length + tokens > kLogTokens;
+  const int kept = folds ? 0 : position.length;
+  const int first_key = wrapped(position.first_key + position.length - kept, kKeyRing);
 
   DEVICE static bool has_column() {
     return S::kColumns == Config::kValueSize || S::column() < Config::kValueSize;
   }
-  DEVICE static int clamped_column() { return min(S::column(), Config::kValueSize - 1); }
+  DEVICE static int clamped_column() {
+    return has_column() ? S::column() : Config::kValueSize - 1;
+  }
+  DEVICE static int query_channel(int r) { return S::key_head() * kKeySize + min(r, kKeySize - 1); }
 
-  // Whether this block writes what the value heads of its key head share.
-  DEVICE bool is_first_of_group() const {
-    const auto& pool = call.pool;
-    return pool.cyclic_heads ? head < pool.key_heads
-                             : head % (pool.value_heads / pool.key_heads) == 0;
+  // The last warp finds the gates, a token to a lane, since it has the least else to do.
+  DEVICE static int gate_token() { return S::kThreads - 1 - threadIdx.x; }
+
+  DEVICE Logits<Config> load_logits() const {
+    if (gate_token() >= tokens) return {};
+    return {call.a[S::entry()][gate_token()][S::head()],
+            call.b[S::entry()][gate_token()][S::head()], call.gates.a_log.fetch(S::head()),
+            call.gates.dt_bias.fetch(S::head())};
   }
 
-  DEVICE void make_room() {
-    slot.fetch_log(shared.log, position);
-    if (position.length + tokens <= kLogTokens) return;
-    slot.wait_for_log();
-    factor = slot.fold(shared.log, position.length, factor);
-    position.first_key = wrapped(position.first_key + position.length, kKeyRing);
-    position.length = 0;
-    __syncthreads();
+  DEVICE void find_gates(const Logits<Config>& logits) const {
+    if (gate_token() >= tokens) return;
+    const auto decay =
+        gates::Decay::of(call.gates, logits.a_log.widened(), logits.dt_bias.widened());
+    shared.g[gate_token()] = decay(widen(logits.a));
+    shared.beta[gate_token()] = call.gates.beta(widen(logits.b));
   }
 
-  DEVICE void convolve_and_gate() {
-    constexpr int kEach = common::ceil_div(S::kRows, S::kThreads), kSize = Config::kKeySize;
-    const int key_channels = call.pool.key_heads * kSize, end = position.history_end;
-    const bool records = is_first_of_group();
-    const int own_token = min(int(threadIdx.x), tokens - 1);
-    const auto a = call.a[row][own_token][head];
-    const auto b = call.b[row][own_token][head];
-    Channel<Config> value, query, key;
-    value.load(call, row, index, end,
-               2 * key_channels + head * Config::kValueSize + clamped_column());
-#pragma unroll(kEach <= 2 ? kEach : 1)
-    for (int i = 0; i < kEach; ++i) {
-      const int r = i * S::kThreads + threadIdx.x;
-      if (kEach * S::kThreads > S::kRows && r >= S::kRows) break;
-      const int channel = key_head_of(call.pool, head) * kSize + min(r, kSize - 1);
-      query.load(call, row, index, end, channel);
-      key.load(call, row, index, end, key_channels + channel);
-#pragma unroll
-      for (int t = 0; t < kTokens; ++t) {
-        if (t >= tokens) break;
-        shared.queries[t][r] = r < kSize ? query.output(t) : 0.f;
-        shared.log.keys[position.length + t][r] = r < kSize ? key.output(t) : 0.f;
-        query.record(records && r < kSize, end, t);
-        key.record(records && r < kSize, end, t);
-      }
-    }
+  // Leaves a row of each token's k or q in shared memory.
+  DEVICE void convolve(const Channel<Config>& channel, int is_query, int r) const {
+    const bool is_real = S::kRows == kKeySize || r < kKeySize;
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      v[t] = has_column() ? value.output(t) : 0.f;
-      value.record(has_column() && t < tokens, end, t);
+      const float output = channel.output(t);
+      shared.vectors[t][is_query][r] = is_real ? output : 0.f;
     }
-    if (threadIdx.x >= tokens) return;
-    const float g = gates::Decay::of(call.gates, head)(widen(a));
-    slot.head.g[position.length + own_token] = shared.log.g[position.length + own_token] = g;
-    shared.beta[own_token] = call.gates.beta(widen(b));
+    if (S::is_first_of_group() && is_real) channel.record(slot, position, tokens);
   }
 
-  // Calls visit(token, whether it is q, its row) in the warp that takes each k and q.
+  // `query` and `key` are the thread's first channels. It has more if keys are wider than values.
+  DEVICE void convolve_vectors(Channel<Config> query, Channel<Config> key) const {
+#pragma unroll 1
+    for (int first = 0; first < S::kRows; first += S::kThreads) {
+      const int r = first + threadIdx.x;
+      if (S::kRows % S::kThreads != 0 && r >= S::kRows) break;
+      if (first > 0) {
+        query = {call, query_channel(r)};
+        key = {call, S::kKeyChannels + query_channel(r)};
+        query.load_history(slot, position);
+        key.load_history(slot, position);
+      }
+      convolve(key, 0, r);
+      convolve(query, 1, r);
+    }
+  }
+
+  // Calls visit(token, whether it is q, its row): a warp takes a token, and each half a vector.
   template <class Visit>
   DEVICE void each_vector(Visit visit) const {
-#pragma unroll 1
-    for (int u = common::warp(); u < 2 * tokens; u += S::kWarps)
-      visit(u / 2, u % 2, u % 2 ? shared.queries[u / 2] : shared.log.keys[position.length + u / 2]);
+#pragma unroll
+    for (int first = 0; first < kTokens; first += S::kWarps) {
+      if (const int t = first + threadIdx.x / 32; t < tokens)
+        visit(t, lane() / 16, shared.vectors[t][lane() / 16]);
+    }
   }
 
   DEVICE void normalize() const {
-    const bool records = is_first_of_group();
     each_vector([&](int t, int is_query, float* u) {
-      float squares = 0.f;
+      constexpr int kCount = S::kRows / 16;
+      float own[kCount], squares = 0.f;
 #pragma unroll
-      for (int r = lane(); r < S::kRows; r += 32) squares = fmaf(u[r], u[r], squares);
-      const float scale = inverse_norm(common::sum_lanes(squares));
-      const int place = wrapped(position.first_key + position.length + t, kKeyRing);
+      for (int i = 0; i < kCount; ++i) {
+        own[i] = u[16 * i + lane() % 16];
+        squares = fmaf(own[i], own[i], squares);
+      }
+      const float scale = inverse_norm(common::sum_lanes<16>(squares));
+      float* logged = slot.keys[wrapped(first_key + kept + t, kKeyRing)] + lane() % 16;
 #pragma unroll
-      for (int r = lane(); r < S::kRows; r += 32) {
-        u[r] *= scale;
-        if (records && !is_query) slot.keys[place * S::kRows + r] = u[r];
+      for (int i = 0; i < kCount; ++i) {
+        u[16 * i + lane() % 16] = own[i] * scale;
+        ptx::store_if(S::is_first_of_group() && !is_query, logged[16 * i], own[i] * scale);
       }
     });
   }
 
-  // The terms of entries after the token are garbage, and are never read.
-  DEVICE void find_terms() const {
+  // A lane takes an entry. The terms of entries after the token are garbage, and are never read.
+  DEVICE void find_terms(const Entries<Config>& log) const {
     each_vector([&](int t, int is_query, const float* u) {
-      float dots[kLogTokens] = {};
-      for (int r = 4 * lane(); r < S::kRows; r += 4 * 32) {
-        const Quad own = reinterpret_cast<const Quad&>(u[r]);
+      const int j = entry_of_lane(), s = min(j - kept, t);
+      const float* key = s < 0 ? shared.logged_keys[j] : shared.vectors[s][0];
+      Quad dots = {};
+#pragma unroll 8
+      for (int r = 0; r < S::kRows; r += 4) {
+        const Quad x = reinterpret_cast<const Quad&>(u[r]);
+        const Quad y = reinterpret_cast<const Quad&>(key[r]);
 #pragma unroll
-        for (int i = 0; i < kLogTokens; ++i) {
-          const Quad key = reinterpret_cast<const Quad&>(shared.log.keys[kLogTokens - 1 - i][r]);
-#pragma unroll
-          for (int e = 0; e < 4; ++e) dots[i] = fmaf(own.at[e], key.at[e], dots[i]);
-        }
+        for (int e = 0; e < 4; ++e) dots.at[e] = fmaf(x.at[e], y.at[e], dots.at[e]);
       }
-      const float dot = common::sum_lanes_scattered<32>(dots);
-      const Decays decays(shared.log.g, position.length + t + 1);
-      if (lane() < kLogTokens)
-        shared.terms[t][Decays::entry_of_lane()][is_query] = dot * decays.since;
-      if (lane() == 0 && is_query) shared.decays[t] = factor * decays.all;
+      const Decays decays(s < 0 ? log.g : j <= kept + t ? shared.g[s] : 0.f);
+      const float dot = (dots.at[0] + dots.at[1]) + (dots.at[2] + dots.at[3]);
+      shared.terms[j][t][is_query] = dot * decays.of(j);
+      if (lane() == 0) shared.decays[t] = decays.all;
     });
   }
 
-  DEVICE void read_state() {
-    constexpr int kInFlight = Config::kInFlight;  // rows whose loads are issued together
+  // Finds k S0 and q S0 for each token, in the thread's column.
+  DEVICE void read_state(Entries<Config>& log, const Stream<Config>& stream,
+                         float (&found)[kTokens][2]) {
+    typename Entries<Config>::Fold fold = {1.f, factor};
+    if (folds) fold = log.prepare_fold(slot, factor, shared.by_warp[0]);
+    factor = fold.factor;
     float sums[2 * kTokens][4] = {};
 #pragma unroll 1
-    for (int base = 0; base < S::kRows; base += 4 * kInFlight) {
-      typename Slot<Config>::StateQuad quads[kInFlight];
+    for (int band = 0; band < S::kBands; ++band) {
+      Band quads;
+      stream.take(quads, band);
+      if (folds) {
+        scale(quads, fold.kept);
+        log.add_to(quads, band);
+        slot.store(quads, band);
+      }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) quads[i] = slot.quad(S::row(base, i));
-#pragma unroll
-      for (int n = 0; n < kInFlight / 4 * 2 * kTokens; ++n) {
-        const int i = n / (2 * kTokens) * 4, u = n % (2 * kTokens), t = min(u / 2, tokens - 1);
-        const float* vector = u % 2 ? shared.queries[t] : shared.log.keys[position.length + t];
-        const Quad weights = reinterpret_cast<const Quad&>(vector[S::row(base, i)]);
+      for (int n = 0; n < kBandRows / 16 * 2 * kTokens; ++n) {
+        const int i = n / (2 * kTokens) * 4, u = n % (2 * kTokens);
+        const Quad weights =
+            reinterpret_cast<const Quad&>(shared.vectors[u / 2][u % 2][S::row(band, i)]);
 #pragma unroll
         for (int e = 0; e < 16; ++e)
-          sums[u][e % 4] = fmaf(weights.at[e / 4], quads[i + e / 4][e % 4], sums[u][e % 4]);
+          sums[u][e % 4] = fmaf(weights.at[e / 4], quads[i + e / 4].at[e % 4], sums[u][e % 4]);
       }
     }
 #pragma unroll
+    for (int u = 0; u < 2 * kTokens; ++u)
+      found[u / 2][u % 2] = common::sum_lanes_scattered<32, 4, 8>(sums[u]);
+  }
+
+  // Turns each token's k S0 and q S0 into k S and q S, and logs its delta on the way.
+  DEVICE void solve(const Entries<Config>& log, float (&found)[kTokens][2]) const {
+    const auto add = [&](int j, float delta, int first_token) {
+#pragma unroll
+      for (int u = 2 * first_token; u < 2 * kTokens; ++u)
+        found[u / 2][u % 2] = fmaf(shared.terms[j][u / 2][u % 2], delta, found[u / 2][u % 2]);
+    };
+#pragma unroll
+    for (int u = 0; u < 2 * kTokens; ++u) found[u / 2][u % 2] *= factor * shared.decays[u / 2];
+#pragma unroll
+    for (int j = 0; j < kLogTokens - 1; ++j) {
+      if (j >= kept) break;
+      add(j, log.deltas[j], 0);
+    }
+#pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      by_key[t] = common::sum_lanes_scattered<32, 4, 8>(sums[2 * t]);
-      by_query[t] = common::sum_lanes_scattered<32, 4, 8>(sums[2 * t + 1]);
+      if (!is_given<kTokens>(t, tokens)) break;
+      const float delta = shared.beta[t] * (shared.v[t][threadIdx.x] - found[t][0]);
+      slot.deltas[kept + t][S::column()] = delta;
+      add(kept + t, delta, t);
     }
   }
 
-  // Logs a token's delta, and returns its o.
-  DEVICE float solve(int t) const {
-    const int own = position.length + t, column = S::column();
-    float recalled = shared.decays[t] * by_key[t], o = shared.decays[t] * by_query[t];
-#pragma unroll 4
-    for (int j = 0; j < own; ++j) {
-      const float delta = shared.log.deltas[j][column];
-      recalled = fmaf(shared.terms[t][j][0], delta, recalled);
-      o = fmaf(shared.terms[t][j][1], delta, o);
+  DEVICE void norm_and_gate(const float (&found)[kTokens][2], const float (&output_gates)[kTokens]) const {
+    float o[kTokens], squares[kTokens];
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      o[t] = found[t][1] * rsqrtf(float(kKeySize));
+      squares[t] = o[t] * o[t];
     }
-    const float delta = shared.beta[t] * (v[t] - recalled);
-    slot.deltas[own * S::kColumns + column] = shared.log.deltas[own][column] = delta;
-    return fmaf(shared.terms[t][own][1], delta, o) * rsqrtf(float(Config::kKeySize));
+    const float of_warp = common::sum_lanes_scattered<32>(squares);
+    if (lane() < kTokens) shared.by_warp[lane()][threadIdx.x / 32] = of_warp;
+    __syncthreads();
+    const auto out = call.out[S::entry()].head(S::head()).head(clamped_column());
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      float sum = 0.f;
+#pragma unroll
+      for (int warp = 0; warp < S::kWarps; ++warp) sum += shared.by_warp[t][warp];
+      const float inverse_rms = rsqrtf(sum * (1.f / Config::kValueSize) + call.eps);
+      out.store_if(has_column() && is_given<kTokens>(t, tokens), t, o[t] * inverse_rms * output_gates[t]);
+    }
   }
+
+  DEVICE void advance() const {
+    if (gate_token() < tokens) slot.head.g[kept + gate_token()] = shared.g[gate_token()];
+    if (threadIdx.x > 0) return;
+    const int history_end = wrapped(position.history_end + tokens, S::kHistoryRing);
+    slot.head.position = {history_end, first_key, kept + tokens, tokens};
+    slot.head.factor = factor;
+  }
+
+ public:
+  DEVICE Job(const Call<Config>& call, Record<Config>& record) : call(call), slot(record) {}
 
   DEVICE void run() {
-    make_room();
-    convolve_and_gate();
-    slot.wait_for_log();
-    normalize();
-    __syncthreads();
+    // Loads return in order, so those that are needed first go first. The warp's barriers keep the
+    // compiler from reordering them.
+    const Logits<Config> logits = load_logits();
+    Channel<Config> query(call, query_channel(threadIdx.x));
+    Channel<Config> key(call, S::kKeyChannels + query.index);
+    Channel<Config> value(call,
+                          2 * S::kKeyChannels + S::head() * Config::kValueSize + clamped_column());
     typename Config::Element z[kTokens];
-#pragma unroll
-    for (int t = 0; t < kTokens; ++t)
-      z[t] = call.z[row][min(t, tokens - 1)][head][clamped_column()];
-    const float gamma = call.gamma.load(clamped_column());
-    find_terms();
-    read_state();
-    __syncthreads();
-    float o[kTokens];
-#pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      if (t >= tokens) break;
-      o[t] = solve(t);
-      const float squares = common::sum_lanes(o[t] * o[t]);
-      if (lane() == 0) shared.squares[t][threadIdx.x / 32] = squares;
-    }
-    __syncthreads();
+    load_tokens(z, call.z[S::entry()].head(S::head()).head(clamped_column()), tokens);
+    const auto gamma = call.gamma.fetch(clamped_column());
+    __syncwarp();
+    query.load_history(slot, position);
+    key.load_history(slot, position);
+    value.load_history(slot, position);
+    Entries<Config> log(slot, position, shared.logged_keys);
+    __syncwarp();
+    const Stream<Config> stream(slot, &shared + 1);
+
+    find_gates(logits);
+    convolve_vectors(query, key);
+    float output_gates[kTokens];
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      if (t >= tokens) break;
-      float squares = 0.f;
-#pragma unroll
-      for (int warp = 0; warp < S::kWarps; ++warp) squares += shared.squares[t][warp];
-      const float inverse_rms = rsqrtf(squares * (1.f / Config::kValueSize) + call.eps);
+      shared.v[t][threadIdx.x] = has_column() ? value.output(t) : 0.f;
       const float gate = activation<false>(widen(z[t])) * (call.silu ? widen(z[t]) : 1.f);
-      call.out[row][t][head].store_if(has_column(), clamped_column(),
-                                      gamma * (o[t] * inverse_rms * gate));
+      output_gates[t] = gamma.widened() * gate;
     }
-    if (threadIdx.x > 0) return;
-    const int history_end = wrapped(position.history_end + tokens, Channel<Config>::kRing);
-    slot.head.position = {history_end, position.first_key, position.length + tokens, tokens};
-    slot.head.factor = factor;
+    if (has_column()) value.record(slot, position, tokens);
+    __syncthreads();
+
+    normalize();
+    ptx::wait_copies<Config::kStages>();  // for the log's keys
+    __syncthreads();
+
+    float found[kTokens][2];
+    find_terms(log);
+    read_state(log, stream, found);
+    __syncthreads();
+
+    solve(log, found);
+    norm_and_gate(found, output_gates);
+    advance();
   }
 };
 
+// Prefetches into L2 the block's S0, and its share of the rest of the slot.
+template <class Config>
+DEVICE void prefetch(const Record<Config>& record) {
+  constexpr int kRest = sizeof(record) - sizeof(record.states);
+  constexpr int kShare = 16 * ceil_div(kRest, 16 * Config::kHeads);
+  const int head = Shape<Config>::head(), first = min(head * kShare, kRest - kShare);
+  ptx::prefetch_to_l2(reinterpret_cast<const char*>(&record.keys) + first, kShare);
+  ptx::prefetch_to_l2(record.states[head], sizeof(record.states[head]));
+}
+
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
-  using S = Shape<Config>;
-  const int row = blockIdx.x / call.pool.value_heads, head = blockIdx.x % call.pool.value_heads;
-  if (call.prefetches && threadIdx.x == 0) {
-    constexpr int kBytes = sizeof(typename Config::State) * S::kRows * S::kColumns;
-    if (const i64 guess = call.slots.guess(row); guess >= 0) {
-      ptx::prefetch_to_l2(&call.pool.heads[guess][head], sizeof(Head));
-      ptx::prefetch_to_l2(call.pool.states[guess][head].data, kBytes);
-    }
+  const int row = Shape<Config>::entry();
+  if (blockIdx.x < call.early_blocks && threadIdx.x == 0) {
+    if (const i64 guess = call.slots.guess(row); guess >= 0) prefetch(call.pool[guess]);
   }
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const i64 index = call.slots.load(row, 0, row);
-  if (index >= 0) return Job<Config>(call, row, head, index).run();
+  if (index >= 0) return Job<Config>(call, call.pool[index]).run();
   // A row without a slot is padding.
-  for (int t = 0; t < call.tokens; ++t)
-    call.out[row][t][head].store_if(threadIdx.x < Config::kValueSize, threadIdx.x, 0.f);
+#pragma unroll 1
+  for (int t = 0; t < call.tokens; ++t) {
+    const auto out = call.out[row][t][Shape<Config>::head()];
+    out.store_if(threadIdx.x < Config::kValueSize, threadIdx.x, 0.f);
+  }
 }
 
 }  // namespace gdn::log_step

@@ -10,7 +10,7 @@ using namespace logged;
 
 template <class Config>
 struct Call {
-  Pool<typename Config::State> pool;
+  View<Record<Config>, 1> pool;
   Slots slots;
   View<const typename Config::Source, 4> state;  // [entry, head, key, value]; null if S0 is there
 };
@@ -19,48 +19,38 @@ struct Call {
 template <class Config>
 DEVICE float write_state(const Slot<Config>& slot, View<const typename Config::Source, 2> state) {
   using S = Shape<Config>;
-  const auto each_quad = [&](auto visit) {
-#pragma unroll 1
-    for (int base = 0; base < S::kRows; base += 32) {
-      Quad quads[8] = {};
+  const auto load = [&](Band& quads, int band) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (S::row(base, i) < Config::kKeySize)
-          quads[i] =
-              common::load_quad(state[S::row(base, i)], S::first_column(), Config::kValueSize);
-      }
-#pragma unroll
-      for (int i = 0; i < 8; ++i) visit(S::row(base, i), quads[i]);
+    for (int i = 0; i < kBandRows / 4; ++i) {
+      quads[i] = {};
+      if (S::row(band, i) < Config::kKeySize)
+        quads[i] = common::load_quad(state[S::row(band, i)], S::first_column(), Config::kValueSize);
     }
   };
   float factor = 1.f;
-  if constexpr (kSame<typename Config::State, Half>) {
-    float largest = 0.f;
-    each_quad([&](int, const Quad& quad) {
-#pragma unroll
-      for (const float x : quad.at) largest = fmaxf(largest, fabsf(x));
-    });
-    factor = power_for(max_block<Config>(largest, ptx::shared_memory<float[8]>()));
+  if constexpr (kSame<typename Config::State, Half>)
+    factor = power_for<Config>(largest_in_bands<Config>(load), ptx::shared_memory<float[8]>());
+#pragma unroll 1
+  for (int band = 0; band < S::kBands; ++band) {
+    Band quads;
+    load(quads, band);
+    scale(quads, common::inverse_of_power(factor));
+    slot.store(quads, band);
   }
-  each_quad([&](int row, Quad quad) {
-#pragma unroll
-    for (float& x : quad.at) x *= common::inverse_of_power(factor);
-    slot.store(row, quad);
-  });
   return factor;
 }
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
-  const int n = blockIdx.x / call.pool.value_heads, head = blockIdx.x % call.pool.value_heads;
+  using S = Shape<Config>;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  const i64 index = call.slots.load(n, 0, n);
+  const i64 index = call.slots.load(S::entry(), 0, S::entry());
   if (index < 0) return;
-  const Slot<Config> slot(call.pool, index, head);
-  const float factor = call.state.data ? write_state(slot, call.state[n][head]) : 1.f;
+  const Slot<Config> slot(call.pool[index]);
+  const float factor = call.state.data ? write_state(slot, call.state[S::entry()][S::head()]) : 1.f;
   if (threadIdx.x > 0) return;
-  slot.head.position = {call.pool.history_ring - kMostStepTokens, 0, 0, 0};
+  slot.head.position = {Config::kTaps - 1, 0, 0, 0};
   slot.head.factor = factor;
 }
 

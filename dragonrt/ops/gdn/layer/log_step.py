@@ -1,20 +1,22 @@
 """The launch of kernels/gdn/pool/log_step.cuh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dragonrt.ops.gdn.layer.problem import Problem
-from dragonrt.ops.gdn.pool.logged import POOL, LogConfig, LoggedPool
+from dragonrt.ops.gdn.pool.logged import BAND_ROWS, LogConfig, LoggedPool
 from dragonrt.ops.gdn.slots import SLOTS, slots_in
 from dragonrt.ops.gdn.stages.gates import WEIGHTS
 from dragonrt.ops.params import ANY_FLOATS, any_floats
 from dragonrt.reference.gdn_pool import LOG_TOKENS
-from dragonrt.runtime.dtypes import FLOAT32, DType
+from dragonrt.runtime.arch import Arch
+from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import F32, I32, Struct, View
 from dragonrt.runtime.script import Script
+from dragonrt.runtime.sizes import round_up
 
 _TOKEN_CLASSES = 1, 2, 4, 8  # a kernel for each serves the steps of up to so many tokens
-MOST_PREFETCHED_BYTES = 16 << 20
+_RESERVED_SHARED_BYTES = 1024  # by the card, for each block
 _CALL = Struct(
     "gdn::log_step::Call",
     x=View(3),
@@ -26,10 +28,10 @@ _CALL = Struct(
     bias=ANY_FLOATS,
     gamma=ANY_FLOATS,
     gates=WEIGHTS,
-    pool=POOL,
+    pool=View(1),
     slots=SLOTS,
     tokens=I32,
-    prefetches=I32,
+    early_blocks=I32,
     silu=I32,
     eps=F32,
 )
@@ -39,40 +41,43 @@ _CALL = Struct(
 class LogStep(LogConfig):
     template = "gdn/pool/log_step"
     parameters = (_CALL,)
-    derived = "in_flight", "resident"
+    derived = ("resident",)
     element: DType
     a: DType
     b: DType
     weight: DType
-    taps: int
     tokens: int
-
-    @property
-    def in_flight(self) -> int:
-        """The rows of the state that a thread loads at a time."""
-        return 16 if self.state != FLOAT32 and self.rows % 64 == 0 else 8
+    stages: int  # the bands of the state that are copied ahead
 
     @property
     def resident(self) -> int:
         """The blocks that an SM should hold at a time, which limits their registers."""
-        threads = {1: 640, 2: 640, 4: 384, 8: 256}[self.tokens] if self.taps <= 4 else 256
+        threads = {1: 512, 2: 512, 4: 512, 8: 256}[self.tokens] if self.taps <= 4 else 256
         return max(1, min(threads // self.threads, 8))
 
     @property
     def shared_bytes(self) -> int:
-        return self.log_bytes + 4 * (self.tokens * (self.rows + 2 * LOG_TOKENS + 8) + 16)
+        by_token = 2 * self.key_bytes + 4 * (2 * LOG_TOKENS + 8 + self.threads)
+        fixed = round_up(LOG_TOKENS * self.key_bytes + self.tokens * by_token + 4 * 3 * 8, 128)
+        return fixed + self.stages * BAND_ROWS * self.threads * self.state.itemsize
+
+    def staged_for(self, arch: Arch) -> "LogStep":
+        """With as many stages as leave room for the resident blocks. Copies overlap from 8.0 on."""
+        room = arch.shared_bytes // self.resident - _RESERVED_SHARED_BYTES
+        most = self.rows // BAND_ROWS if arch.features["mma"] else 0
+        staged = (replace(self, stages=stages) for stages in range(most, 0, -1))
+        return next((config for config in staged if config.shared_bytes <= room), self)
 
 
 def launch(
     script: Script, problem: Problem, pool: LoggedPool, slots: Layout | None, out: Layout
 ) -> None:
-    x, options = problem.inputs, problem.options
+    x, options, target = problem.inputs, problem.options, script.target
     types = x.x.dtype, x.a.dtype, x.b.dtype, x.conv_weight.dtype
-    configs = [LogStep(*pool.fields, *types, pool.format.taps, n) for n in _TOKEN_CLASSES]
+    configs = [LogStep(*pool.fields, *types, n, 0).staged_for(target.arch) for n in _TOKEN_CLASSES]
     for config in configs:  # so that the first draft compiles nothing
         script.precompile(config)
-    blocks = problem.batch * problem.heads if problem.tokens else 0
-    state_bytes = pool.states.dtype.itemsize * problem.key_size * problem.value_size
+    config = next(y for y in configs if y.tokens >= problem.tokens)
     call = _CALL(
         x=x.x,
         a=x.a,
@@ -83,11 +88,11 @@ def launch(
         bias=any_floats(x.conv_bias),
         gamma=any_floats(x.gamma),
         gates=problem.logits.weights.pack(),
-        pool=pool.pack(),
+        pool=pool.records,
         slots=slots_in(pool.states, slots),
         tokens=problem.tokens,
-        prefetches=blocks * state_bytes <= MOST_PREFETCHED_BYTES,
+        early_blocks=2 * target.sm_count,
         silu=options.gate == "silu",
         eps=options.eps,
     )
-    script.launch(next(y for y in configs if y.tokens >= problem.tokens), blocks, call)
+    script.launch(config, problem.batch * problem.heads if problem.tokens else 0, call)

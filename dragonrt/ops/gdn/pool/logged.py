@@ -10,29 +10,20 @@ from dragonrt.reference.gdn_pool import LOG_TOKENS, LogFormat
 from dragonrt.runtime.config import PdlConfig
 from dragonrt.runtime.dtypes import FLOAT32, DType
 from dragonrt.runtime.layout import Layout, dense_strides
-from dragonrt.runtime.params import I32, Packed, Struct, View
+from dragonrt.runtime.params import I32, Struct, View
 from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div, round_up
 
-POOL = Struct(
-    "gdn::logged::Pool",
-    states=View(4),
-    keys=View(4),
-    deltas=View(4),
-    history=View(3),
-    heads=View(2),
-    **dict.fromkeys(("key_heads", "value_heads", "cyclic_heads", "history_ring"), I32),
-)
+BAND_ROWS = 32
 _READ = Struct(
     "gdn::log_read::Call",
-    pool=POOL,
+    pool=View(1),
     slots=SLOTS,
     history=View(3),
     state=View(4),
-    channels=I32,
     skips_zeros=I32,
 )
-_WRITE = Struct("gdn::log_write::Call", pool=POOL, slots=SLOTS, state=View(4))
+_WRITE = Struct("gdn::log_write::Call", pool=View(1), slots=SLOTS, state=View(4))
 _REWIND = Struct(
     "gdn::log_rewind::Call",
     heads=View(2),
@@ -45,21 +36,26 @@ _REWIND = Struct(
 @dataclass(frozen=True)
 class LogConfig(PdlConfig):
     state: DType
+    key_heads: int
+    heads: int
     key_size: int
     value_size: int
+    taps: int
+    cyclic_heads: bool
+    record_bytes: int
 
     @property
     def rows(self) -> int:
-        return round_up(self.key_size, 32)
+        return round_up(self.key_size, BAND_ROWS)
 
     @property
     def threads(self) -> int:
         return round_up(self.value_size, 32)
 
     @property
-    def log_bytes(self) -> int:
+    def key_bytes(self) -> int:
         """In shared memory."""
-        return 4 * (LOG_TOKENS * (self.rows + self.threads + 1) + 8)
+        return 4 * (self.rows + 4)
 
 
 @dataclass(frozen=True)
@@ -69,7 +65,7 @@ class LogRead(LogConfig):
 
     @property
     def shared_bytes(self) -> int:
-        return self.log_bytes
+        return LOG_TOKENS * self.key_bytes
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,9 @@ class LoggedPool:
 
     def __init__(self, memory: Layout, format: LogFormat) -> None:
         self._memory, self.format = memory, format
-        self.fields = np.dtype(format.dtype), format.key_size, format.value_size  # of a LogConfig
+        sizes, cyclic = format[:5], format.head_map == "cyclic"
+        self.fields = np.dtype(format.dtype), *sizes, cyclic, format.record.itemsize  # a LogConfig's
+        self.records = memory.view(memory.shape[:1], (format.record.itemsize,), 0)
         self.states = (
             self._part("states").sliced(2, 0, format.key_size).sliced(3, 0, format.value_size)
         )
@@ -108,17 +106,8 @@ class LoggedPool:
     @property
     def writable_states(self) -> Layout | None:
         """The rule would not clear the padding of a slot that has held NaN."""
-        unpadded = self.format.padded_sizes == self.fields[1:]
+        unpadded = self.format.padded_sizes == self.states.shape[2:]
         return self.states if unpadded and self.states.dtype == FLOAT32 else None
-
-    def pack(self) -> Packed:
-        return POOL(
-            **{name: self._part(name) for name in ("states", "keys", "deltas", "history", "heads")},
-            key_heads=self.format.key_heads,
-            value_heads=self.format.heads,
-            cyclic_heads=self.format.head_map == "cyclic",
-            history_ring=self.format.history_ring,
-        )
 
     def read(
         self,
@@ -129,11 +118,10 @@ class LoggedPool:
         skips_zeros: bool,
     ) -> None:
         call = _READ(
-            pool=self.pack(),
+            pool=self.records,
             slots=slots_in(self.states, slots),
             history=history,
             state=state,
-            channels=self.format.channels,
             skips_zeros=skips_zeros,
         )
         script.launch(LogRead(*self.fields), slots.size * self.format.heads, call)
@@ -141,7 +129,7 @@ class LoggedPool:
     def write(self, script: Script, slots: Layout, history: Layout, state: Layout | None) -> None:
         copy_slots(script, history, self.history, targets=slots)
         config = LogWrite(*self.fields, state.dtype if state else FLOAT32)
-        call = _WRITE(pool=self.pack(), slots=slots_in(self.states, slots), state=state)
+        call = _WRITE(pool=self.records, slots=slots_in(self.states, slots), state=state)
         script.launch(config, slots.size * self.format.heads, call)
 
     def rewind(self, script: Script, slots: Layout, tokens: Layout) -> None:
