@@ -15,7 +15,7 @@ from dragonrt.bench.machine import Gpu
 from dragonrt.bench.tables import table
 
 TARGETS = Path(__file__).with_name("targets.toml")
-_PEERS = ("torch", "fla-core", "flash-qla", "transformers")
+_PEERS = ("torch", "fla-core", "flash-qla", "flashinfer-python", "transformers")
 _HEADERS = ("Case", "Against", "dragonrt", "Reference", "Ratio", "Target", "Error", "Met")
 
 

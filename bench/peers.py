@@ -9,6 +9,7 @@ from typing import Any
 from dragonrt.bench.timing import Settings, Timing, device_time, host_time
 from dragonrt.inputs.gdn import DeltaRuleInputs
 from dragonrt.inputs.gdn_backward import BackwardInputs
+from dragonrt.runtime.layout import Array
 
 os.environ["FLA_FLASH_QLA"] = "0"  # or FLA hands its calls to FlashQLA
 
@@ -31,6 +32,22 @@ def fla_chunk_kernels(sets: Sequence[DeltaRuleInputs]) -> Call:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     return _bind(chunk_gated_delta_rule, sets)
+
+
+def flashinfer_decode(*arrays: Array) -> Call:
+    """Call i takes row i of `slots`. The pool's further slots take the states of drafts."""
+    import torch
+    from flashinfer.gdn_decode import gated_delta_rule_decode_pretranspose as decode
+
+    q, k, v, a, b, a_log, dt_bias, pool, slots = map(torch.from_dlpack, arrays)
+    options = {"output": torch.empty_like(v), "initial_state": pool}
+    if q.shape[1] > 1:
+        states = pool[slots.numel() :].unflatten(0, q.shape[:2])
+        options |= {"intermediate_states_buffer": states, "disable_state_update": True}
+    rows = [row.clone() for row in slots]  # each aligned, as an engine's are
+    return lambda i: decode(
+        q, k, v, None, a_log, a, dt_bias, b, initial_state_indices=rows[i % len(rows)], **options
+    )
 
 
 def delta_rule_backward(module: str, x: BackwardInputs) -> Callable[[], object]:

@@ -18,9 +18,11 @@ from dragonrt.inputs.gdn import (
 )
 from dragonrt.inputs.gdn_layer import Geometry, LayerInputs, output_limit
 from dragonrt.ops.gdn.layer.delta_layer import DeltaLayer
+from dragonrt.ops.gdn.pool.state_pool import StatePool
 from dragonrt.ops.gdn.serving.step import gated_delta_rule_step
 from dragonrt.reference import gdn as reference
 from dragonrt.reference.accuracy import error_limit
+from dragonrt.reference.arrays import Array, namespace
 from dragonrt.reference.gdn_pool import LOG_TOKENS
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
 
@@ -100,21 +102,28 @@ def _layer_case(machine: Machine, batch: int, pool: DType, tokens: int) -> Case:
     )
 
 
+def busy_pool(
+    x: LayerInputs, sets: Array, dtype: DType, lengths: int = LOG_TOKENS
+) -> tuple[DeltaLayer, StatePool]:
+    """A layer, and a pool in which each row of `sets` names slots that hold x's states.
+
+    As in a server, the logs are at every length, so that each step folds its share of them.
+    """
+    model = DeltaLayer(x.conv_weight, x.a_log, x.dt_bias, x.gamma, key_heads=x.key_heads)
+    pool = model.new_pool(sets.size, dtype=dtype)
+    for slots in sets:
+        pool.write(slots, x.history, x.initial_state)
+        for length in range(1, lengths):
+            longer = namespace(slots).where(slots % LOG_TOKENS >= length, slots, -1)
+            model.step(x.x[:, :1], x.a[:, :1], x.b[:, :1], x.z[:, :1], pool, slots=longer)
+    return model, pool
+
+
 def _layer_workload(machine: Machine, name: str, batch: int, dtype: DType, tokens: int) -> Workload:
     xp, count = machine.xp, machine.input_sets(batch * dtype.itemsize * _STATE)
     x = LayerInputs.random(xp, Geometry(), batch, tokens, BFLOAT16, seed=machine.settings.seed)
-    model = DeltaLayer(x.conv_weight, x.a_log, x.dt_bias, x.gamma, key_heads=KEY_HEADS)
-    pool, sets = (
-        model.new_pool(count * batch, dtype=dtype),
-        xp.arange(count * batch).reshape(count, batch),
-    )
-    for slots in sets:
-        pool.write(slots, x.history, x.initial_state)
-        # As in a server, the logs are at every length, so that each step folds its share of them.
-        for length in range(1, LOG_TOKENS if isinstance(machine, Gpu) else 0):
-            longer = xp.where(slots % LOG_TOKENS >= length, slots, -1)
-            model.step(x.x[:, :1], x.a[:, :1], x.b[:, :1], x.z[:, :1], pool, slots=longer)
-    rejected = xp.arange(batch) % tokens
+    sets, rejected = xp.arange(count * batch).reshape(count, batch), xp.arange(batch) % tokens
+    model, pool = busy_pool(x, sets, dtype, LOG_TOKENS if isinstance(machine, Gpu) else 1)
 
     def call(i: int) -> Results:
         output = model.step(x.x, x.a, x.b, x.z, pool, slots=sets[i % count])

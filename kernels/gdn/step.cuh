@@ -44,7 +44,7 @@ struct Call {
   gates::Weights logits;  // null if g and beta are gates already
   common::AnyFloats gamma;
   int tokens, key_heads, value_heads, cyclic_heads, writes_every_token;
-  int prefetches;  // set only if the pool's lines are whole, aligned vectors
+  int prefetching_blocks;  // zero unless the pool's lines are whole, aligned vectors
   float scale, eps;
 };
 
@@ -86,8 +86,6 @@ struct Token {
   using Rows = common::Packed<typename Config::Element, 4>;
   Rows q[Shape<Config>::kRowQuads], k[Shape<Config>::kRowQuads];
   typename Config::Element v;
-  typename Config::Gate g;
-  typename Config::Beta beta;
 
   DEVICE Token(const Call<Config>& call, int batch, int t, int head, int key_head, int column) {
 #pragma unroll
@@ -97,8 +95,36 @@ struct Token {
       k[j] = Rows::template load<Config::kVectorizedKeys>(call.k[batch][t][key_head], first, size);
     }
     v = call.v[batch][t][head][min(column, Config::kValueSize - 1)];
+  }
+};
+
+// The gates of 32 tokens, one to a lane, so that their arithmetic is no part of each token's chain.
+struct Gates {
+  float decay, beta;
+
+  DEVICE Gates of(int t) const {
+    return {__shfl_sync(common::kAllLanes, decay, t % 32),
+            __shfl_sync(common::kAllLanes, beta, t % 32)};
+  }
+};
+
+// Their inputs, in their stored types.
+template <class Config>
+struct GateInputs {
+  typename Config::Gate g;
+  typename Config::Beta beta;
+  gates::Decay::Fetched weights;
+
+  DEVICE GateInputs(const Call<Config>& call, int batch, int first, int head) {
+    const int t = min(first + lane(), call.tokens - 1);
     g = call.g[batch][t][head];
     beta = call.beta[batch][t][head];
+    if constexpr (Config::kLogits) weights = gates::Decay::fetch(call.logits, head);
+  }
+
+  DEVICE Gates evaluated(const Call<Config>& call) const {
+    if constexpr (!Config::kLogits) return {expf(widen(g)), widen(beta)};
+    return {expf(gates::Decay::of(call.logits, weights)(widen(g))), call.logits.beta(widen(beta))};
   }
 };
 
@@ -193,7 +219,8 @@ class Patch : Shape<Config> {
 // Adds up the partial sums of the thread's column, leaves its delta in shared memory, and returns
 // its output before `scale`.
 template <class Config>
-DEVICE float finish_column(Shared<Config>& shared, float v, float decay, float beta) {
+DEVICE float finish_column(Shared<Config>& shared, float v, Gates gates) {
+  const auto [decay, beta] = gates;
   const int c = threadIdx.x;
   float by_key = 0.f, by_query = 0.f, dots[3] = {};
 #pragma unroll 8
@@ -234,18 +261,17 @@ struct Job {
     const int column = first + threadIdx.x, last = call.tokens - 1;
     const auto fetch = [&](int t) { return Token<Config>(call, batch, t, head, key_head, column); };
     Token<Config> token = fetch(0);
+    const GateInputs<Config> inputs(call, batch, 0, head);
     Patch<Config> patch(call.pool[slot][head], first);
-    const auto gate_of_logit =
-        Config::kLogits ? gates::Decay::of(call.logits, head) : gates::Decay{};
+    const bool has_column = threadIdx.x < S::kSlab;  // the same in a whole warp
+    Gates gates = has_column ? inputs.evaluated(call) : Gates{};
     for (int t = 0; t <= last; ++t) {
       const i64 target = call.write_slots.load(batch, t, slot);
+      if (t > 0 && t % 32 == 0) gates = GateInputs<Config>(call, batch, t, head).evaluated(call);
       patch.read(token, shared);
       __syncthreads();
-      if (threadIdx.x < S::kSlab) {
-        const float g = Config::kLogits ? gate_of_logit(widen(token.g)) : widen(token.g);
-        const float beta =
-            Config::kLogits ? call.logits.beta(widen(token.beta)) : widen(token.beta);
-        const float o = finish_column(shared, widen(token.v), expf(g), beta) * call.scale;
+      if (has_column) {
+        const float o = finish_column(shared, widen(token.v), gates.of(t)) * call.scale;
         if (column < Config::kValueSize) {
           if constexpr (Config::kGated) raw()[t][column] = o;
           if constexpr (!Config::kGated) call.out[batch][t][head].store_if(true, column, o);
@@ -306,9 +332,8 @@ struct Job {
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   const Job<Config> job{call};
-  // The prefetch overlaps the previous kernel (PDL). It speeds up even those blocks that start
-  // after that kernel has ended.
-  if (call.prefetches) job.prefetch();
+  // The prefetch overlaps the previous kernel (PDL).
+  if (int(blockIdx.x) < call.prefetching_blocks) job.prefetch();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const i64 slot = call.slots.load(job.batch, 0, job.batch);

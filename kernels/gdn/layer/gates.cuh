@@ -42,13 +42,22 @@ struct Decay {
     float g, by_a, by_a_log;
   };
 
-  DEVICE static Decay of(const Weights& weights, float a_log, float dt_bias) {
-    return {expf(a_log), dt_bias, weights.bounded != 0, weights.lower_bound};
+  // A kernel with other loads to start can fetch the weights first, and make the Decay later.
+  struct Fetched {
+    common::AnyFloats::Fetched a_log, dt_bias;
+  };
+
+  DEVICE static Fetched fetch(const Weights& weights, int head) {
+    return {weights.a_log.fetch(head), weights.dt_bias.fetch(head)};
+  }
+
+  DEVICE static Decay of(const Weights& weights, const Fetched& own) {
+    const float rate = expf(own.a_log.widened());
+    return {rate, own.dt_bias.widened(), weights.bounded != 0, weights.lower_bound};
   }
 
   DEVICE static Decay of(const Weights& weights, int head) {
-    const auto a_log = weights.a_log.fetch(head), dt_bias = weights.dt_bias.fetch(head);
-    return of(weights, a_log.widened(), dt_bias.widened());
+    return of(weights, fetch(weights, head));
   }
 
   DEVICE float operator()(float a) const {

@@ -10,9 +10,9 @@
 // The value heads of a key head share its keys and its history, and their blocks run in any order.
 // So both are rings, in which a step writes no entry that it reads. Each head has its own position.
 //
-// A block takes one head of one slot, in bands of 32 rows. A warp owns 32 columns, a quad to a lane,
-// and its four groups of eight lanes take the quads of rows in turn. Head sizes are padded with
-// zeros to multiples of 32.
+// A block takes one head of one slot, in bands of 32 rows. A warp owns 32 columns, a quad to a
+// lane, and its four groups of eight lanes take the quads of rows in turn. Head sizes are padded
+// with zeros to multiples of 32.
 #pragma once
 
 #include "common/packed.cuh"
@@ -154,8 +154,8 @@ DEVICE float largest_in_bands(Load load) {
   return largest;
 }
 
-// The power of two in the factor of a Half S0, which brings its entries to at most 2^15. Each thread
-// gives a bound on its own entries. It has a barrier.
+// The power of two in the factor of a Half S0, which brings its entries to at most 2^15. Each
+// thread gives a bound on its own entries. It has a barrier.
 template <class Config>
 DEVICE float power_for(float bound, float (&by_warp)[8]) {
   bound = common::max_lanes(fmaxf(bound, 0x1p-100f));

@@ -9,7 +9,8 @@
 //  1. A thread convolves its column of v and its channels of q and k. The value heads of a key head
 //     repeat the latter, and the first of them records the inputs.
 //  2. A warp normalises each token's q and k.
-//  3. A warp finds each token's terms (u . k_j). Then all stream S0, and fold the log into it on the
+//  3. A warp finds each token's terms (u . k_j). Then all stream S0, and fold the log into it on
+//  the
 //     way if the new tokens would not fit.
 //  4. A thread solves its column for delta and o, token by token. The norm has one more barrier.
 //
@@ -43,8 +44,8 @@ struct Call {
   float eps;
 };
 
-// The kernel for kTokens serves steps of more than half as many. It computes the missing tokens from
-// the first one's inputs, and stores nothing of them.
+// The kernel for kTokens serves steps of more than half as many. It computes the missing tokens
+// from the first one's inputs, and stores nothing of them.
 template <int kTokens>
 DEVICE bool is_given(int t, int tokens) {
   return t <= kTokens / 2 || t < tokens;
@@ -113,7 +114,7 @@ template <class Config>
 struct Logits {
   typename Config::A a;
   typename Config::B b;
-  common::AnyFloats::Fetched a_log, dt_bias;
+  gates::Decay::Fetched weights;
 };
 
 template <class Config>
@@ -135,9 +136,7 @@ class Job : Shape<Config> {
   DEVICE static bool has_column() {
     return S::kColumns == Config::kValueSize || S::column() < Config::kValueSize;
   }
-  DEVICE static int clamped_column() {
-    return has_column() ? S::column() : Config::kValueSize - 1;
-  }
+  DEVICE static int clamped_column() { return has_column() ? S::column() : Config::kValueSize - 1; }
   DEVICE static int query_channel(int r) { return S::key_head() * kKeySize + min(r, kKeySize - 1); }
 
   // The last warp finds the gates, a token to a lane, since it has the least else to do.
@@ -146,15 +145,13 @@ class Job : Shape<Config> {
   DEVICE Logits<Config> load_logits() const {
     if (gate_token() >= tokens) return {};
     return {call.a[S::entry()][gate_token()][S::head()],
-            call.b[S::entry()][gate_token()][S::head()], call.gates.a_log.fetch(S::head()),
-            call.gates.dt_bias.fetch(S::head())};
+            call.b[S::entry()][gate_token()][S::head()],
+            gates::Decay::fetch(call.gates, S::head())};
   }
 
   DEVICE void find_gates(const Logits<Config>& logits) const {
     if (gate_token() >= tokens) return;
-    const auto decay =
-        gates::Decay::of(call.gates, logits.a_log.widened(), logits.dt_bias.widened());
-    shared.g[gate_token()] = decay(widen(logits.a));
+    shared.g[gate_token()] = gates::Decay::of(call.gates, logits.weights)(widen(logits.a));
     shared.beta[gate_token()] = call.gates.beta(widen(logits.b));
   }
 
@@ -289,7 +286,8 @@ class Job : Shape<Config> {
     }
   }
 
-  DEVICE void norm_and_gate(const float (&found)[kTokens][2], const float (&output_gates)[kTokens]) const {
+  DEVICE void norm_and_gate(const float (&found)[kTokens][2],
+                            const float (&output_gates)[kTokens]) const {
     float o[kTokens], squares[kTokens];
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
@@ -306,7 +304,8 @@ class Job : Shape<Config> {
 #pragma unroll
       for (int warp = 0; warp < S::kWarps; ++warp) sum += shared.by_warp[t][warp];
       const float inverse_rms = rsqrtf(sum * (1.f / Config::kValueSize) + call.eps);
-      out.store_if(has_column() && is_given<kTokens>(t, tokens), t, o[t] * inverse_rms * output_gates[t]);
+      out.store_if(has_column() && is_given<kTokens>(t, tokens), t,
+                   o[t] * inverse_rms * output_gates[t]);
     }
   }
 
@@ -380,7 +379,7 @@ DEVICE void prefetch(const Record<Config>& record) {
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   const int row = Shape<Config>::entry();
-  if (blockIdx.x < call.early_blocks && threadIdx.x == 0) {
+  if (int(blockIdx.x) < call.early_blocks && threadIdx.x == 0) {
     if (const i64 guess = call.slots.guess(row); guess >= 0) prefetch(call.pool[guess]);
   }
   ptx::wait_for_previous_kernel();

@@ -65,7 +65,7 @@ def test_it_is_the_gated_delta_rule(anywhere, head_map):
 
 @pytest.mark.older_architectures
 @pytest.mark.parametrize("gate", ["silu", more("sigmoid")])
-@pytest.mark.parametrize("tokens", [1, 17], ids=["one token", "more than shared memory holds"])
+@pytest.mark.parametrize("tokens", [1, 35], ids=["one token", "past shared memory and a warp"])
 def test_fused_gates_and_norms_on_a_bfloat16_pool(anywhere, gate, tokens):
     x = arguments(2, tokens, state=BFLOAT16, fused=True) | {"gate": gate, "state_layout": "vk"}
     check(anywhere, x | {"eps": 1e-4})

@@ -91,7 +91,12 @@ class LoggedPool:
     def __init__(self, memory: Layout, format: LogFormat) -> None:
         self._memory, self.format = memory, format
         sizes, cyclic = format[:5], format.head_map == "cyclic"
-        self.fields = np.dtype(format.dtype), *sizes, cyclic, format.record.itemsize  # a LogConfig's
+        self.fields = (
+            np.dtype(format.dtype),
+            *sizes,
+            cyclic,
+            format.record.itemsize,
+        )  # a LogConfig's
         self.records = memory.view(memory.shape[:1], (format.record.itemsize,), 0)
         self.states = (
             self._part("states").sliced(2, 0, format.key_size).sliced(3, 0, format.value_size)

@@ -33,7 +33,7 @@ _CALL = Struct(
     value_heads=I32,
     cyclic_heads=I32,
     writes_every_token=I32,
-    prefetches=I32,
+    prefetching_blocks=I32,
     scale=F32,
     eps=F32,
 )
@@ -141,7 +141,10 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
     raw_fits = not gated or tokens * round_up(value_size, 4) <= config.raw_floats
     write_rank = len(x.write_slots.shape) if x.write_slots else 0
     vector_lines = lines.tileable and lines.shape[3] * lines.dtype.itemsize % ALIGNMENT == 0
+    idle = tokens == 0 and write_rank != 1  # otherwise even no tokens copy a state to its new slot
+    blocks = 0 if idle else batch * heads * ceil_div(value_size, config.block_columns)
     # With slots, a prefetch waits for its slot, and repays that only in blocks that start early.
+    prefetching = config.resident * script.target.sm_count if x.slots else blocks
     call = _CALL(
         q=x.q,
         k=x.k,
@@ -161,11 +164,8 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
         value_heads=heads,
         cyclic_heads=options.head_map == "cyclic",
         writes_every_token=write_rank == 2,
-        prefetches=vector_lines
-        and (x.slots is None or batch * heads <= 2 * script.target.sm_count),
+        prefetching_blocks=prefetching if vector_lines else 0,
         scale=key_size**-0.5 if options.scale is None else float(options.scale),
         eps=float(options.eps),
     )
-    idle = tokens == 0 and write_rank != 1  # otherwise even no tokens copy a state to its new slot
-    blocks = 0 if idle else batch * heads * ceil_div(value_size, config.block_columns)
     script.launch(config, blocks, call)

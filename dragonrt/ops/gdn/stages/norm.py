@@ -14,7 +14,6 @@ from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div
 
 MAX_ROW_SIZE = 1024  # a warp holds a row in registers
-WAVES = 1
 _WARPS = 8
 _SHORTEST_BACKWARD_RUN = 8
 _INPUTS = Struct(
@@ -162,7 +161,7 @@ def norm_gate_backward(
     config = NormGateBackward(*norm.fields(raw, grad_y, found.raw, found.z))
     batch, tokens, heads, size = raw.shape
     # All blocks run at once, and for equally long.
-    warps = int(WAVES * script.target.sm_count * config.resident) * _WARPS
+    warps = script.target.sm_count * config.resident * _WARPS
     most_runs = max(1, warps // max(1, batch * heads))
     runs = Runs(sequences, max(_SHORTEST_BACKWARD_RUN, ceil_div(tokens, most_runs)))
     blocks = ceil_div(runs.number * heads, _WARPS)
