@@ -171,11 +171,13 @@ DEVICE void run(const Call<Config>& call) {
         copy<kThreads<Config>>(stage.checkpoints, slab.checkpoints + first);
       });
   Channels<Config> channels(segment, first + warp);
-  for (int member = 0; member < segment.group_size(); ++member) {
+  // Counting in heads rather than in members spares ptxas a register that it does not have.
+  const int step = segment.head(1) - segment.head(0);
+  for (int own = 0; own < step * segment.group_size(); own += step) {
     Sums<Config> sums = {};
 #pragma unroll 1
     for (int slab = 0; slab < kValueBlocks<Config>; ++slab) sums.add(slabs.next(), warp);
-    channels.add(sums, segment.values(member));
+    channels.add(sums, (&segment.values(0))[own]);
   }
   channels.store();
 }

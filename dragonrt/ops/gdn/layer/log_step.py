@@ -9,7 +9,7 @@ from dragonrt.ops.gdn.stages.gates import WEIGHTS
 from dragonrt.ops.params import ANY_FLOATS, any_floats
 from dragonrt.reference.gdn_pool import LOG_TOKENS
 from dragonrt.runtime.arch import Arch
-from dragonrt.runtime.dtypes import DType
+from dragonrt.runtime.dtypes import FLOAT32, DType
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import F32, I32, Struct, View
 from dragonrt.runtime.script import Script
@@ -52,7 +52,9 @@ class LogStep(LogConfig):
     @property
     def resident(self) -> int:
         """The blocks that an SM should hold at a time, which limits their registers."""
-        threads = {1: 512, 2: 512, 4: 512, 8: 256}[self.tokens] if self.taps <= 4 else 256
+        threads = 256 if self.tokens > 4 or self.taps > 4 else 512
+        if self.tokens == 4 and self.state != FLOAT32:  # widening the state takes registers
+            threads = min(threads, 384)
         return max(1, min(threads // self.threads, 8))
 
     @property
