@@ -12,6 +12,8 @@
 
 namespace gdn::conv_backward {
 
+constexpr int kPrefetched = 12;  // tokens past the last one loaded
+
 template <class Config>
 struct Call {
   conv::Inputs<Config> inputs;
@@ -58,6 +60,13 @@ struct Job {
     const auto take = [&](int base, bool inner) {
       const Batch batch = next;
       next = fetch(base + kInFlight, inner);
+      // The registers hold too few loads to keep memory busy. Lanes that share a sector take a
+      // token each.
+      const int ahead = kPrefetched + lane() % kInFlight;
+      if (inner) {
+        x.prefetch(ahead, base + 2 * kInFlight + ahead <= readable);
+        grad_out.prefetch(ahead, base + 2 * kInFlight + ahead <= readable);
+      }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int t = base + i;

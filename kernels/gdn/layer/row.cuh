@@ -3,6 +3,7 @@
 
 #include "common/packed.cuh"
 #include "common/warp.cuh"
+#include "ptx/prefetch.cuh"
 
 namespace gdn {
 
@@ -97,6 +98,14 @@ class Cursor {
   }
 
   DEVICE auto load(bool valid = true) { return share.load(next(), valid); }
+
+  // Of the row so many after the last one taken.
+  DEVICE void prefetch(int ahead, bool valid) const {
+    const Element* later = (const Element*)((const char*)row.data + ahead * stride);
+#pragma unroll
+    for (int i = 0; i < Share::kCount; i += 4)
+      ptx::prefetch_sector_if(valid && share.exists(i), later + share.channel(i));
+  }
 
   DEVICE void store(const typename Share::Floats& x, bool valid = true) {
     share.store(next(), x, valid);
