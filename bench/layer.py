@@ -57,7 +57,7 @@ def _inputs(gpu: Gpu, tokens: int, geometry: Geometry) -> LayerInputs:
 
 
 class Layers:
-    """Ours and the peers' on the same tensors, which are leaves of autograd."""
+    """Ours and the peers' on the same values, which are leaves of autograd."""
 
     def __init__(self, gpu: Gpu, tokens: int, model: str) -> None:
         import torch
@@ -67,6 +67,13 @@ class Layers:
         self._leaves = [
             torch.from_dlpack(getattr(self._arrays, x)).requires_grad_() for x in _LEAVES
         ]
+        # As in FLA's own layer, q, k and v each have an array and a convolution, so none is copied.
+        x, a, b, z, weight, *others = self._leaves
+        key_heads, heads, key_size, size, _ = self.geometry
+        self._heads, widths = (key_heads, key_heads, heads), [key_heads * key_size] * 2
+        parts = *x.split([*widths, heads * size], 2), *weight.split([*widths, heads * size])
+        apart = (part.detach().contiguous().requires_grad_() for part in parts)
+        self._their_leaves = [a, b, z, *others, *apart]
         self._grad = torch.from_dlpack(self._arrays.grad_output)
 
     def ours(self) -> Any:
@@ -81,13 +88,13 @@ class Layers:
         from fla.modules.norm.fused_norm_gate import rms_norm_gated
         from fla.ops.gated_delta_rule.gate import fused_gdn_gate
 
-        x, a, b, z, weight, a_log, dt_bias, gamma = self._leaves
-        key_heads, heads, key_size, size, _ = self.geometry
-        h, _ = causal_conv1d(x, weight, activation="silu")
-        q, k, v = h.split([key_heads * key_size, key_heads * key_size, heads * size], -1)
+        a, b, z, a_log, dt_bias, gamma, *parts = self._their_leaves
+        q, k, v = (
+            causal_conv1d(x, weight, activation="silu")[0].unflatten(-1, (heads, -1))
+            for x, weight, heads in zip(parts[:3], parts[3:], self._heads, strict=True)
+        )
         o, _ = importlib.import_module(self._rule).chunk_gated_delta_rule(
-            *(q.unflatten(-1, (key_heads, -1)), k.unflatten(-1, (key_heads, -1))),
-            v.unflatten(-1, (heads, -1)),
+            *(q, k, v),
             g=fused_gdn_gate(a, a_log, dt_bias),
             beta=self._beta_scale * b.float().sigmoid(),
             use_qk_l2norm_in_kernel=True,
@@ -97,7 +104,8 @@ class Layers:
     def step(self, layer: Callable[[], Any]) -> Sequence[Any]:
         import torch
 
-        gradients: Sequence[Any] = torch.autograd.grad(layer(), self._leaves, self._grad)
+        leaves = self._leaves if layer == self.ours else self._their_leaves
+        gradients: Sequence[Any] = torch.autograd.grad(layer(), leaves, self._grad)
         return gradients
 
     def accuracy(self) -> tuple[float, float]:

@@ -60,15 +60,17 @@ class RuleSteps:
         return {"a_log": a_log, "dt_bias": dt_bias, "normalize_qk": True, "state_layout": layout}
 
     def step(self, layout: str, i: int) -> Array:
-        slots = {"slots": self._sets[i % len(self._sets)], "write_slots": self._write_slots}
+        given = {"slots": self._sets[i % len(self._sets)], "write_slots": self._write_slots}
+        arrays = [*self._tokens, self.pool]
         return dragonrt.gated_delta_rule_step(
-            *self._tokens, self.pool, **slots, **self._options(layout), out=self._out
+            *arrays, **given | self._options(layout), out=self._out
         )
 
     def accuracy(self, layout: str) -> tuple[float, float]:
         """Of the first row's output."""
         state = self.pool[self._sets[0, :1]].astype(np.float64)
-        exact = gdn_serving.step(*(x[:1] for x in self._tokens), state, **self._options(layout))
+        arrays = [*(x[:1] for x in self._tokens), state]
+        exact = gdn_serving.step(*arrays, **self._options(layout))
         return worst_error([self.step(layout, 0)[:1]], [exact]), error_limit(BFLOAT16)
 
     def ours(self, layout: str) -> float:

@@ -90,7 +90,7 @@ def test_saved_intermediates_give_the_gradients_of_recomputed_ones(every_path):
     _, (backward, arguments) = calls.ours()
     names = [argument.name for argument in backward._schema.arguments]
     given = dict(zip(names, arguments, strict=True))
-    saved = ("o",)
+    saved = "o", "qk"
     assert all(torch.is_tensor(given[name]) for name in saved)
     with torch.no_grad():
         recomputed = backward(*(given | dict.fromkeys(saved)).values())
@@ -103,7 +103,7 @@ def test_nothing_is_saved_without_gradients():
     with torch.no_grad(), Calls() as calls:
         LAYER(**inputs)
     ((operator, arguments),) = calls.ours()
-    assert operator(*arguments)[3:] == (None,)
+    assert operator(*arguments)[3:] == (None, None)
 
 
 def test_no_other_operator_runs(place):

@@ -8,7 +8,13 @@ import numpy as np
 from dragonrt.ops.gdn import validate
 from dragonrt.ops.gdn.backward import arguments as rule
 from dragonrt.ops.gdn.backward.launches import backward
-from dragonrt.ops.gdn.layer.forward import Between, up_to_norm, up_to_rule
+from dragonrt.ops.gdn.layer.forward import (
+    RuleInputs,
+    convolve,
+    convolve_beside,
+    run_rule,
+    scratch_gates,
+)
 from dragonrt.ops.gdn.layer.problem import Options, Problem, on_host
 from dragonrt.ops.gdn.sequences import Sequences, find_sequences
 from dragonrt.ops.gdn.stages import conv_backward, gates, norm
@@ -16,14 +22,13 @@ from dragonrt.ops.gdn.stages.sums import sum_partials
 from dragonrt.reference.gdn_layer import Gradients
 from dragonrt.runtime import checks
 from dragonrt.runtime.declaration import Result, like
-from dragonrt.runtime.dtypes import FLOAT32
 from dragonrt.runtime.layout import Array, Layout, working_type
 from dragonrt.runtime.operation import Operation
 from dragonrt.runtime.script import Script
 
 
 class Arguments(NamedTuple):
-    """`grad_x` is given, and `x_gradient` is a result. It recomputes an o that is not given."""
+    """`grad_x` is given, and `x_gradient` is a result. Without `o` and `qk`, it recomputes them."""
 
     x: Layout
     a: Layout
@@ -41,6 +46,7 @@ class Arguments(NamedTuple):
     grad_history: Layout | None
     grad_state: Layout | None
     o: Layout | None
+    qk: Layout | None
     x_gradient: Layout
     a_gradient: Layout
     b_gradient: Layout
@@ -69,6 +75,11 @@ class _Backward(Operation[Arguments, Options]):
         checks.shape(x.grad_output, "B,T,Hv,V", x.z.shape)
         validate.floats(x.grad_history, "N,C,W-1", *problem.history_shape)
         validate.floats(x.grad_state, "N,Hv,K,V", *problem.state_shape)
+        qk_shape = problem.batch, problem.tokens, problem.qk_channels
+        for saved, axes, shape in (x.o, "B,T,Hv,V", x.z.shape), (x.qk, "B,T,2*Hk*K", qk_shape):
+            if saved:
+                checks.dtype(saved, x.x.dtype)
+                checks.shape(saved, axes, shape)
         if x.grad_state:
             checks.state_dtype(x.grad_state)
 
@@ -79,16 +90,20 @@ class _Backward(Operation[Arguments, Options]):
         problem = Problem(x, options, x.cu_seqlens)
         by_token = x.x_gradient, x.a_gradient, x.b_gradient, x.z_gradient
         sequences = find_sequences(script, x.cu_seqlens, *by_token)
-        # h is not kept from the forward pass: it is the largest array, and the quickest to redo.
-        between = Between.scratch(script, problem, x.o)
-        (up_to_rule if x.o else up_to_norm)(script, problem, sequences, between)
-        grad = _scratch_gradients(script, problem, x.x_gradient)
+        if x.o and x.qk:
+            given, o = convolve_beside(x.qk, script, problem, sequences), x.o
+        else:
+            given, o = convolve(script, problem, sequences), script.scratch(x.z.dtype, *x.z.shape)
+            run_rule(script, problem, sequences, given, o)
+        # The gradient of o waits in x's, which is written last.
+        grad_o, grad_h = problem.split(x.x_gradient)[2], _scratch_like_x(script, problem)
+        grad = RuleInputs(*problem.split(grad_h), *scratch_gates(script, problem))
 
-        found = norm.Gradients(grad.o, x.z_gradient, x.gamma_gradient)
+        found = norm.Gradients(grad_o, x.z_gradient, x.gamma_gradient)
         gamma_sum = norm.norm_gate_backward(
-            script, between.o, problem.norm, sequences, x.grad_output, found
+            script, o, problem.norm, sequences, x.grad_output, found
         )
-        _through_rule(script, problem, sequences, x, between, grad)
+        _through_rule(script, problem, sequences, x, given, grad_o, grad)
         weights = gates.Weights(x.a_log_gradient, x.dt_bias_gradient)
         gate_blocks, gate_sums = gates.backward(
             script,
@@ -100,7 +115,7 @@ class _Backward(Operation[Arguments, Options]):
         conv_sums = conv_backward.conv_backward(
             script,
             problem.convolution(sequences),
-            grad.h,
+            grad_h,
             x.grad_history,
             conv_backward.Gradients(
                 x.x_gradient, x.conv_weight_gradient, x.conv_bias_gradient, x.history_gradient
@@ -116,14 +131,11 @@ class _Backward(Operation[Arguments, Options]):
         return layer.backward(x.x, x.a, x.b, x.z, x.grad_output, **given).summed()
 
 
-def _scratch_gradients(script: Script, problem: Problem, grad_x: Layout) -> Between:
-    """Room for the gradients of a `Between`. That of o waits in x's, which is written last."""
-    (batch, tokens, channels), rows = grad_x.shape, problem.inputs.a.shape
-    # The rule's backward pass needs v's rows aligned, whatever the size of q and k before them.
-    skipped = -(2 * problem.options.key_heads * problem.key_size) % 8
-    grad_h = script.scratch_rows(grad_x.dtype, batch, tokens, skipped + channels)
-    grad_g, grad_beta = (script.scratch(FLOAT32, *rows) for _ in range(2))
-    return Between(grad_h.sliced(2, skipped, channels), problem.split(grad_x)[2], grad_g, grad_beta)
+def _scratch_like_x(script: Script, problem: Problem) -> Layout:
+    """The rule's backward pass needs v's rows aligned, whatever the size of q and k before them."""
+    x, skipped = problem.inputs.x, -problem.qk_channels % 8
+    padded = script.scratch_rows(x.dtype, *x.shape[:2], skipped + problem.channels)
+    return padded.sliced(2, skipped, problem.channels)
 
 
 def _through_rule(
@@ -131,18 +143,12 @@ def _through_rule(
     problem: Problem,
     sequences: Sequences,
     x: Arguments,
-    between: Between,
-    grad: Between,
+    inputs: RuleInputs,
+    grad_o: Layout,
+    grad: RuleInputs,
 ) -> None:
-    given = (
-        *problem.split(between.h),
-        between.g,
-        between.beta,
-        grad.o,
-        x.initial_state,
-        x.grad_state,
-    )
-    found = *problem.split(grad.h), grad.g, grad.beta, x.initial_state_gradient
+    given = *inputs, grad_o, x.initial_state, x.grad_state
+    found = *grad, x.initial_state_gradient
     options = problem.options
     rule_options = rule.Options(options.head_map, "kv", options.precision, options.algorithm)
     inner = script.nested()

@@ -1,5 +1,6 @@
 """The layer's forward pass: the convolution with the gates, the delta rule, and the norm."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ from dragonrt.runtime.script import Script
 
 
 class Arguments(NamedTuple):
+    """`o` and `qk` are saved for the backward pass. It makes v anew, since it overwrites it."""
+
     x: Layout
     a: Layout
     b: Layout
@@ -38,62 +41,83 @@ class Arguments(NamedTuple):
     history_out: Layout | None
     state_out: Layout | None
     o: Layout | None
+    qk: Layout | None
 
 
-class Between(NamedTuple):
-    """What passes between the stages."""
+class RuleInputs(NamedTuple):
+    """What the convolution gives the rule, with q and k normalised; or the gradients of that."""
 
-    h: Layout  # q, k and v, normalised
-    o: Layout  # the rule's output
+    q: Layout
+    k: Layout
+    v: Layout
     g: Layout
     beta: Layout
 
-    @classmethod
-    def scratch(cls, script: Script, problem: Problem, o: Layout | None = None) -> "Between":
-        x, a, _, z = problem.inputs[:4]
-        g, beta = (script.scratch(FLOAT32, *a.shape) for _ in range(2))
-        h = script.scratch(x.dtype, *x.shape)
-        return cls(h, o or script.scratch(z.dtype, *z.shape), g, beta)
+
+def scratch_gates(script: Script, problem: Problem) -> tuple[Layout, Layout]:
+    shape = problem.inputs.a.shape
+    return script.scratch(FLOAT32, *shape), script.scratch(FLOAT32, *shape)
 
 
-def up_to_rule(
+def convolve(
+    script: Script, problem: Problem, sequences: Sequences, history_out: Layout | None = None
+) -> RuleInputs:
+    """Into scratch memory, in one launch."""
+    x, (g, beta) = problem.inputs.x, scratch_gates(script, problem)
+    h, blocks = script.scratch(x.dtype, *x.shape), gates.forward(problem.logits, sequences, g, beta)
+    conv(script, problem.convolution(sequences), h, history_out, gate_blocks=blocks)
+    return RuleInputs(*problem.split(h), g, beta)
+
+
+def convolve_beside(
+    qk: Layout,
     script: Script,
     problem: Problem,
     sequences: Sequences,
-    between: Between,
     history_out: Layout | None = None,
-) -> None:
-    """Fills `between`, all but o."""
-    gate_blocks = gates.forward(problem.logits, sequences, between.g, between.beta)
-    conv(script, problem.convolution(sequences), between.h, history_out, gate_blocks=gate_blocks)
+) -> RuleInputs:
+    """The same for all but q and k, which `qk` holds."""
+    z, (g, beta) = problem.inputs.z, scratch_gates(script, problem)
+    channels = problem.qk_channels, problem.channels - problem.qk_channels
+    v = script.scratch(z.dtype, *z.shape[:2], channels[1])
+    conv(
+        script,
+        problem.convolution(sequences).of_channels(*channels)._replace(normalized_rows=0),
+        v,
+        history_out and history_out.sliced(1, *channels),
+        gate_blocks=gates.forward(problem.logits, sequences, g, beta),
+    )
+    return RuleInputs(*problem.split(qk, v), g, beta)
 
 
-def up_to_norm(
+def run_rule(
     script: Script,
     problem: Problem,
     sequences: Sequences,
-    between: Between,
-    history_out: Layout | None = None,
+    given: RuleInputs,
+    o: Layout,
     state_out: Layout | None = None,
     routes: Layout | None = None,
 ) -> None:
-    """Fills `between`."""
-    options, (h, o, g, beta) = problem.options, between
-    up_to_rule(script, problem, sequences, between, history_out)
-    arrays = *problem.split(h), g, beta, o, problem.inputs.state, state_out
+    options, arrays = problem.options, (*given, o, problem.inputs.state, state_out)
     rule = Rule(
         *arrays, sequences, problem.scale, False, options.head_map == "cyclic", routes=routes
     )
     sizes = problem.key_size, problem.value_size
-    design = choose.design(script.target, h.dtype, sizes, options.algorithm, options.precision)
+    design = choose.design(script.target, o.dtype, sizes, options.algorithm, options.precision)
     inner = script.nested()
     forward(inner, design, rule, options.precision)
     script.include(inner)
 
 
+def room_for_o(script: Script, out: Layout) -> Layout:
+    """The norm works in place, where TMA can write the output."""
+    return out if out.tileable else script.scratch(out.dtype, *out.shape)
+
+
 class _Forward(Operation[Arguments, Options]):
     arguments, options = Arguments, Options
-    results = "out", "history_out", "state_out", "o"
+    results = "out", "history_out", "state_out", "o", "qk"
     uploads = ("cu_seqlens",)
 
     def shapes(self, x: Arguments, options: Options) -> Sequence[Result | None]:
@@ -101,7 +125,8 @@ class _Forward(Operation[Arguments, Options]):
         history = Result("N,C,W-1", problem.history_shape, x.x.dtype)
         state = Result("N,Hv,K,V", problem.state_shape, wide)
         states = (history, state) if options.return_state else (None, None)
-        return like(x.z, "B,T,Hv,V"), *states, like(x.z) if options.save else None
+        qk = Result("B,T,2*Hk*K", (*x.x.shape[:2], problem.qk_channels), x.x.dtype)
+        return like(x.z, "B,T,Hv,V"), *states, *((like(x.z), qk) if options.save else (None, None))
 
     def check(self, x: Arguments, options: Options) -> None:
         Problem(x, options, x.cu_seqlens).check()
@@ -111,17 +136,24 @@ class _Forward(Operation[Arguments, Options]):
 
     def launches(self, script: Script, x: Arguments, options: Options) -> None:
         problem = Problem(x, options, x.cu_seqlens)
-        sequences = find_sequences(script, x.cu_seqlens, *filter(None, (x.out, x.o)))
-        # Unless o is saved, the norm works in place, where TMA can write the output.
-        between = Between.scratch(script, problem, x.o or (x.out if x.out.tileable else None))
-        up_to_norm(script, problem, sequences, between, x.history_out, x.state_out)
-        norm_gate(script, between.o, problem.norm, sequences, x.out)
+        sequences = find_sequences(script, x.cu_seqlens, *filter(None, (x.out, x.o, x.qk)))
+        if x.qk:
+            first = problem.convolution(sequences).of_channels(0, problem.qk_channels)
+            history = x.history_out and x.history_out.sliced(1, 0, problem.qk_channels)
+            conv(script, first, x.qk, history)
+            given = convolve_beside(x.qk, script, problem, sequences, x.history_out)
+        else:
+            given = convolve(script, problem, sequences, x.history_out)
+        o = x.o or room_for_o(script, x.out)
+        run_rule(script, problem, sequences, given, o, x.state_out)
+        norm_gate(script, o, problem.norm, sequences, x.out)
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         layer = on_host(x, options, working_type(x.x, x.initial_state))
-        return layer.forward(
+        found = layer.forward(
             *x[:4], cu_seqlens=x.cu_seqlens, history=x.history, initial_state=x.initial_state
-        )[:4]
+        )
+        return *found[:4], found.h[..., : x.x.shape[2] - math.prod(x.z.shape[2:])]
 
 
 LAYER_FORWARD = _Forward()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dragonrt.ops.gdn import validate
-from dragonrt.ops.gdn.layer.forward import Between, up_to_norm
+from dragonrt.ops.gdn.layer.forward import convolve, room_for_o, run_rule
 from dragonrt.ops.gdn.layer.problem import Options, Problem, on_host
 from dragonrt.ops.gdn.pool import either
 from dragonrt.ops.gdn.pool.route import route, zero_padding
@@ -76,10 +76,10 @@ class _Prefill(Operation[Arguments, Options]):
         pool.read(script, routes.sources, history, None if pool.current_states else copies, True)
 
         problem = Problem((*x[:9], history, pool.current_states or copies), options, x.cu_seqlens)
-        between = Between.scratch(script, problem, x.out if x.out.tileable else None)
+        given, o = convolve(script, problem, sequences, history), room_for_o(script, x.out)
         state_out = pool.writable_states or copies
-        up_to_norm(script, problem, sequences, between, history, state_out, routes.states)
-        norm_gate(script, between.o, problem.norm, sequences, x.out)
+        run_rule(script, problem, sequences, given, o, state_out, routes.states)
+        norm_gate(script, o, problem.norm, sequences, x.out)
 
         pool.write(script, routes.targets, history, None if pool.writable_states else copies)
         if x.slots:

@@ -93,7 +93,8 @@ class Problem:
         self.options, self.offsets = options, offsets
         self.batch, self.tokens, self.channels = checks.rank(x.x, "B,T,C")
         self.heads, self.value_size = checks.rank(x.z, "B,T,Hv,V")[2:]
-        self.key_size = (self.channels - self.heads * self.value_size) // (2 * options.key_heads)
+        self.qk_channels = self.channels - self.heads * self.value_size
+        self.key_size = self.qk_channels // (2 * options.key_heads)
         count, taps = validate.sequence_count(x.x, offsets), checks.rank(x.conv_weight, "C,W")[1]
         self.history_shape: Shape = count, self.channels, taps - 1
         self.state_shape: Shape = count, self.heads, self.key_size, self.value_size
@@ -152,16 +153,16 @@ class Problem:
         x, norm = self.inputs, (self.key_size, 2 * self.options.key_heads, reference.QK_EPS)
         return Convolution(x.x, x.conv_weight, x.conv_bias, x.history, sequences, *norm)
 
-    def split(self, h: Layout) -> tuple[Layout, Layout, Layout]:
-        """q, k and v, as views of an array that is shaped like x."""
-        *strides, step = h.strides
-        keys = self.options.key_heads, self.key_size
+    def split(self, h: Layout, v: Layout | None = None) -> tuple[Layout, Layout, Layout]:
+        """q, k and v, as views of an array that is shaped like x, or of its two parts."""
+        keys, values = (self.options.key_heads, self.key_size), (self.heads, self.value_size)
 
-        def rows(first: int, heads: int, size: int) -> Layout:
-            return h.view((*h.shape[:2], heads, size), (*strides, size * step, step), first * step)
+        def rows(y: Layout, first: int, heads: int, size: int) -> Layout:
+            *strides, step = y.strides
+            return y.view((*y.shape[:2], heads, size), (*strides, size * step, step), first * step)
 
-        width = keys[0] * keys[1]
-        return rows(0, *keys), rows(width, *keys), rows(2 * width, self.heads, self.value_size)
+        v = rows(v, 0, *values) if v else rows(h, self.qk_channels, *values)
+        return rows(h, 0, *keys), rows(h, self.qk_channels // 2, *keys), v
 
 
 def on_host(x: Any, options: Options, dtype: DType) -> reference.Layer:

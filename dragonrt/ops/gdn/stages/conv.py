@@ -88,6 +88,14 @@ class Convolution(NamedTuple):
         rows = ceil_div(self.x.shape[2], self.row_size)
         return ceil_div(rows * _row_lanes(self.row_size), gates.THREADS)
 
+    def of_channels(self, first: int, count: int) -> "Convolution":
+        return self._replace(
+            x=self.x.sliced(2, first, count),
+            weight=self.weight.sliced(0, first, count),
+            bias=self.bias and self.bias.sliced(0, first, count),
+            history=self.history and self.history.sliced(1, first, count),
+        )
+
     def fields(self, *others: Layout, new_history: Layout | None = None) -> tuple[Any, ...]:
         """Those of a ConvConfig. `others` are the kernel's further arrays of tokens."""
         x, weight, bias, history = self[:4]
