@@ -88,7 +88,7 @@ class NormGate(NormConfig):
 
     @property
     def in_flight(self) -> int:
-        return ceil_div(4, self.lane_quads)
+        return ceil_div(4 if self.vectorized else 2, self.lane_quads)
 
 
 @dataclass(frozen=True)
