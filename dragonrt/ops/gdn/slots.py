@@ -1,6 +1,7 @@
 """The slots that a batch's rows have in a pool of states or histories."""
 
 from dragonrt.runtime import checks
+from dragonrt.runtime.arch import Target
 from dragonrt.runtime.dtypes import INDICES
 from dragonrt.runtime.layout import Layout, Shape
 from dragonrt.runtime.params import I64, POINTER, I64s, Packed, Struct
@@ -34,3 +35,11 @@ def slots_in(pool: Layout, slots: Layout | None) -> Packed | None:
         return None
     strides, size = (*slots.strides, 0)[:2], slots.dtype.itemsize
     return SLOTS(data=slots, stride=strides, bytes_each=size, pool_size=pool.shape[0])
+
+
+def early_blocks(target: Target) -> int:
+    """The first blocks of a launch, which may start before the previous kernel has ended.
+
+    A prefetch has to wait for its slot, and repays that only in these.
+    """
+    return 2 * target.sm_count

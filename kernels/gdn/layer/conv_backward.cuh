@@ -12,7 +12,7 @@
 
 namespace gdn::conv_backward {
 
-constexpr int kPrefetched = 12;  // tokens past the last one loaded
+constexpr int kPrefetched = 4;  // tokens past the last one loaded
 
 template <class Config>
 struct Call {

@@ -78,6 +78,8 @@ struct Chain {
   DEVICE void start_recall(u32 item) {
     round_blocks<Element>(rounded_state, [&](int j, int e) { return state[j].value[e]; });
     common::start_product_nt<Element>(chain_sum, rounded_state, &shared.stage(item).k);
+    // Measured this early, so that the warp's maximum has arrived by the time that it is needed.
+    if constexpr (kHasGains<Config>) gains.largest_state = gains.measure(rounded_state);
   }
 
   DEVICE void end() {

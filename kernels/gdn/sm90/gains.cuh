@@ -38,11 +38,9 @@ using CheckpointOf = Choose<kHasGains<Config>, RecordedCheckpoint, Checkpoint>;
 
 template <class Config>
 struct PassGains : Gains {
-  float largest_input;
+  float largest_state, largest_input;
 
-  DEVICE void choose(const Bounds& bounds, const common::Operand (&rounded_state)[8],
-                     const common::Operand (&input)[4]) {
-    const float largest_state = measure(rounded_state);
+  DEVICE void choose(const Bounds& bounds, const common::Operand (&input)[4]) {
     largest_input = common::largest(input);
     const float* parts = bounds.growth;
     const float growth =

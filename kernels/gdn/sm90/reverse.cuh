@@ -77,7 +77,7 @@ struct ReverseScan : Chain<Config> {
     common::continue_product_nn<Element, false>(intra_chunk, grad_out, &shared.stage(item).p);
     if constexpr (kHasGains<Config>) {
       const Bounds& bounds = shared.factors_of(item).bounds;
-      gains.choose(bounds, this->rounded_state, grad_out);
+      gains.choose(bounds, grad_out);
       p_to_errors = bounds.scalars.inverse_p_gain * gains.errors;
       query = TokenValues(factors.query) * (remaining_scale_of(job.call) * gains.next_state);
     }

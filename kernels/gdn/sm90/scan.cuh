@@ -34,7 +34,7 @@ struct ForwardChain : Chain<Config> {
 
   DEVICE void finish_recall() {
     if constexpr (kHasGains<Config>) {
-      gains.choose(bounds, this->rounded_state, packed_values);
+      gains.choose(bounds, packed_values);
       recall = recall * gains.state_to_errors();
     }
 #pragma unroll

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 from dragonrt.ops.gdn.layer.problem import Problem
 from dragonrt.ops.gdn.pool.logged import BAND_ROWS, LogConfig, LoggedPool
-from dragonrt.ops.gdn.slots import SLOTS, slots_in
+from dragonrt.ops.gdn.slots import SLOTS, early_blocks, slots_in
 from dragonrt.ops.gdn.stages.gates import WEIGHTS
 from dragonrt.ops.params import ANY_FLOATS, any_floats
 from dragonrt.reference.gdn_pool import LOG_TOKENS
-from dragonrt.runtime.arch import Arch
-from dragonrt.runtime.dtypes import FLOAT32, DType
+from dragonrt.runtime.arch import HOPPER, Arch
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import F32, I32, Struct, View
 from dragonrt.runtime.script import Script
@@ -41,21 +41,13 @@ _CALL = Struct(
 class LogStep(LogConfig):
     template = "gdn/pool/log_step"
     parameters = (_CALL,)
-    derived = ("resident",)
     element: DType
     a: DType
     b: DType
     weight: DType
     tokens: int
-    stages: int  # the bands of the state that are copied ahead
-
-    @property
-    def resident(self) -> int:
-        """The blocks that an SM should hold at a time, which limits their registers."""
-        threads = 256 if self.tokens > 4 or self.taps > 4 else 512
-        if self.tokens == 4 and self.state != FLOAT32:  # widening the state takes registers
-            threads = min(threads, 384)
-        return max(1, min(threads // self.threads, 8))
+    resident: int = 1  # the blocks that an SM should hold at a time, which limits their registers
+    stages: int = 0  # the bands of the state that are copied ahead
 
     @property
     def shared_bytes(self) -> int:
@@ -63,12 +55,21 @@ class LogStep(LogConfig):
         fixed = round_up(LOG_TOKENS * self.key_bytes + self.tokens * by_token + 4 * 3 * 8, 128)
         return fixed + self.stages * BAND_ROWS * self.threads * self.state.itemsize
 
-    def staged_for(self, arch: Arch) -> "LogStep":
+    def fitted_to(self, arch: Arch) -> "LogStep":
         """With as many stages as leave room for the resident blocks. Copies overlap from 8.0 on."""
-        room = arch.shared_bytes // self.resident - _RESERVED_SHARED_BYTES
+        resident = max(1, min(self._resident_threads(arch) // self.threads, 8))
+        room = arch.shared_bytes // resident - _RESERVED_SHARED_BYTES
         most = self.rows // BAND_ROWS if arch.features["mma"] else 0
-        staged = (replace(self, stages=stages) for stages in range(most, 0, -1))
-        return next((config for config in staged if config.shared_bytes <= room), self)
+        configs = [replace(self, resident=resident, stages=n) for n in range(most, -1, -1)]
+        return next((config for config in configs if config.shared_bytes <= room), configs[-1])
+
+    def _resident_threads(self, arch: Arch) -> int:
+        """The most that spill no registers."""
+        if self.tokens > 4 or self.taps > 4:
+            return 256
+        if self.tokens == 4 and self.state != FLOAT32:
+            return 384
+        return 640 if (self.tokens, self.state, arch.number) == (1, BFLOAT16, HOPPER) else 512
 
 
 def launch(
@@ -76,7 +77,7 @@ def launch(
 ) -> None:
     x, options, target = problem.inputs, problem.options, script.target
     types = x.x.dtype, x.a.dtype, x.b.dtype, x.conv_weight.dtype
-    configs = [LogStep(*pool.fields, *types, n, 0).staged_for(target.arch) for n in _TOKEN_CLASSES]
+    configs = [LogStep(*pool.fields, *types, n).fitted_to(target.arch) for n in _TOKEN_CLASSES]
     for config in configs:  # so that the first draft compiles nothing
         script.precompile(config)
     config = next(y for y in configs if y.tokens >= problem.tokens)
@@ -93,7 +94,7 @@ def launch(
         pool=pool.records,
         slots=slots_in(pool.states, slots),
         tokens=problem.tokens,
-        early_blocks=2 * target.sm_count,
+        early_blocks=early_blocks(target),
         silu=options.gate == "silu",
         eps=options.eps,
     )

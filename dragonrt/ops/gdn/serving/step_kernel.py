@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from dragonrt.ops.gdn.problem import Problem
-from dragonrt.ops.gdn.slots import SLOTS, slots_in
+from dragonrt.ops.gdn.slots import SLOTS, early_blocks, slots_in
 from dragonrt.ops.gdn.stages.gates import WEIGHTS, Weights
 from dragonrt.ops.params import ANY_FLOATS, any_floats
 from dragonrt.runtime.dtypes import FLOAT32, DType
@@ -143,8 +143,7 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
     vector_lines = lines.tileable and lines.shape[3] * lines.dtype.itemsize % ALIGNMENT == 0
     idle = tokens == 0 and write_rank != 1  # otherwise even no tokens copy a state to its new slot
     blocks = 0 if idle else batch * heads * ceil_div(value_size, config.block_columns)
-    # With slots, a prefetch waits for its slot, and repays that only in blocks that start early.
-    prefetching = config.resident * script.target.sm_count if x.slots else blocks
+    prefetching = early_blocks(script.target) if x.slots else blocks
     call = _CALL(
         q=x.q,
         k=x.k,

@@ -13,7 +13,7 @@ from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div
 
 _SHORTEST_RUN = 16  # each run recomputes W - 1 tokens, and leaves partial sums
-WAVES = 1
+_WAVES = 3  # of blocks; those with norms take longer, and a single wave would wait for them
 _CALL = Struct(
     "gdn::conv_backward::Call",
     inputs=INPUTS,
@@ -77,8 +77,7 @@ def conv_backward(
     fields, inputs, across = x.fields(grad_out, found.x), x.pack(), x.blocks_across
     config = ConvBackward(*fields, *gate_blocks.types)  # type: ignore[call-arg]
     (batch, tokens, channels), taps = x.x.shape, config.taps
-    # All blocks run at once, and for equally long.
-    most_runs = max(1, int(WAVES * script.target.sm_count * config.resident) // max(1, across))
+    most_runs = max(1, _WAVES * script.target.sm_count * config.resident // max(1, across))
     length = max(_SHORTEST_RUN, ceil_div(batch * tokens, most_runs))
     runs = ceil_div(batch * tokens, length) if x.sequences.number else 0
     partials = script.scratch_rows(FLOAT32, runs, taps + config.bias, channels)
