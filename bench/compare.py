@@ -15,7 +15,14 @@ from dragonrt.bench.machine import Gpu
 from dragonrt.bench.tables import table
 
 TARGETS = Path(__file__).with_name("targets.toml")
-_PEERS = ("torch", "fla-core", "flash-qla", "flashinfer-python", "transformers")
+_PEERS = (
+    "torch",
+    "fla-core",
+    "flash-qla",
+    "flashinfer-python",
+    "nvidia-cudnn-frontend",
+    "transformers",
+)
 _HEADERS = ("Case", "Against", "dragonrt", "Reference", "Ratio", "Target", "Error", "Met")
 
 
@@ -36,6 +43,8 @@ def judge(target: dict[str, Any], found: Measurement) -> tuple[list[str], bool]:
     if "ratio" in target:
         ratio = found.reference / found.ours
         met, wanted = ratio >= target["ratio"], f"at least {target['ratio']}x"
+    elif "at_most" not in target:
+        ratio, met, wanted = found.reference / found.ours, True, "none"
     else:
         ratio = found.ours / found.reference
         met, wanted = ratio <= target["at_most"], f"at most {target['at_most']}x"

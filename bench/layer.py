@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,18 +35,18 @@ from dragonrt.runtime.script import Launch, Script
 _MODELS = {
     "Qwen3.5": (Geometry(), 1.0, "flash_qla"),
     "Olmo": (Geometry(30, 30, 96, 192), 2.0, "fla.ops.gated_delta_rule"),
+    "Kimi": (Geometry(32, 32, by_channel=True), 1.0, "fla.ops.kda"),
 }
-_PEER_NAMES = {"Qwen3.5": "FLA around FlashQLA", "Olmo": "FLA"}
+_PEER_NAMES = {"Qwen3.5": "FLA around FlashQLA", "Olmo": "FLA", "Kimi": "FLA"}
 _LEAVES = "x", "a", "b", "z", "conv_weight", "a_log", "dt_bias", "gamma"
 _FIRST_CALL = """
-import time, torch
-shapes = [(1, 1024, 10240), (1, 1024, 48), (1, 1024, 48), (1, 1024, 48, 128)]
-shapes += [(10240, 4), (48,), (48,), (128,)]
+import json, sys, time, torch
+key_heads, shapes = json.loads(sys.argv[1])
 x = [torch.randn(n, device="cuda", dtype=torch.bfloat16, requires_grad=True) for n in shapes]
 torch.cuda.synchronize()
 start = time.perf_counter()
 from dragonrt.torch import DeltaLayer
-DeltaLayer(*x[4:], key_heads=16).forward(*x[:4]).output.backward(x[3].detach())
+DeltaLayer(*x[4:], key_heads=key_heads).forward(*x[:4]).output.backward(x[3].detach())
 torch.cuda.synchronize()
 print(time.perf_counter() - start)
 """
@@ -63,13 +64,14 @@ class Layers:
         import torch
 
         self.geometry, self._beta_scale, self._rule = _MODELS[model]
+        self._gate = "sigmoid" if self.geometry.by_channel else "silu"
         self._xp, self._arrays = gpu.xp, _inputs(gpu, tokens, self.geometry)
         self._leaves = [
             torch.from_dlpack(getattr(self._arrays, x)).requires_grad_() for x in _LEAVES
         ]
         # As in FLA's own layer, q, k and v each have an array and a convolution, so none is copied.
         x, a, b, z, weight, *others = self._leaves
-        key_heads, heads, key_size, size, _ = self.geometry
+        key_heads, heads, key_size, size = self.geometry[:4]
         self._heads, widths = (key_heads, key_heads, heads), [key_heads * key_size] * 2
         parts = *x.split([*widths, heads * size], 2), *weight.split([*widths, heads * size])
         apart = (part.detach().contiguous().requires_grad_() for part in parts)
@@ -80,7 +82,8 @@ class Layers:
         from dragonrt.torch import DeltaLayer
 
         x, a, b, z, *weights = self._leaves
-        layer = DeltaLayer(*weights, key_heads=self.geometry.key_heads, beta_scale=self._beta_scale)
+        options = {"beta_scale": self._beta_scale, "gate": self._gate}
+        layer = DeltaLayer(*weights, key_heads=self.geometry.key_heads, **options)  # type: ignore[arg-type]
         return layer.forward(x, a, b, z, return_state=False).output
 
     def theirs(self) -> Any:
@@ -93,13 +96,15 @@ class Layers:
             causal_conv1d(x, weight, activation="silu")[0].unflatten(-1, (heads, -1))
             for x, weight, heads in zip(parts[:3], parts[3:], self._heads, strict=True)
         )
-        o, _ = importlib.import_module(self._rule).chunk_gated_delta_rule(
-            *(q, k, v),
-            g=fused_gdn_gate(a, a_log, dt_bias),
-            beta=self._beta_scale * b.float().sigmoid(),
-            use_qk_l2norm_in_kernel=True,
-        )
-        return rms_norm_gated(o, z, gamma, None)
+        module = importlib.import_module(self._rule)
+        if self.geometry.by_channel:  # its kernels compute the gate
+            rule, gate = module.chunk_kda, {"g": a, "A_log": a_log, "dt_bias": dt_bias.flatten()}
+            gate["use_gate_in_kernel"] = True
+        else:
+            rule, gate = module.chunk_gated_delta_rule, {"g": fused_gdn_gate(a, a_log, dt_bias)}
+        beta = self._beta_scale * b.float().sigmoid()
+        o, _ = rule(q, k, v, **gate, beta=beta, use_qk_l2norm_in_kernel=True)
+        return rms_norm_gated(o, z, gamma, None, activation=self._gate)
 
     def step(self, layer: Callable[[], Any]) -> Sequence[Any]:
         import torch
@@ -111,7 +116,7 @@ class Layers:
     def accuracy(self) -> tuple[float, float]:
         """The error and the limit of the gradient that is nearest to its limit."""
         found = dict(zip(_LEAVES, map(self._xp.from_dlpack, self.step(self.ours)), strict=True))
-        terms = self._arrays.expected_terms(beta_scale=self._beta_scale)
+        terms = self._arrays.expected_terms(beta_scale=self._beta_scale, gate=self._gate)
         errors = gradient_errors(Gradients(*map(found.get, Gradients._fields)), terms)
         pairs = [(error, gradient_limit(name, BFLOAT16)) for name, error in errors.items()]
         return max(pairs, key=lambda pair: (pair[0] != pair[0], pair[0] / pair[1]))
@@ -159,12 +164,12 @@ def training(gpu: Gpu, tokens: int, model: str) -> Measurement:
     return Measurement(case, "us", 1e3 * ours.ms, _PEER_NAMES[model], theirs, *layers.accuracy())
 
 
-def peak_memory(gpu: Gpu, tokens: int) -> Measurement:
-    layers = Layers(gpu, tokens, "Qwen3.5")
+def peak_memory(gpu: Gpu, tokens: int, model: str = "Qwen3.5") -> Measurement:
+    layers = Layers(gpu, tokens, model)
     steps = (functools.partial(layers.step, layer) for layer in (layers.ours, layers.theirs))
     ours, theirs = map(peers.peak_megabytes, steps)
     case = f"Peak memory of the layer's forward and backward, 1 x {tokens}"
-    return Measurement(case, "MB", ours, _PEER_NAMES["Qwen3.5"], theirs)
+    return Measurement(case, "MB", ours, _PEER_NAMES[model], theirs)
 
 
 def kernel_microseconds(gpu: Gpu, x: LayerInputs, names: Sequence[str]) -> float:
@@ -200,7 +205,9 @@ def backward_kernel(gpu: Gpu, tokens: int, kernel: str) -> Measurement:
     )
 
 
-def first_call(gpu: Gpu, seconds: float) -> Measurement:
-    took = cold_seconds(_FIRST_CALL)
+def first_call(gpu: Gpu, seconds: float, model: str = "Qwen3.5") -> Measurement:
+    x = _inputs(gpu, 1024, _MODELS[model][0])
+    shapes = [getattr(x, name).shape for name in _LEAVES]
+    took = cold_seconds(_FIRST_CALL, json.dumps([x.key_heads, shapes]))
     case = "First forward and backward of `DeltaLayer` on a cold cache"
     return Measurement(case, "s", took, "budget", seconds)

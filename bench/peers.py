@@ -1,5 +1,6 @@
 """The other libraries, called on the very arrays that dragonrt gets."""
 
+import functools
 import importlib
 import os
 import statistics
@@ -50,16 +51,49 @@ def flashinfer_decode(*arrays: Array) -> Call:
     )
 
 
+def fla_kda(**tensors: Any) -> Any:
+    from fla.ops.kda import chunk_kda
+
+    return chunk_kda(**tensors, output_final_state=True)
+
+
+def cudnn_kda(x: BackwardInputs) -> tuple[Callable[..., Any], BackwardInputs]:
+    """Its function, and the one sequence of x as it takes it: with no batch axis, and V first."""
+    import torch
+    from cudnn.linear_attention.ops import kimi_delta_attention
+
+    offsets = torch.tensor([0, x.q.shape[1]], dtype=torch.int32, device="cuda")
+    arrays = *(y[0] for y in x[:6]), *(y.swapaxes(2, 3).copy() for y in x[6:])
+    function = functools.partial(kimi_delta_attention, cu_seqlens=offsets, output_final_state=True)
+    return function, BackwardInputs(*arrays)
+
+
+def forward_pass(function: Callable[..., Any], x: BackwardInputs) -> Callable[[], Any]:
+    tensors = _tensors(x)[0]
+    return lambda: function(**tensors)
+
+
+def backward_pass(function: Callable[..., Any], x: BackwardInputs) -> Callable[[], object]:
+    """Autograd's, through both results."""
+    import torch
+
+    tensors, grads = _tensors(x)
+    leaves = [tensor.requires_grad_() for tensor in tensors.values()]
+    results = function(**tensors)[:2]
+    return lambda: torch.autograd.grad(results, leaves, grads, retain_graph=True)
+
+
 def delta_rule_backward(module: str, x: BackwardInputs) -> Callable[[], object]:
-    """Autograd's backward pass through the module's `chunk_gated_delta_rule`."""
+    forward = importlib.import_module(module).chunk_gated_delta_rule
+    return backward_pass(functools.partial(forward, output_final_state=True), x)
+
+
+def _tensors(x: BackwardInputs) -> tuple[dict[str, Any], tuple[Any, Any]]:
+    """The inputs by name, and the gradients of the results."""
     import torch
 
     tensors = {name: torch.from_dlpack(array) for name, array in x._asdict().items()}
-    grads = tensors.pop("grad_output"), tensors.pop("grad_state")
-    leaves = [tensor.requires_grad_() for tensor in tensors.values()]
-    forward = importlib.import_module(module).chunk_gated_delta_rule
-    results = forward(**tensors, output_final_state=True)
-    return lambda: torch.autograd.grad(results, leaves, grads, retain_graph=True)
+    return tensors, (tensors.pop("grad_output"), tensors.pop("grad_state"))
 
 
 def kernel_microseconds(call: Callable[[], object], settings: Settings) -> float:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from dragonrt.bench import decode, dragon, gdn, graph, layer, lowbit
+from dragonrt.bench import decode, dragon, gdn, graph, kda, layer, lowbit
 from dragonrt.bench.machine import choose_machine
 from dragonrt.bench.report import Report
 from dragonrt.bench.timing import LOWEST, Settings
@@ -17,6 +17,7 @@ from dragonrt.runtime import checks
 _SUITES: dict[str, Callable[..., Suite]] = {
     "gdn": gdn.suite,
     "layer": layer.suite,
+    "kda": kda.suite,
     "recurrent": dragon.attention_suite,
     "decode": decode.suite,
     "rwkv8": dragon.rwkv8_suite,
@@ -54,7 +55,7 @@ def run(
         warmup, samples, iters: samples thrown away, samples kept, and calls a sample.
         cpu_seconds: on the CPU, rows are left out that would take the run past this.
         progress: called with (what is next, steps done, steps in all).
-        options: `lengths` for "gdn" and "layer", `profile` for "lowbit" and "rwkv8".
+        options: `lengths` for "gdn", "layer" and "kda", `profile` for "lowbit" and "rwkv8".
     """
     checks.one_of("suite", suite, SUITES)
     cpu_seconds = checks.finite_number("cpu_seconds", cpu_seconds)

@@ -28,6 +28,7 @@ def checks(arch: Arch) -> Iterator[Check]:
     yield from _forward_checks(arch)
     yield from _backward_checks(arch)
     yield from _serving_checks(arch)
+    yield from _checks_by_channel(arch)
 
 
 def _forward_checks(arch: Arch) -> Iterator[Check]:
@@ -67,8 +68,27 @@ def _backward_checks(arch: Arch) -> Iterator[Check]:
         yield Check(kernels, case, limit, partial(_gradients, dtype, sizes))
 
 
-def _gradients(dtype: DType, sizes: tuple[int, int], to_device: Move) -> Pairs:
-    x = BackwardInputs.random(Generator(np, 0, 1, 2, *sizes), 1, 160, dtype, sequences=3)
+def _checks_by_channel(arch: Arch) -> Iterator[Check]:
+    for dtype, sizes in (BFLOAT16, (128, 128)), (FLOAT16, (64, 96)):
+        case = f"{dtype}, head sizes {sizes[0]}/{sizes[1]}, a decay by channel"
+        example, target = gdn_catalog.Example(dtype, *sizes, by_channel=True), target_for(arch)
+        kernels = gdn_catalog.forward_script(target, example).kernel_names
+        run = partial(_packed_sequences, "auto", dtype, sizes=sizes, by_channel=True)
+        yield Check(kernels, f"gated_delta_rule, {case}", error_limit(dtype), run)
+        kernels = gdn_catalog.backward_script(target, example._replace(normalize=True)).kernel_names
+        run = partial(_gradients, dtype, sizes, by_channel=True)
+        limit = gradient_error_limit("highest", dtype)
+        yield Check(kernels, f"gated_delta_rule_backward, {case}", limit, run)
+    case = "gated_delta_rule_step, float32 pool, a decay by channel"
+    yield Check("step", case, error_limit(FLOAT32), partial(_step, FLOAT32, by_channel=True))
+
+
+def _gradients(
+    dtype: DType, sizes: tuple[int, int], to_device: Move, by_channel: bool = False
+) -> Pairs:
+    x = BackwardInputs.random(
+        Generator(np, 0, 1, 2, *sizes, by_channel=by_channel), 1, 160, dtype, sequences=3
+    )
     options = {"cu_seqlens": [0, 5, 5, 150], "normalize_qk": True}
     gradients = BackwardInputs(*map(to_device, x)).call(**options)
     return list(zip(gradients, x.expected(form=gdn_backward.token_loop, **options), strict=True))
@@ -86,8 +106,8 @@ def _serving_checks(arch: Arch) -> Iterator[Check]:
     yield Check("gates", "gdn_gates, float32", error_limit(FLOAT32), _gates)
 
 
-def _step(pool: DType, to_device: Move) -> Pairs:
-    generator = Generator(np, 0, key_heads=1, value_heads=2)
+def _step(pool: DType, to_device: Move, by_channel: bool = False) -> Pairs:
+    generator = Generator(np, 0, key_heads=1, value_heads=2, by_channel=by_channel)
     x: dict[str, Any] = generator.delta_rule(3, 2, pool)._asdict() | {"slots": np.array([2, -1, 0])}
     x["state"] = x["state"].astype(pool)
     if pool == BFLOAT16:
@@ -117,8 +137,9 @@ def _packed_sequences(
     dtype: DType,
     to_device: Move,
     sizes: tuple[int, int] = (128, 128),
+    by_channel: bool = False,
 ) -> Pairs:
-    generator, offsets = Generator(np, 0, 1, 2, *sizes), [0, 5, 5, 330]
+    generator, offsets = Generator(np, 0, 1, 2, *sizes, by_channel=by_channel), [0, 5, 5, 330]
     inputs = generator.delta_rule(1, 340, dtype)[:5]
     state = generator.delta_rule(3, 0, dtype).state
     normalize = dtype == FLOAT16

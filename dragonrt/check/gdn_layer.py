@@ -26,14 +26,21 @@ def checks(arch: Arch) -> Iterator[Check]:
     logged = "route, log_read, log_write, copy_slots, zero_padding, log_step, log_rewind"
     for pool in FLOAT32, FLOAT16:
         case = f"DeltaLayer.prefill, step and rewind, {pool} pool"
-        yield Check(logged, case, output_limit(BFLOAT16), partial(_serving, pool))
+        yield Check(logged, case, output_limit(BFLOAT16), partial(_serving, pool, Geometry(1, 2)))
+    by_channel, limit = Geometry(2, 2, by_channel=True), gradient_limit("x", BFLOAT16)
+    case = "DeltaLayer.backward, bfloat16, a decay by channel, packed"
+    yield Check("channel_gates", case, limit, partial(_backward, BFLOAT16, by_channel))
+    case = "DeltaLayer.prefill, step and rewind, bfloat16 pool, a decay by channel"
+    yield Check(logged, case, output_limit(BFLOAT16), partial(_serving, BFLOAT16, by_channel))
 
 
-def _serving(dtype: DType, to_device: Move) -> Pairs:
+def _serving(dtype: DType, geometry: Geometry, to_device: Move) -> Pairs:
     """A prompt of 70 tokens, then steps of four, of which the last is taken back each time."""
-    x = LayerInputs.random(np, Geometry(1, 2), 2, 89, BFLOAT16).as_in_training()
+    x = LayerInputs.random(np, geometry, 2, 89, BFLOAT16).as_in_training()
     moved, slots, expected = x.moved(to_device), to_device(np.array([2, -1])), x.expected().output
-    layer = DeltaLayer(moved.conv_weight, moved.a_log, moved.dt_bias, moved.gamma, key_heads=1)
+    layer = DeltaLayer(
+        moved.conv_weight, moved.a_log, moved.dt_bias, moved.gamma, key_heads=x.key_heads
+    )
     pool, expected[1] = layer.new_pool(3, dtype=dtype), 0
 
     def pair(call: Callable[..., Array], tokens: slice) -> tuple[Array, Array]:

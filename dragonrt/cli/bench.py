@@ -86,15 +86,19 @@ def _gdn(
     _run_one("gdn", common, **({"lengths": lengths} if lengths else {}))
 
 
+_Lengths = Annotated[list[int] | None, typer.Argument(metavar="T", help="Default: 1024 8192.")]
+
+
 @_command("layer")
-def _layer(
-    common: Common,
-    lengths: Annotated[
-        list[int] | None, typer.Argument(metavar="T", help="Default: 1024 8192.")
-    ] = None,
-) -> None:
+def _layer(common: Common, lengths: _Lengths = None) -> None:
     """The whole delta-rule layer on T tokens, forward and backward."""
     _run_one("layer", common, **({"lengths": lengths} if lengths else {}))
+
+
+@_command("kda")
+def _kda(common: Common, lengths: _Lengths = None) -> None:
+    """The delta rule with a decay for each channel on T tokens, forward and backward."""
+    _run_one("kda", common, **({"lengths": lengths} if lengths else {}))
 
 
 @_command("decode")

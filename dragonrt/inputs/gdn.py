@@ -61,7 +61,7 @@ class RecurrenceInputs(NamedTuple):
 
 
 class Generator:
-    """Draws on the device of `xp`."""
+    """Draws on the device of `xp`. With `by_channel`, each key channel has a decay of its own."""
 
     def __init__(
         self,
@@ -71,8 +71,10 @@ class Generator:
         value_heads: int = VALUE_HEADS,
         key_size: int = HEAD_SIZE,
         value_size: int = HEAD_SIZE,
+        *,
+        by_channel: bool = False,
     ) -> None:
-        self._xp = xp
+        self._xp, self._gates = xp, (value_heads, key_size) if by_channel else (value_heads,)
         self._random = xp.random.default_rng(seed)
         self._keys, self._values = (key_heads, key_size), (value_heads, value_size)
 
@@ -82,7 +84,7 @@ class Generator:
         heads, value_size = self._values
         q, k = (self._unit_rows(batch, tokens, *self._keys).astype(dtype) for _ in range(2))
         v = self.uniform(-0.5, 0.5, batch, tokens, *self._values).astype(dtype)
-        g = self.uniform(-0.32, -0.02, batch, tokens, heads) * np.float32(decay)
+        g = self.uniform(-0.32, -0.02, batch, tokens, *self._gates) * np.float32(decay)
         beta = 1 / (1 + self._xp.exp(self.uniform(-2, 2, batch, tokens, heads)))
         state = self.uniform(-0.05, 0.05, batch, heads, self._keys[1], value_size)
         return DeltaRuleInputs(q, k, v, g, beta, state)

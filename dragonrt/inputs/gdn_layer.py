@@ -23,6 +23,7 @@ class Geometry(NamedTuple):
     key_size: int = HEAD_SIZE
     value_size: int = HEAD_SIZE
     taps: int = 4
+    by_channel: bool = False  # each key channel has a decay of its own
 
     @property
     def channels(self) -> int:
@@ -60,7 +61,8 @@ class LayerInputs(NamedTuple):
         seed: int = 0,
     ) -> "LayerInputs":
         """The heads forget at rates from about 0.01 to 1 a token."""
-        uniform, (key_heads, heads, key_size, size, taps) = Generator(xp, seed).uniform, geometry
+        key_heads, heads, key_size, size, taps, by_channel = geometry
+        uniform, gates = Generator(xp, seed).uniform, (heads, key_size) if by_channel else (heads,)
         rows, channels = (batch, tokens, heads), geometry.channels
         count = batch if sequences is None else sequences
         histories, states = (count, channels, taps - 1), (count, heads, key_size, size)
@@ -70,13 +72,13 @@ class LayerInputs(NamedTuple):
 
         return cls(
             x=narrow(2, batch, tokens, channels),
-            a=narrow(2, *rows),
+            a=narrow(2, batch, tokens, *gates),
             b=narrow(2, *rows),
             z=narrow(2, *rows, size),
             conv_weight=narrow(0.5, channels, taps),
             conv_bias=narrow(0.2, channels),
             a_log=uniform(-4, 0, heads),
-            dt_bias=uniform(-1, 1, heads),
+            dt_bias=uniform(-1, 1, *gates),
             gamma=uniform(0.5, 1.5, size).astype(dtype),
             history=narrow(2, *histories),
             initial_state=uniform(-0.1, 0.1, *states),

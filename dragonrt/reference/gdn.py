@@ -1,7 +1,7 @@
 """The gated delta rule.
 
-`token_loop` and `chunk_form` take q, k [B,T,H,K], v [B,T,H,V], g, beta [B,T,H] and the state
-[B,H,K,V], and return the unscaled output [B,T,H,V] and the final state.
+`token_loop` and `chunk_form` take q, k [B,T,H,K], v [B,T,H,V], g [B,T,H,1] or [B,T,H,K], beta
+[B,T,H,1] and the state [B,H,K,V], and return the unscaled output [B,T,H,V] and the final state.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,6 @@ from dragonrt.reference.arrays import Array, namespace
 
 Form: TypeAlias = Callable[[Array, Array, Array, Array, Array, Array], tuple[Array, Array]]
 
-CHUNK = 64
 _RESET = -1000.0  # its exponential is zero even in float64
 
 
@@ -25,8 +24,8 @@ def token_loop(
     xp = namespace(v)
     state, output, decay = state.copy(), xp.empty_like(v), xp.exp(g)
     for t in range(v.shape[1]):
-        state *= decay[:, t, :, None, None]
-        delta = beta[:, t, :, None, None] * (v[:, t, :, None] - k[:, t, :, None] @ state)
+        state *= decay[:, t, :, :, None]
+        delta = beta[:, t, :, None] * (v[:, t, :, None] - k[:, t, :, None] @ state)
         state += k[:, t, :, :, None] * delta
         output[:, t] = (q[:, t, :, None] @ state)[:, :, 0]
     return output, state
@@ -35,33 +34,45 @@ def token_loop(
 def chunk_form(
     q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array
 ) -> tuple[Array, Array]:
-    """The same function as matrix products over 64 tokens at a time."""
-    xp = namespace(v)
-    state, output = state.copy(), xp.empty_like(v)
-    for start in range(0, v.shape[1], CHUNK):
-        tokens = slice(start, start + CHUNK)
-        qc, kc, vc = (x[:, tokens].swapaxes(1, 2) for x in (q, k, v))
-        gc, bc = (x[:, tokens].swapaxes(1, 2)[..., None] for x in (g, beta))
-        from_start, between = decays(gc)
-        to_end = between[:, :, -1, :, None]
-        keys = kc.swapaxes(2, 3)
-
-        inverse = invert_unit_lower(bc * between * (kc @ keys))
-        delta = inverse @ (bc * (vc - from_start * (kc @ state)))
-        read = from_start * (qc @ state) + (between * (qc @ keys)) @ delta
+    """The same function as matrix products over a chunk of tokens at a time."""
+    state, output = state.copy(), namespace(v).empty_like(v)
+    for tokens in chunks(0, v.shape[1], g.shape[3]):
+        qc, kc, vc, gc, bc = (x[:, tokens].swapaxes(1, 2) for x in (q, k, v, g, beta))
+        decays = Decays(gc)
+        inverse = invert_unit_lower(bc * decays.dots(kc, kc))
+        delta = inverse @ (bc * (vc - (decays.from_start * kc) @ state))
+        read = (decays.from_start * qc) @ state + decays.dots(qc, kc) @ delta
         output[:, tokens] = read.swapaxes(1, 2)
-        state = from_start[:, :, -1:] * state + keys @ (to_end * delta)
+        state = decays.whole * state + (decays.to_end * kc).swapaxes(2, 3) @ delta
     return output, state
 
 
-def decays(g: Array) -> tuple[Array, Array]:
-    """Of a chunk's g [..., T, 1]: from its start to each token, and from column to row."""
-    xp = namespace(g)
-    # Clamped and in float64, or the differences after a reset would lose their digits.
-    c = xp.cumsum(xp.maximum(g.astype(np.float64), _RESET), axis=-2)
-    # The upper triangle would overflow, so it is cleared before the exponential too.
-    between = xp.tril(xp.exp(xp.tril(c - c.swapaxes(-2, -1)).astype(g.dtype)))
-    return xp.exp(c).astype(g.dtype), between
+def chunks(start: int, end: int, gates: int) -> list[slice]:
+    """With several gates to a head they are short, since each pair of tokens has as many decays."""
+    size = 64 if gates == 1 else 16
+    return [slice(t, min(t + size, end)) for t in range(start, end, size)]
+
+
+class Decays:
+    """Those of a chunk, from its g [B,H,T,G]. G is 1 or K."""
+
+    def __init__(self, g: Array) -> None:
+        xp = namespace(g)
+        # Clamped and in float64, or the differences after a reset would lose their digits.
+        c = xp.cumsum(xp.maximum(g.astype(np.float64), _RESET), axis=2)
+        # The upper triangle would overflow, so it is cleared before the exponential too.
+        lower = xp.tri(g.shape[2], dtype=bool)[:, :, None]
+        differences = xp.where(lower, c[:, :, :, None] - c[:, :, None], 0).astype(g.dtype)
+        self.between = xp.where(lower, xp.exp(differences), 0)  # [B,H,T,T,G], from column to row
+        self.from_start, self.to_end = xp.exp(c).astype(g.dtype), self.between[:, :, -1]
+        self.whole = self.from_start[:, :, -1, :, None]
+        self.by_channel = g.shape[3] > 1
+
+    def dots(self, readers: Array, keys: Array) -> Array:
+        """Row t of `readers` times row s of `keys`, decayed from s to t."""
+        if self.by_channel:
+            return (self.between * keys[:, :, None] * readers[:, :, :, None]).sum(4)
+        return self.between[..., 0] * (readers @ keys.swapaxes(2, 3))
 
 
 def invert_unit_lower(a: Array) -> Array:
@@ -97,7 +108,7 @@ def gated_delta_rule(
 ) -> tuple[Array, Array]:
     """`dragonrt.gated_delta_rule` computed in `dtype`, on valid arguments."""
     xp = namespace(v)
-    q, k, v, g, beta = (x.astype(dtype) for x in (q, k, v, g, beta))
+    q, k, v, g, beta = (with_channels(x).astype(dtype) for x in (q, k, v, g, beta))
     (key_heads, key_size), (heads, value_size) = k.shape[2:], v.shape[2:]
     if normalize_qk:
         q, k = q / row_norms(q), k / row_norms(k)
@@ -117,6 +128,11 @@ def gated_delta_rule(
             output[:, start:end], state[n : n + 1] = form(*sequence, state[n : n + 1])  # type: ignore[call-arg]
     output *= key_size**-0.5 if scale is None else scale
     return output, in_layout(state, state_layout)
+
+
+def with_channels(x: Array) -> Array:
+    """An array [B,T,H] gets an axis of one channel."""
+    return x if x.ndim == 4 else x[..., None]
 
 
 def row_norms(x: Array) -> Array:

@@ -1,8 +1,9 @@
 """The gradients of the gated delta rule.
 
-`token_loop` and `chunk_form` serve one chunk. They take q, k [B,H,T,K], v [B,H,T,V], g, beta
-[B,H,T,1] and the state before it, then the gradients of its unscaled output and of the state after
-it, and return the gradients of the first six. Only the states between chunks are kept.
+`token_loop` and `chunk_form` serve one chunk. They take q, k [B,H,T,K], v [B,H,T,V], g [B,H,T,1] or
+[B,H,T,K], beta [B,H,T,1] and the state before it, then the gradients of its unscaled output and of
+the state after it, and return the gradients of the first six. Only the states between chunks are
+kept.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,7 @@ def token_loop(
     xp, history = namespace(v), []
     for t in range(v.shape[2]):
         now = np.s_[:, :, t : t + 1]
-        decayed = xp.exp(g[now]) * state
+        decayed = xp.exp(_transposed(g[now])) * state
         error = v[now] - k[now] @ decayed
         state = decayed + _transposed(k[now]) * (beta[now] * error)
         history.append((now, decayed, error))
@@ -37,8 +38,8 @@ def token_loop(
         dv[now], dbeta[now] = beta[now] * sent, _dot(sent, error)
         dk[now] = delta @ _transposed(later) - dv[now] @ _transposed(decayed)
         later = later - _transposed(k[now]) * dv[now]
-        dg[now] = (later * decayed).sum((2, 3), keepdims=True)
-        later = xp.exp(g[now]) * later
+        dg[now] = _by_gate(_transposed(_dot(later, decayed)), g)
+        later = xp.exp(_transposed(g[now])) * later
     return dq, dk, dv, dg, dbeta, later
 
 
@@ -47,40 +48,40 @@ def chunk_form(
 ) -> tuple[Array, ...]:
     """The same function as matrix products."""
     xp = namespace(v)
-    from_start, between = gdn.decays(g)
-    chunk_decay, to_end = from_start[:, :, -1:], _transposed(between[:, :, -1:])
-    reads, writes = between * (q @ _transposed(k)), xp.tril(between * (k @ _transposed(k)), -1)
+    decays = gdn.Decays(g)
+    from_start, to_end = decays.from_start, decays.to_end
+    reads, writes = decays.dots(q, k), xp.tril(decays.dots(k, k), -1)
     inverse = gdn.invert_unit_lower(beta * writes)
 
-    unexplained = v - from_start * (k @ state)
+    unexplained = v - (from_start * k) @ state
     delta = inverse @ (beta * unexplained)
-    sent = _transposed(inverse) @ (_transposed(reads) @ grad + to_end * (k @ later))
+    sent = _transposed(inverse) @ (_transposed(reads) @ grad + (to_end * k) @ later)
     dv, dbeta = beta * sent, _dot(sent, unexplained - writes @ delta)
 
     # Row t reads what column s wrote, with its query and with its key.
     by_query, by_key = grad @ _transposed(delta), -xp.tril(dv @ _transposed(delta), -1)
     dq, dk_read = from_start * (grad @ _transposed(state)), -from_start * (dv @ _transposed(state))
     dk_write = to_end * (delta @ _transposed(later))
+    to_query, to_key = (decays.between * x[..., None] for x in (by_query, by_key))
+    if decays.by_channel:
+        readers, keys = to_query * q[:, :, :, None] + to_key * k[:, :, :, None], k[:, :, None]
+        paths, inner_dq = readers * keys, (to_query * keys).sum(3)
+        inner_dk = readers.sum(2) + (to_key * keys).sum(3)
+    else:
+        to_query, to_key = to_query[..., 0], to_key[..., 0]
+        paths, inner_dq = (by_query * reads + by_key * writes)[..., None], to_query @ k
+        inner_dk = _transposed(to_query) @ q + (to_key + _transposed(to_key)) @ k
 
     # g_t weighs each path from a write before t to a read from t on. The incoming state is written
     # before the first token and the outgoing one read after the last. No term cancels another.
-    paths = by_query * reads + by_key * writes
-    ends = _dot(q, dq) + _dot(k, dk_read)
-    from_on = xp.triu(xp.ones(paths.shape[2:], v.dtype))
-    dg = xp.tril(from_on @ paths, -1).sum(3, keepdims=True) + from_on @ ends
-    dg += (1 - from_on) @ _dot(k, dk_write) + chunk_decay * (state * later).sum(
-        (2, 3), keepdims=True
-    )
+    before = xp.tri(v.shape[2], k=-1, dtype=v.dtype)
+    dg = xp.where(before[:, :, None] > 0, paths[:, :, ::-1].cumsum(2)[:, :, ::-1], 0).sum(3)
+    dg += (1 - before) @ _by_gate(q * dq + k * dk_read, g) + before @ _by_gate(k * dk_write, g)
+    dg += _by_gate(_transposed(decays.whole * _dot(state, later)), g)
 
-    by_query, by_key = between * by_query, between * by_key
-    dq += by_query @ k
-    dk = dk_read + dk_write + _transposed(by_query) @ q + (by_key + _transposed(by_key)) @ k
-    later = (
-        chunk_decay * later
-        + _transposed(q) @ (from_start * grad)
-        - _transposed(k) @ (from_start * dv)
-    )
-    return dq, dk, dv, dg, dbeta, later
+    later = decays.whole * later + _transposed(from_start * q) @ grad
+    later -= _transposed(from_start * k) @ dv
+    return dq + inner_dq, dk_read + dk_write + inner_dk, dv, dg, dbeta, later
 
 
 def gated_delta_rule_backward(
@@ -118,7 +119,8 @@ def gated_delta_rule_backward(
     )
     key_head = gdn.key_head_of(xp.arange(heads), key_heads, head_map)
     readers = xp.argsort(key_head).reshape(key_heads, -1)
-    dq, dk, dv, dg, dbeta = (xp.zeros(x.shape, dtype) for x in (q, k, v, g, beta))
+    gradients = [xp.zeros(x.shape, dtype) for x in (q, k, v, g, beta)]
+    g, beta, dq, dk, dv, dg, dbeta = map(gdn.with_channels, (g, beta, *gradients))
 
     def inputs(chunk: slice) -> list[Array]:
         qc, kc, *rest = (x[:, chunk].astype(dtype) for x in (q, k, v, g, beta))
@@ -127,21 +129,21 @@ def gated_delta_rule_backward(
         return [qc[:, :, key_head], kc[:, :, key_head], *rest]
 
     for rows, start, end in sequences:
-        chunks = [slice(t, min(t + gdn.CHUNK, end)) for t in range(start, end, gdn.CHUNK)]
+        chunks = gdn.chunks(start, end, g.shape[3])
         states = [first[rows]]
         for chunk in chunks[:-1]:
             states.append(gdn.chunk_form(*inputs(chunk), states[-1])[1])  # type: ignore[call-arg]
         for chunk in reversed(chunks):
             grad = scale * grad_output[:, chunk].astype(dtype)
-            *arrays, grad = (_by_head(x) for x in (*inputs(chunk), grad))
+            *arrays, grad = (x.swapaxes(1, 2) for x in (*inputs(chunk), grad))
             *found, carried[rows] = form(*arrays, states.pop(), grad, carried[rows])
             found = [x.swapaxes(1, 2) for x in found]
             for total, x, part in ((dq, q, found[0]), (dk, k, found[1])):
                 part = part[:, :, readers].sum(3)
                 total[:, chunk] = _through_norm(x[:, chunk], part) if normalize_qk else part
-            dv[:, chunk], dg[:, chunk], dbeta[:, chunk] = found[2], *(x[..., 0] for x in found[3:])
+            dv[:, chunk], dg[:, chunk], dbeta[:, chunk] = found[2:]
     dstate = None if initial_state is None else gdn.in_layout(carried, state_layout)
-    return dq, dk, dv, dg, dbeta, dstate
+    return *gradients, dstate
 
 
 def _through_norm(x: Array, grad: Array) -> Array:
@@ -150,8 +152,9 @@ def _through_norm(x: Array, grad: Array) -> Array:
     return (grad - x / norm * _dot(x / norm, grad)) / norm
 
 
-def _by_head(x: Array) -> Array:
-    return (x if x.ndim == 4 else x[..., None]).swapaxes(1, 2)
+def _by_gate(x: Array, g: Array) -> Array:
+    """Terms by key channel, summed over those that share a gate."""
+    return x if g.shape[-1] > 1 else x.sum(-1, keepdims=True)
 
 
 def _transposed(x: Array) -> Array:

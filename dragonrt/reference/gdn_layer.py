@@ -98,7 +98,7 @@ class Layer(NamedTuple):
         xp, inside = namespace(x), _inside(cu_seqlens)
         given = {"cu_seqlens": cu_seqlens, "history": history, "initial_state": initial_state}
         o, h, g, beta = self.forward(x, a, b, z, **given)[3:]
-        grad_o, grad_z, grad_a, grad_b, a_log_terms = map(xp.zeros_like, (o, o, g, g, g))
+        grad_o, grad_z, grad_a, grad_b, a_log_terms = map(xp.zeros_like, (o, o, g, beta, beta))
         norm = z[inside], self.gamma, self.eps, self.gate
         grad_o[inside], grad_z[inside], grad_gamma = gdn_parts.norm_and_gate_backward(
             o[inside], *norm, grad_output[inside]

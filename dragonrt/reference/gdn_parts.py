@@ -28,11 +28,16 @@ def gates(
 ) -> tuple[Array, Array]:
     xp = namespace(a)
     a, b, a_log, dt_bias = (x.astype(dtype) for x in (a, b, a_log, dt_bias))
-    rate, beta = xp.exp(a_log), beta_scale * sigmoid(b)
+    rate, beta = _rate(a_log, dt_bias), beta_scale * sigmoid(b)
     if lower_bound is not None:
         return lower_bound * sigmoid(rate * (a + dt_bias)), beta
     with np.errstate(invalid="ignore"):
         return -rate * xp.logaddexp(a + dt_bias, 0), beta
+
+
+def _rate(a_log: Array, dt_bias: Array) -> Array:
+    """The channels of a head share it."""
+    return namespace(a_log).exp(a_log[:, None] if dt_bias.ndim == 2 else a_log)
 
 
 def gates_backward(
@@ -48,7 +53,7 @@ def gates_backward(
     """The gradients of a and b, and each token's term of a_log's. dt_bias's terms are a's."""
     xp = namespace(a)
     a, b, a_log, dt_bias = (x.astype(grad_g.dtype) for x in (a, b, a_log, dt_bias))
-    rate, x = xp.exp(a_log), a + dt_bias
+    rate, x = _rate(a_log, dt_bias), a + dt_bias
     with np.errstate(invalid="ignore"):
         if lower_bound is None:
             by_a, by_a_log = -rate * sigmoid(x), -rate * xp.logaddexp(x, 0)
@@ -56,6 +61,7 @@ def gates_backward(
             by_a = lower_bound * rate * sigmoid(rate * x) * sigmoid(-rate * x)
             by_a_log = by_a * x
         terms = xp.where(grad_g == 0, 0, grad_g * by_a_log)  # a reset, g = -inf, has no gradient
+    terms = terms.sum(-1) if dt_bias.ndim == 2 else terms
     return grad_g * by_a, grad_beta * beta_scale * sigmoid(b) * sigmoid(-b), terms
 
 

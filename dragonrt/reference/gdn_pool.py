@@ -10,6 +10,7 @@ from dragonrt.reference.gdn_layer import Layer
 
 LOG_TOKENS, MOST_STEP_TOKENS = 16, 8
 KEY_RING = LOG_TOKENS + MOST_STEP_TOKENS
+DECAYS = "head", "channel"  # what has a decay of its own
 _PADDING = 32  # of the head sizes
 _POSITION = "history_end", "first_key", "length", "rewindable"
 _HEAD = np.dtype(
@@ -52,6 +53,11 @@ class LogFormat(NamedTuple):
     taps: int
     head_map: str
     dtype: str
+    decay: str = "head"
+
+    @property
+    def by_channel(self) -> bool:
+        return self.decay == "channel"
 
     @property
     def channels(self) -> int:
@@ -79,6 +85,8 @@ class LogFormat(NamedTuple):
                 ("deltas", "f4", (self.heads, LOG_TOKENS, columns)),
                 ("history", "f4", (self.history_ring, channels)),
                 ("heads", _HEAD, (self.heads + -self.heads % 4,)),
+                # With a decay by channel, the log's g and then the factor.
+                ("rows", "f4", (self.heads * self.by_channel, LOG_TOKENS + 1, rows)),
             ]
         )
 
@@ -98,9 +106,10 @@ class LoggedPool:
         """In float64."""
         states, keys, deltas, history, heads = self._parts(slot)
         end, first, length, _ = (heads[name][0] for name in _POSITION)
-        state = states.astype(np.float64) * heads["factor"][:, None, None]
+        gates, factor = self._gates(slot)
+        state = states.astype(np.float64) * factor[:, :, None]
         for j in range(length):
-            state *= np.exp(heads["g"][:, j, None, None].astype(np.float64))
+            state *= np.exp(gates[:, j, :, None].astype(np.float64))
             key = keys[self._key_heads, (first + j) % KEY_RING].astype(np.float64)
             state += key[:, :, None] * deltas[:, j, None]
         return history[np.arange(end + 1 - self._format.taps, end) % len(history)].T, state
@@ -108,20 +117,24 @@ class LoggedPool:
     def write(self, slot: int, history: Array, state: Array) -> None:
         *_, ring, heads = self._parts(slot)
         ring[: history.shape[1]] = history.T
-        self._store(slot, state.astype(np.float64), np.ones(len(heads)))
+        self._store(slot, state.astype(np.float64), np.ones((len(heads), 1)))
         heads["history_end"], heads["rewindable"] = history.shape[1], 0
 
     def append(self, slot: int, x: Array, k: Array, delta: Array, g: Array) -> None:
-        """The tokens of one step: x [T,C], k [T,Hk,K], delta [T,Hv,V] and g [T,Hv]."""
+        """The tokens of one step: x [T,C], k [T,Hk,K], delta [T,Hv,V] and g [T,Hv,1 or K]."""
         _, keys, deltas, history, heads = self._parts(slot)
+        gates, factor = self._gates(slot)
         if (length := heads["length"][0]) + len(x) > LOG_TOKENS:
-            decay = heads["factor"] * np.exp(heads["g"][:, :length].sum(1, dtype=np.float64))
+            decay = factor * np.exp(gates[:, :length].sum(1, dtype=np.float64))
             self._store(slot, self.read(slot)[1], np.where(decay > 0, 2 * np.frexp(decay)[0], 1))
         end, first, length, _ = (heads[name][0] for name in _POSITION)
         places = np.arange(len(x))
         history[(end + places) % len(history)] = x
         keys[:, (first + length + places) % KEY_RING] = k.swapaxes(0, 1)
-        deltas[:, length + places], heads["g"][:, length + places] = delta.swapaxes(0, 1), g.T
+        deltas[:, length + places], gates[:, length + places] = (
+            delta.swapaxes(0, 1),
+            g.swapaxes(0, 1),
+        )
         heads["history_end"] = (end + len(x)) % len(history)
         heads["length"], heads["rewindable"] = length + len(x), len(x)
 
@@ -139,10 +152,18 @@ class LoggedPool:
             factor = np.ones_like(factor)
         elif states.dtype == np.float16:
             largest = np.fmax.reduce(abs(state), (1, 2), initial=2.0**-100)
-            factor = np.ldexp(factor, np.frexp(largest)[1] - 15)
+            factor = np.ldexp(factor, np.frexp(largest)[1][:, None] - 15)
         with np.errstate(over="ignore", invalid="ignore"):
-            states[...], heads["factor"] = state / factor[:, None, None], factor
+            states[...], self._gates(slot)[1][...] = state / factor[:, :, None], factor
         heads["first_key"] = heads["length"] = 0
+
+    def _gates(self, slot: int) -> tuple[Array, Array]:
+        """Views of the log's g [Hv,16,G] and of the factor [Hv,G]. G is 1 or K."""
+        if self._format.by_channel:
+            rows = self._records[slot]["rows"][..., : self._format.key_size]
+            return rows[:, :-1], rows[:, -1]
+        heads = self._parts(slot)[4]
+        return heads["g"][..., None], heads["factor"][:, None]
 
     def _parts(self, slot: int) -> tuple[Array, Array, Array, Array, Array]:
         """Views, without their padding."""
@@ -199,10 +220,11 @@ def logged_step(
             found = layer.forward(x, a, b, z, history=history, initial_state=state)
             _, k, v = (y[0, 0] for y in layer.split(found.h))
             own_keys = k[gdn.key_head_of(np.arange(len(v)), len(k), layer.head_map)]
-            recalled = np.exp(found.g[0, 0, :, None]) * (own_keys[:, None] @ state[0])[:, 0]
+            g = gdn.with_channels(found.g)[0, 0]
+            recalled = ((np.exp(g) * own_keys)[:, None] @ state[0])[:, 0]
             keys.append(k)
             deltas.append(found.beta[0, 0, :, None] * (v - recalled))
-            gates.append(found.g[0, 0])
+            gates.append(g)
             output[n, t], history, state = found.output[0, 0], found.history, found.state
         pool.append(slot, inputs[0][n], *map(np.stack, (keys, deltas, gates)))
     return output

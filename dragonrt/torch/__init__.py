@@ -11,7 +11,12 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(message, name="torch") from None
 
 from dragonrt.torch.dragon import recurrent_attention, rwkv8
-from dragonrt.torch.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from dragonrt.torch.fla import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
 from dragonrt.torch.fla_modules import causal_conv1d, rms_norm_gated
 from dragonrt.torch.gdn import gated_delta_rule
 from dragonrt.torch.layer import DeltaLayer
@@ -25,8 +30,10 @@ __all__ = [
     "StatePool",
     "causal_conv1d",
     "chunk_gated_delta_rule",
+    "chunk_kda",
     "decoder_tail",
     "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
     "gated_delta_rule",
     "lowrank_projection",
     "patch_transformers",

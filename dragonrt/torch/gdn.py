@@ -37,6 +37,8 @@ def gated_delta_rule(
     """`dragonrt.gated_delta_rule` on tensors. Returns (output, final state).
 
     q, k are [B,T,Hk,K], v and the output [B,T,Hv,V], g, beta [B,T,Hv] and the states [N,Hv,K,V].
+    For a decay by channel, g is [B,T,Hv,K].
+
     It is differentiable in q, k, v, g, beta and `initial_state`, through both results. Autocast
     casts q, k and v; gates and states keep their types.
     """

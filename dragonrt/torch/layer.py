@@ -6,9 +6,9 @@ import torch
 
 from dragonrt.ops.gdn.layer.backward import LAYER_BACKWARD
 from dragonrt.ops.gdn.layer.delta_layer import LayerDefinition, LayerResult
-from dragonrt.ops.gdn.layer.forward import LAYER_FORWARD
 from dragonrt.ops.gdn.layer.prefill import LAYER_PREFILL
 from dragonrt.ops.gdn.layer.step import LAYER_STEP
+from dragonrt.ops.gdn.layer.training import TRAINING_FORWARD
 from dragonrt.ops.gdn.pool import either
 from dragonrt.ops.gdn.pool.state_pool import arguments_of, with_log
 from dragonrt.torch.arguments import (
@@ -22,7 +22,7 @@ from dragonrt.torch.operators import Operator, recurrence
 from dragonrt.torch.pool import StatePool
 
 _forward = recurrence(
-    "delta_layer", LAYER_FORWARD, LAYER_BACKWARD, "grad_output", "grad_history", "grad_state"
+    "delta_layer", TRAINING_FORWARD, LAYER_BACKWARD, "grad_output", "grad_history", "grad_state"
 )
 _prefill = Operator("delta_layer_prefill", LAYER_PREFILL)
 _step = Operator("delta_layer_step", LAYER_STEP)
@@ -30,6 +30,8 @@ _step = Operator("delta_layer_step", LAYER_STEP)
 
 class DeltaLayer(LayerDefinition):
     """`dragonrt.DeltaLayer` on tensors, with conv_weight [C,W], a_log, dt_bias [Hv] and gamma [V].
+
+    For a decay by channel, dt_bias is [Hv,K] and `a` [B,T,Hv,K].
 
     It is no `torch.nn.Module`, and owns no parameter. Making one is cheap, so a module may make one
     in each forward pass, from weights that sharding or a parametrisation has just produced.
@@ -63,8 +65,8 @@ class DeltaLayer(LayerDefinition):
 
     def new_pool(self, size: int, *, dtype: torch.dtype | str = "float32") -> StatePool:
         """A zeroed pool where the weights are, with P = `size` states [P,Hv,K,V] of `dtype`."""
-        weight, _, a_log, _, gamma = self.weights
-        check_tensors({"conv_weight": weight, "a_log": a_log, "gamma": gamma})
+        weight, _, a_log, dt_bias, gamma = self.weights
+        check_tensors({"conv_weight": weight, "a_log": a_log, "gamma": gamma, "dt_bias": dt_bias})
         dtype = str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
 
         def allocate(size: int, format: str) -> torch.Tensor:
@@ -74,7 +76,7 @@ class DeltaLayer(LayerDefinition):
             except RuntimeError as error:  # which is all that the CPU's allocator raises
                 raise MemoryError from error
 
-        shapes = [tuple(x.shape) for x in (weight, a_log, gamma)]
+        shapes = [tuple(x.shape) for x in (weight, a_log, gamma, dt_bias)]
         return with_log(StatePool, *self._new_pool(size, dtype, shapes, allocate))
 
     def prefill(

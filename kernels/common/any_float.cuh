@@ -32,8 +32,8 @@ struct AnyFloats {
   };
 
   // A null array gives zeros.
-  DEVICE Fetched fetch(int i) const {
-    const char* address = data + i * stride[0];
+  DEVICE Fetched fetch(int i, int j = 0) const {
+    const char* address = data + i * stride[0] + j * stride[1];
     // Even a reference that is never read must be aligned.
     return {ptx::load_bits_if(data && kind == kFloat, *(const float*)(u64(address) & ~u64(3))),
             ptx::load_bits_if(data && kind != kFloat, *(const u16*)address), kind};

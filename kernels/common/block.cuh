@@ -61,6 +61,17 @@ DEVICE Accumulator product(const FloatBlock& left, const FloatBlock& right, Accu
   return sum;
 }
 
+// The block with zeros wherever keep(element) is false.
+template <class Keep>
+DEVICE FloatBlock masked(const FloatBlock& block, Keep keep) {
+  return {make_block([&](int e) { return keep(e) ? block.floats.value[e] : 0.f; })};
+}
+
+// A block of ones that can be multiplied with the given one.
+DEVICE FloatBlock ones_like(const FloatBlock&) {
+  return {make_block([](int) { return 1.f; })};
+}
+
 #if DRAGONRT_ARCH >= 80
 // Swaps the two off-diagonal 8 x 8 quarters. If each quarter is transposed already, this completes
 // the block's transpose.
@@ -109,6 +120,23 @@ DEVICE Accumulator product(const Block<kLeft, Element>& left, const Block<kRight
     }
   }
   return sum;
+}
+
+template <int kLimbs, class Element, class Keep>
+DEVICE Block<kLimbs, Element> masked(Block<kLimbs, Element> block, Keep keep) {
+#pragma unroll
+  for (int n = 0; n < 4 * kLimbs; ++n) {
+    const int i = n % 4;
+    block.limb[n / 4].pair[i] &=
+        (keep(2 * i) ? 0xffffu : 0u) | (keep(2 * i + 1) ? 0xffff0000u : 0u);
+  }
+  return block;
+}
+
+template <int kLimbs, class Element>
+DEVICE Block<1, Element> ones_like(const Block<kLimbs, Element>&) {
+  constexpr u32 kOnes = kSame<Element, Half> ? 0x3c003c00 : 0x3f803f80;
+  return {kOnes, kOnes, kOnes, kOnes};
 }
 
 // A 32 x 16 matrix in shared memory. Each lane writes one row, and the warp reads it back as two

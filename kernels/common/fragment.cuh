@@ -55,6 +55,10 @@ struct alignas(16) ColumnValues {
 
   DEVICE float operator()(int element) const { return slot[column_slot(element)]; }
 
+  DEVICE ColumnValues operator+(const ColumnValues& x) const {
+    return {slot[0] + x.slot[0], slot[1] + x.slot[1], slot[2] + x.slot[2], slot[3] + x.slot[3]};
+  }
+
   DEVICE ColumnValues operator*(const ColumnValues& x) const {
     return {slot[0] * x.slot[0], slot[1] * x.slot[1], slot[2] * x.slot[2], slot[3] * x.slot[3]};
   }

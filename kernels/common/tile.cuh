@@ -80,8 +80,16 @@ class BlockRow {
   DEVICE void store(int j, const Operand& block) const { ptx::store_matrices(row(j), block); }
 };
 
-// A matrix of 16-bit elements stored as 8 x 8 squares, the core matrices that wgmma reads without a
-// swizzle. A warp holds a square in one register, so it can store it straight to device memory.
+// The descriptor of an operand in 8 x 8 squares, the core matrices that wgmma reads without a
+// swizzle. The next square along the reduction axis lies `term_bytes` on, and the next one along
+// the other axis `result_bytes`.
+DEVICE u64 squares_descriptor(const void* first, u64 result_bytes, u64 term_bytes) {
+  return result_bytes / 16 << 32 | term_bytes / 16 << 16 |
+         (ptx::shared_address(first) & 0x3ffff) / 16;
+}
+
+// A matrix of 16-bit elements stored as such squares. A warp holds a square in one register, so it
+// can store it straight to device memory.
 template <int kRows, int kColumns>
 struct alignas(128) Squares {
   u32 stored[kRows / 8][kColumns / 8][32];
@@ -94,12 +102,9 @@ struct alignas(128) Squares {
     }
   }
 
-  // The descriptor for a right operand that is reduced over its rows. Its fields, from the top, are
-  // the offset to the next eight columns, the offset to the next eight rows, and the address.
+  // For a right operand that is reduced over its rows.
   DEVICE u64 descriptor() const {
-    constexpr u64 kLayout = u64(sizeof(stored[0][0]) / 16) << 32 | u64(sizeof(stored[0]) / 16)
-                                                                       << 16;
-    return kLayout | (ptx::shared_address(this) & 0x3ffff) / 16;
+    return squares_descriptor(this, sizeof(stored[0][0]), sizeof(stored[0]));
   }
 
   static constexpr int row_step(int i) { return 2 * i * sizeof(stored[0]) / 16; }
@@ -119,8 +124,25 @@ class Steps {
   DEVICE u64 operator+(int step) const { return high | u32(low + step); }
 };
 
+// Sets element e of block j to value(j, e), rounded to Element.
+template <class Element, int kCount, class Value>
+DEVICE void round_blocks(Operand (&blocks)[kCount], Value value) {
+#pragma unroll
+  for (int j = 0; j < kCount; ++j) {
+    blocks[j] = round_block<Element>(make_block([&](int e) { return value(j, e); }));
+  }
+  ptx::pin(blocks);
+}
+
+// Waits until at most kPending wgmma groups are in flight. `sums` must belong to an older group.
+template <int kPending, class Sums>
+DEVICE void finish(Sums& sums) {
+  ptx::wgmma_wait<kPending>();
+  ptx::pin(sums);
+}
+
 // The functions below issue a product and commit it, but do not wait for the result. Before reading
-// the sum, call ptx::wgmma_wait and then ptx::pin.
+// the sum, call `finish`.
 
 // sum = left * right^T, over 128 columns, with both operands in shared memory. It drains its wgmmas
 // between bursts of kBurst steps, which lets another warpgroup's products catch up.

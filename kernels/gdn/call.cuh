@@ -4,8 +4,10 @@
 //
 //     S = exp(g) S        delta = beta (v - k^T S)        S += k (x) delta        o = scale q^T S
 //
+// With kByChannel, g has an entry for each key channel, which decays that row of S.
+//
 // A Config gives the types Element, Gate, Beta and Output, and the constants kKeySize, kValueSize,
-// kNormalize and kRouted (problem.j2).
+// kNormalize, kByChannel and kRouted (problem.j2).
 #pragma once
 
 #include "common/view.cuh"
@@ -31,8 +33,8 @@ struct Route {
 template <class Config>
 struct Call {
   View<const typename Config::Element, 4> q, k, v;  // [batch, token, head, channel]
-  View<const typename Config::Gate, 3> g;           // [batch, token, head]
-  View<const typename Config::Beta, 3> beta;
+  View<const typename Config::Gate, Config::kByChannel ? 4 : 3> g;
+  View<const typename Config::Beta, 3> beta;  // [batch, token, head]
   View<typename Config::Output, 4> out;
   View<const float, 4> state_in;  // [sequence, head, key, value]; null for zeros
   View<float, 4> state_out;       // null when unwanted
@@ -79,9 +81,9 @@ struct Job {
   int first_column;
   int first_token, length;
 
-  DEVICE explicit Job(const Call<Config>& call)
-      : Job(call, blockIdx.x / kSlabs / call.value_heads, blockIdx.x / kSlabs % call.value_heads,
-            blockIdx.x % kSlabs * kColumns) {}
+  DEVICE explicit Job(const Call<Config>& call, u32 index = blockIdx.x)
+      : Job(call, index / kSlabs / call.value_heads, index / kSlabs % call.value_heads,
+            index % kSlabs * kColumns) {}
 
   DEVICE Job(const Call<Config>& call, int sequence, int head, int first_column)
       : call(call), sequence(sequence), head(head), first_column(first_column) {
@@ -131,12 +133,12 @@ struct Job {
     return kValueReach == Config::kValueSize || column < Config::kValueSize;
   }
 
- private:
   template <class Array>
   DEVICE auto select(const Array& array, int which_head) const {
     return array[batch].from(first_token).head(which_head);
   }
 
+ private:
   template <int kRows>
   DEVICE static bool inside(int row, int column) {
     return (kRows == Config::kKeySize || row < Config::kKeySize) && has_column(column);

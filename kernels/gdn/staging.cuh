@@ -14,10 +14,17 @@ namespace gdn {
 constexpr int kProducerWarps = 4;
 constexpr int kStagedThreads = 32 * (kConsumerWarps + kProducerWarps);
 
+template <class Config, bool = Config::kByChannel>
+struct RowDecays {};
+template <class Config>
+struct RowDecays<Config, true> {
+  common::Quad row_decays[Config::kRunTokens][StatePatch<Config>::kPaddedKeySize / 4];
+};
+
 // One run of tokens in shared memory. Tokens past the sequence's end repeat the last one with g = 0
 // and beta = 0, which leaves the state unchanged.
 template <class Config>
-struct StagedRun {
+struct StagedRun : RowDecays<Config> {
   using Patch = StatePatch<Config>;
   static constexpr int kTokens = Config::kRunTokens;
   static constexpr int kRowQuads = Patch::kPaddedKeySize / 4;
@@ -33,6 +40,7 @@ struct StagedRun {
     constexpr int kKeyLoads = Patch::kPaddedKeySize / 32, kValueLoads = Patch::kBlockColumns / 32;
     // All loads are issued before the first is used, so a run costs only one memory latency.
     float keys[kEach][kKeyLoads], queries[kEach][kKeyLoads], values[kEach][kValueLoads];
+    float gates[kEach][kKeyLoads];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int token = min(first_token + producer * kEach + i, job.length - 1);
@@ -40,10 +48,13 @@ struct StagedRun {
       fetch<Config::kKeySize, Patch::kPaddedKeySize>(queries[i], job.q()[token], 0);
       fetch<Config::kValueSize, Patch::Job::kValueReach>(values[i], job.v()[token],
                                                          job.first_column);
+      if constexpr (Config::kByChannel)
+        fetch<Config::kKeySize, Patch::kPaddedKeySize>(gates[i], job.g()[token], 0);
     }
     if (lane() < kEach) {
       const int t = producer * kEach + lane();
-      const float gate = job.g().load_padded(first_token + t, job.length);
+      float gate = 0.f;
+      if constexpr (!Config::kByChannel) gate = job.g().load_padded(first_token + t, job.length);
       beta[t] = job.beta().load_padded(first_token + t, job.length);
       g[t] = gate;
       decay[t] = expf(gate);
@@ -54,6 +65,11 @@ struct StagedRun {
       put(reinterpret_cast<float*>(k[t]), keys[i], row_scale(keys[i]));
       put(reinterpret_cast<float*>(q[t]), queries[i], row_scale(queries[i]));
       put(v[t], values[i], 1.f);
+      if constexpr (Config::kByChannel) {
+#pragma unroll
+        for (float& x : gates[i]) x = first_token + t < job.length ? expf(x) : 1.f;
+        put(reinterpret_cast<float*>(this->row_decays[t]), gates[i], 1.f);
+      }
     }
   }
 

@@ -29,7 +29,7 @@ struct StatePatch {
   using Job = gdn::Job<Config, kBlockColumns>;
   using Columns = common::Vector<float, kColumns>;
 
-  // This thread's rows of a token's q or k.
+  // This thread's rows of a token's q, k or decays.
   struct Rows {
     common::Quad quad[kQuads];
 
@@ -68,6 +68,12 @@ struct StatePatch {
   DEVICE void scale(float factor) {
 #pragma unroll
     for (int i = 0; i < kRows * kColumns; ++i) state[i / kColumns][i % kColumns] *= factor;
+  }
+
+  DEVICE void scale(const Rows& factors) {
+#pragma unroll
+    for (int i = 0; i < kRows * kColumns; ++i)
+      state[i / kColumns][i % kColumns] *= factors[i / kColumns];
   }
 
   // S += k (x) delta

@@ -37,17 +37,21 @@ struct ColumnQuarter {
   }
 
   DEVICE TokenScalars load_scalars(int token) const {
-    return {job.v()[token].load_padded(column, Config::kValueSize), widen(job.g()[token]),
-            widen(job.beta()[token])};
+    TokenScalars scalars = {job.v()[token].load_padded(column, Config::kValueSize)};
+    if constexpr (!Config::kByChannel) scalars.gate = widen(job.g()[token]);
+    scalars.beta = widen(job.beta()[token]);
+    return scalars;
   }
 
-  // Decays the state and returns this quarter's sums.
-  DEVICE KeySums decay_and_read(float gate, const float (&k)[kRows], const float (&q)[kRows]) {
+  // Decays the state, with kByChannel by row_decay(i), and returns this quarter's sums.
+  template <class RowDecay>
+  DEVICE KeySums decay_and_read(float gate, RowDecay row_decay, const float (&k)[kRows],
+                                const float (&q)[kRows]) {
     const float decay = expf(gate);
     KeySums sums = {};
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      state[i] = __fmul_rn(state[i], decay);
+      state[i] = __fmul_rn(state[i], Config::kByChannel ? row_decay(i) : decay);
       sums.key_state = fmaf(k[i], state[i], sums.key_state);
       if constexpr (Config::kNormalize) {
         sums.key_key = fmaf(k[i], k[i], sums.key_key);

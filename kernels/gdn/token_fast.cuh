@@ -5,7 +5,7 @@
 //
 // The only serial chain is k^T S, its sum over eight lanes, and the update. The decay and the
 // previous token's output do not depend on that sum, so they run while its shuffles are in flight.
-// All arithmetic is float32.
+// A decay by channel has to come before the sum. All arithmetic is float32.
 #pragma once
 
 #include "gdn/staging.cuh"
@@ -35,13 +35,18 @@ DEVICE void consume(const typename StatePatch<Config>::Job& job, const StagedRun
 #pragma unroll 4
   for (int t = 0; t < Config::kRunTokens; ++t) {
     const Columns v = *reinterpret_cast<const Columns*>(&run.v[t][Patch::first_column()]);
+    const float decay = Config::kByChannel ? 1.f : run.decay[t];
+    if constexpr (Config::kByChannel) {
+      patch.scale(typename Patch::Rows(run.row_decays[t]));
+      recalled = patch.read(k);
+    }
     Columns delta;
 #pragma unroll
     for (int c = 0; c < Patch::kColumns; ++c) {
       const float sum = common::sum_lanes<kRowLanes>(recalled.at[c]);
-      delta.at[c] = run.beta[t] * fmaf(-run.decay[t], sum, v.at[c]);
+      delta.at[c] = run.beta[t] * fmaf(-decay, sum, v.at[c]);
     }
-    patch.scale(run.decay[t]);
+    if constexpr (!Config::kByChannel) patch.scale(decay);
     patch.add(k, delta);
 
     // After the run's last token this read is wasted, which is cheaper than a branch.

@@ -19,18 +19,19 @@ struct alignas(16) Shared {
   float k[kQuarters][kRows], q[kQuarters][kRows];
   float key_state[kQuarters][32], query_state[kQuarters][32];
   float key_key[kQuarters][32], query_query[kQuarters][32];
+  float decay[kQuarters][Config::kByChannel ? kRows : 1];
 };
 
 DEVICE float add_quarters(const float (&part)[kQuarters][32]) {
   return (part[0][lane()] + part[1][lane()]) + (part[2][lane()] + part[3][lane()]);
 }
 
-// The next token, prefetched into registers. Each warp loads its own quarter of q and k.
+// The next token, prefetched into registers. Each warp loads its own quarter of the rows.
 template <class Config>
 struct Prefetch {
   static constexpr int kRows = ColumnQuarter<Config>::kRows;
   static constexpr int kEach = common::ceil_div(kRows, 32);
-  float k[kEach], q[kEach];
+  float k[kEach], q[kEach], g[kEach];
   TokenScalars scalars;
 
   DEVICE void load(const ColumnQuarter<Config>& part, int token) {
@@ -39,6 +40,8 @@ struct Prefetch {
       const int row = part.first_row + 32 * i + lane();
       k[i] = part.job.k()[token].load_padded(row, Config::kKeySize);
       q[i] = part.job.q()[token].load_padded(row, Config::kKeySize);
+      if constexpr (Config::kByChannel)
+        g[i] = part.job.g()[token].load_padded(row, Config::kKeySize);
     }
     scalars = part.load_scalars(token);
   }
@@ -50,6 +53,7 @@ struct Prefetch {
       if (row < kRows) {
         shared.k[quarter][row] = k[i];
         shared.q[quarter][row] = q[i];
+        if constexpr (Config::kByChannel) shared.decay[quarter][row] = expf(g[i]);
       }
     }
   }
@@ -79,7 +83,8 @@ DEVICE void run(const Call<Config>& call) {
       q[i] = shared.q[quarter][i];
     }
 
-    KeySums sums = part.decay_and_read(scalars.gate, k, q);
+    const auto row_decay = [&](int i) { return shared.decay[quarter][i]; };
+    KeySums sums = part.decay_and_read(scalars.gate, row_decay, k, q);
     shared.key_state[quarter][lane()] = sums.key_state;
     if constexpr (Config::kNormalize) {
       shared.key_key[quarter][lane()] = sums.key_key;

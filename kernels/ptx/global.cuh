@@ -59,6 +59,19 @@ DEVICE void load_once(float (&x)[4], const float* source) {
                : "l"(__cvta_generic_to_global(source)));
 }
 
+// Loads 16 bytes, and from 8.0 on has L2 fetch the aligned 256 bytes around them.
+DEVICE void load_with_neighbours(u32 (&words)[4], const void* source) {
+#if DRAGONRT_ARCH >= 80
+#define PTX_LOAD "ld.global.L2::256B"
+#else
+#define PTX_LOAD "ld.global"
+#endif
+  asm volatile(PTX_LOAD ".v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(__cvta_generic_to_global(source)));
+#undef PTX_LOAD
+}
+
 // Stores 16 bytes without allocating them in L1, for data that this SM will not read again.
 DEVICE void store_past_l1(void* target, const u32* words) {
 #if DRAGONRT_ARCH >= 70

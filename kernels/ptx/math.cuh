@@ -19,6 +19,16 @@ DEVICE float reciprocal(float x) {
   return inverse;
 }
 
+// Unlike fmaxf, it passes on a NaN in x.
+DEVICE float max_or_nan(float x, float least) {
+#if DRAGONRT_ARCH >= 80
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(least));
+  return x;
+#else
+  return x < least ? least : x;
+#endif
+}
+
 // multiply and divide keep subnormal numbers, which CuPy's -ftz would flush, and are never fused.
 DEVICE float multiply(float a, float b) {
   float product;

@@ -14,7 +14,7 @@ from bench.measurement import Measurement, nearest_to_limit
 
 def test_every_target_fits_its_measurement():
     for target in load_targets():
-        assert ("ratio" in target) != ("at_most" in target)
+        assert target.keys() - {"measure", "cases"} in ({"ratio"}, {"at_most"}, set())
         for case in target["cases"]:
             inspect.signature(find_measure(target["measure"])).bind(None, **case)
 
@@ -27,6 +27,8 @@ def test_every_target_fits_its_measurement():
         ({"at_most": 0.5}, 1e-3, True),
         ({"at_most": 0.4}, 1e-3, False),
         ({"ratio": 2}, 7e-3, False),
+        ({}, 1e-3, True),
+        ({}, 7e-3, False),
         ({"ratio": 2}, float("nan"), False),
     ],
 )

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import dragonrt
-from dragonrt.bench import Report, decode, dragon, layer, machine
+from dragonrt.bench import Report, decode, dragon, kda, layer, machine
 from dragonrt.inputs.dragon import Shape
 from dragonrt.inputs.gdn_layer import Geometry
 from tests.markdown import rendered_tables
@@ -165,6 +165,15 @@ def test_the_layer_suite(monkeypatch):
         for case in ("1x30", "30 packed in 20")
     ]
     assert {"x", "conv_weight", "a_log", "gamma"} < rows[2]["errors"].keys()
+
+
+def test_the_kda_suite(monkeypatch):
+    monkeypatch.setattr(kda, "HEADS", 2)
+    rows = dragonrt.bench.run("kda", device="cpu", lengths=[30], samples=1).rows
+    assert [(row["operation"], row["case"], row["passed"]) for row in rows] == [
+        (operation, "1x30, mixed decay by channel", True)
+        for operation in ("gated_delta_rule", "gated_delta_rule_backward")
+    ]
 
 
 def test_the_profile_of_rwkv8_can_come_from_a_variable(monkeypatch):

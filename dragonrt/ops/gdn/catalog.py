@@ -23,11 +23,13 @@ class Example(NamedTuple):
     normalize: bool = False  # and beta has the type of the rows
     heads: int = 48
     tokens: int = 64
+    by_channel: bool = False
 
     def arrays(self) -> dict[str, Layout]:
         rows = 1, self.tokens, self.heads
         q, k = (dense(name, (*rows, self.key_size), self.element) for name in "qk")
-        v, g = dense("v", (*rows, self.value_size), self.element), dense("g", rows, FLOAT32)
+        v = dense("v", (*rows, self.value_size), self.element)
+        g = dense("g", q.shape if self.by_channel else rows, FLOAT32)
         beta = dense("beta", rows, self.element if self.normalize else FLOAT32)
         return {"q": q, "k": k, "v": v, "g": g, "beta": beta}
 
@@ -101,7 +103,8 @@ def _step(
         arrays |= {name: _misaligned(arrays[name]) for name in ("q", "state")}
     if fused:
         by_head, gamma = dense("a", (x.heads,), FLOAT32), dense("gamma", (x.value_size,), FLOAT32)
-        arrays |= {"a_log": by_head, "dt_bias": by_head, "z": arrays["v"], "gamma": gamma}
+        dt_bias = dense("dt_bias", arrays["g"].shape[2:], FLOAT32)
+        arrays |= {"a_log": by_head, "dt_bias": dt_bias, "z": arrays["v"], "gamma": gamma}
     options = step_kernel.Options(state_layout=layout, normalize_qk=x.normalize)
     return step.STEP.script(target, options, **arrays)
 
@@ -125,8 +128,23 @@ def _gates(target: Target, logits: Layout) -> Script:
     )
 
 
+def _by_channel(target: Target) -> Iterator[Script]:
+    plain, wide, normalized, longest = (x._replace(by_channel=True) for x in _EXAMPLES)
+    for algorithm in "token_pipe", "token_warp", "token_fast":
+        for x in plain, longest:
+            yield forward_script(target, x, algorithm=algorithm)
+    odd = Example(FLOAT16, 45, 70, by_channel=True)
+    for x in plain, plain._replace(normalize=True), odd, longest._replace(element=FLOAT32):
+        yield forward_script(target, x)
+        yield backward_script(target, x)
+    yield _step(target, plain, FLOAT32, "kv", aligned=True, fused=False)
+    yield _step(target, normalized, BFLOAT16, "kv", aligned=True, fused=True)
+    yield _step(target, wide, FLOAT32, "vk", aligned=False, fused=False)
+
+
 def scripts(target: Target) -> Iterator[Script]:
     yield from _forwards(target)
+    yield from _by_channel(target)
     for x in (*_EXAMPLES[:2], Example(FLOAT16, 45, 70), Example(FLOAT32, 256, 256)):
         yield backward_script(target, x)
     yield backward_script(target, Example(FLOAT32), "chunk_fma")
@@ -139,6 +157,7 @@ def scripts(target: Target) -> Iterator[Script]:
         yield _recurrence(target, FLOAT32, FLOAT32, True, precision="fast")
         yield _recurrence(target, FLOAT32, BFLOAT16, False, gate="silu")
     yield _step(target, _EXAMPLES[0], FLOAT32, "kv", aligned=True, fused=False)
+    yield _step(target, _EXAMPLES[0], BFLOAT16, "kv", aligned=True, fused=False)
     yield _step(target, _EXAMPLES[2], BFLOAT16, "vk", aligned=True, fused=True)
     yield _step(target, _EXAMPLES[3], FLOAT32, "kv", aligned=True, fused=True)
     yield _step(target, _EXAMPLES[1], BFLOAT16, "kv", aligned=False, fused=False)
@@ -158,10 +177,15 @@ def choices(target: Target) -> dict[str, str]:
         'float32 "highest", head size 128': (Example(FLOAT32), "highest"),
         'float32 "highest", other head sizes': (Example(FLOAT32, 64, 64), "highest"),
     }
+    by_channel = {
+        "a decay by channel, bfloat16, head size 128": Example(BFLOAT16, by_channel=True),
+        "a decay by channel, otherwise": Example(FLOAT16, by_channel=True),
+    }
     forwards = {
         f"gated_delta_rule, gdn_recurrence: {name}": forward_script(target, x, precision=precision)
         for name, (x, precision) in calls.items()
-    }
+    } | {f"gated_delta_rule: {name}": forward_script(target, x) for name, x in by_channel.items()}
+    calls |= {name: (x, "highest") for name, x in by_channel.items()}
     backwards = {
         f"gated_delta_rule_backward: {name}": backward_script(target, x)
         for name, (x, precision) in calls.items()

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from dragonrt.runtime.arch import Arch, Target
-from dragonrt.runtime.dtypes import FLOAT32, DType
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
 from dragonrt.runtime.sizes import ceil_div
 
 ALGORITHMS = ("token_pipe", "token_warp", "token_fast", "chunk_fma", "chunk_mma")
@@ -18,9 +18,9 @@ SM90_CHUNK = 64
 SM90_CONSUMER_BLOCKS = 2  # of a cluster, which scans one head at a time
 SEQUENCE_PARTS = 64  # the sm90 kernel measures its share of a sequence in 64ths
 
-# Shorter keys all resemble each other, which costs accuracy on tensor cores. With shorter values,
-# preparing the chunks costs more than the tensor cores save.
-_LEAST_TENSOR_CORE_HEAD = 32
+# Shorter keys all resemble each other, which costs accuracy on tensor cores unless they get a
+# second limb. With shorter values, preparing the chunks costs more than the tensor cores save.
+LEAST_TENSOR_CORE_HEAD = 32
 
 # A split's times on an H100. The unit is a chunk of an unsplit sequence, which always has a
 # producer block where a split is possible.
@@ -58,19 +58,24 @@ def design(
     precision: str = "highest",
     *,
     backward: bool = False,
+    by_channel: bool = False,
     may_split: tuple[int, int] | None = None,
 ) -> Design:
     """`may_split` has the value heads of all sequences, and the tokens."""
     arch = target.arch
-    # The backward pass splits float32 into limbs at any size, and so never has to round it.
-    reason = obstacle("chunk_mma", arch, element, "fast" if backward else precision, head_sizes)
+    # These split float32 into limbs at any size, and so never have to round it.
+    in_limbs = backward or by_channel
+    reason = obstacle("chunk_mma", arch, element, "fast" if in_limbs else precision, head_sizes)
     if algorithm == "auto":
-        narrow = not backward and min(head_sizes) < _LEAST_TENSOR_CORE_HEAD
+        narrow = not backward and min(head_sizes) < LEAST_TENSOR_CORE_HEAD
         algorithm = "token_fast" if narrow or reason else "chunk_mma"
     if algorithm != "chunk_mma":
         return Design(Kernels.MULTIPLY_ADD, algorithm)
     if reason:
         raise ValueError(f"algorithm: 'chunk_mma' cannot serve this call: {reason}")
+    if by_channel:
+        on_wgmma = _fits_sm90(arch, head_sizes) and element == BFLOAT16
+        return Design(Kernels.SM90 if on_wgmma else Kernels.SM80, algorithm)
     if not _fits_sm90(arch, head_sizes) or (backward and element == FLOAT32):
         return Design(Kernels.SM80, algorithm)
     cut = best_cut(target.sm_count, *may_split) if may_split else None

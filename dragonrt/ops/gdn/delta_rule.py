@@ -53,7 +53,8 @@ def gated_delta_rule(
     Args:
         q, k: [B,T,Hk,K], float32, float16 or bfloat16; K from 1 to 256.
         v: [B,T,Hv,V], of the same type; Hv is a multiple of Hk. The output is like v.
-        g: [B,T,Hv], the logarithm of the decay, at most 0; -inf resets the state.
+        g: [B,T,Hv], the logarithm of the decay, at most 0; -inf resets the state. With
+            [B,T,Hv,K], each row of the state has a decay of its own (Kimi's KDA).
         beta: [B,T,Hv], from 0 to 2.
         scale: K ** -0.5 by default.
         initial_state: float32 [N,Hv,K,V], zeros by default; N is B, or the packed sequences.
@@ -116,6 +117,7 @@ class _DeltaRule(Operation[Arguments, Options]):
         head_map, state_layout, precision, algorithm = options[:4]
         validate.options(head_map, precision, algorithm, state_layout)
         validate.rows(x.q, x.k, x.v, x.g, x.beta)
+        validate.serves(algorithm, x.g)
         validate.states(x.q, x.v, x.cu_seqlens, state_layout, x.initial_state, x.state_out)
 
     def host_indices(self, indices: np.ndarray[Any, Any], x: Arguments) -> np.ndarray[Any, Any]:
@@ -134,6 +136,7 @@ class _DeltaRule(Operation[Arguments, Options]):
             sizes,
             options.algorithm,
             options.precision,
+            by_channel=rule.by_channel,
             may_split=(rule.heads, sequences.tokens) if options.split_sequence else None,
         )
         forward(script, design, rule, options.precision)

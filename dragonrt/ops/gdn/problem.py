@@ -10,24 +10,30 @@ from dragonrt.runtime.layout import Layout, Scalar
 from dragonrt.runtime.params import F32, I32, POINTER, Packed, Struct, View
 
 MAX_HEAD_SIZE = 256
-CALL = Struct(
-    "gdn::Call",
-    q=View(4),
-    k=View(4),
-    v=View(4),
-    g=View(3),
-    beta=View(3),
-    out=View(4),
-    state_in=View(4),
-    state_out=View(4),
-    offsets=POINTER,
-    tokens=I32,
-    key_heads=I32,
-    value_heads=I32,
-    cyclic_heads=I32,
-    scale=F32,
-    routes=POINTER,
-)
+
+
+def _call(gate_rank: int) -> Struct:
+    return Struct(
+        "gdn::Call",
+        q=View(4),
+        k=View(4),
+        v=View(4),
+        g=View(gate_rank),
+        beta=View(3),
+        out=View(4),
+        state_in=View(4),
+        state_out=View(4),
+        offsets=POINTER,
+        tokens=I32,
+        key_heads=I32,
+        value_heads=I32,
+        cyclic_heads=I32,
+        scale=F32,
+        routes=POINTER,
+    )
+
+
+CALL, CALL_BY_CHANNEL = _call(3), _call(4)
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,12 @@ class Problem(KernelConfig):
     key_size: int
     value_size: int
     normalize: bool
+    by_channel: bool  # g has an entry for each key channel
     routed: bool
 
     @property
     def parameters(self) -> Parameters:
-        return (CALL,)
+        return (CALL_BY_CHANNEL if self.by_channel else CALL,)
 
 
 class Rule(NamedTuple):
@@ -69,11 +76,16 @@ class Rule(NamedTuple):
     routes: Layout | None = None
 
     @property
-    def problem(self) -> tuple[DType, DType, DType, DType, int, int, bool, bool]:
+    def problem(self) -> tuple[DType, DType, DType, DType, int, int, bool, bool, bool]:
         """The fields of a Problem."""
         q, _, v, g, beta, out = self[:6]
         types = q.dtype, g.dtype, beta.dtype, out.dtype
-        return *types, q.shape[3], v.shape[3], self.normalize, self.routes is not None
+        flags = self.normalize, len(g.shape) == 4, self.routes is not None
+        return *types, q.shape[3], v.shape[3], *flags
+
+    @property
+    def by_channel(self) -> bool:
+        return len(self.g.shape) == 4
 
     @property
     def heads(self) -> int:
@@ -81,7 +93,7 @@ class Rule(NamedTuple):
         return self.sequences.number * self.v.shape[2]
 
     def call(self) -> Packed:
-        return CALL(
+        return (CALL_BY_CHANNEL if len(self.g.shape) == 4 else CALL)(
             q=self.q,
             k=self.k,
             v=self.v,

@@ -45,7 +45,37 @@ def rows(q: Layout, k: Layout, v: Layout, g: Layout, beta: Layout) -> None:
     head_size("q", key_size)
     head_size("v", value_size)
     head_counts("v", key_heads, heads)
-    gates(g, beta, "B,T,Hv", (batch, tokens, heads))
+    decays(g, "B,T,Hv", (batch, tokens, heads), key_size)
+    floats(beta, "B,T,Hv", batch, tokens, heads)
+
+
+def decays(x: Layout, axes: str, shape: Shape, key_size: int) -> None:
+    """An array with an entry for each head, or for each of its key channels."""
+    checks.floating(x)
+    if x.shape != shape and x.shape != (*shape, key_size):
+        raise ValueError(
+            f"{x.name}: expected shape [{axes}] = {list(shape)} or [{axes},K] = "
+            f"{[*shape, key_size]}, got {list(x.shape)}"
+        )
+
+
+def dt_bias(bias: Layout, logits: Layout) -> None:
+    """Beside logits [B,T,Hv] or [B,T,Hv,K] that are valid themselves."""
+    checks.floating(bias)
+    if bias.shape != logits.shape[2:]:
+        axes, kind = ("Hv,K", "channel") if len(logits.shape) == 4 else ("Hv", "head")
+        raise ValueError(
+            f"{bias.name}: expected shape [{axes}] = {list(logits.shape[2:])}, since "
+            f"{logits.name} has a gate for each {kind}, got {list(bias.shape)}"
+        )
+
+
+def serves(algorithm: str, g: Layout) -> None:
+    if algorithm == "chunk_fma" and len(g.shape) == 4:
+        raise ValueError(
+            f"algorithm: 'chunk_fma' takes a decay for each head, but {g.name} has one for each "
+            "channel. Every other algorithm serves that"
+        )
 
 
 def head_size(name: str, size: int) -> None:

@@ -28,15 +28,16 @@ def forward(
     if attention_mask is not None:  # padding adds nothing to the history or the state
         hidden_states = torch.where(attention_mask[:, :, None].bool(), hidden_states, 0)
     offsets = documents.of_layer(keywords, hidden_states) if keywords else None
-    inputs = model.project(module, hidden_states)
     cache = cache_params if cache is None else cache
 
-    # These two modules only lend their weights, which accelerate loads when a module is called.
+    # These modules lend their weights, which accelerate loads when a module is called.
     conv, norm = module.conv1d, getattr(module, model.norm)
-    hooked = [part for part in (conv, norm) if ACCELERATE_HOOK in part.__dict__]
+    lenders = (conv, norm, module.forget_gate) if model.by_channel else (conv, norm)
+    hooked = [part for part in lenders if ACCELERATE_HOOK in part.__dict__]
     for part in hooked:
         getattr(part, ACCELERATE_HOOK).pre_forward(part)
     try:
+        inputs = model.project(module, hidden_states)
         output = _between_projections(model, module, conv, norm, inputs, offsets, cache)
     finally:
         for part in hooked:
@@ -55,15 +56,14 @@ def _between_projections(
 ) -> torch.Tensor:
     """Returns [B,T,Hv*V]."""
     # These are read anew, since sharding and offloading replace the weights between calls.
-    weight, bias, *others = weights = (
-        conv.weight,
-        conv.bias,
-        module.A_log,
-        module.dt_bias,
-        norm.weight,
-    )
+    if model.by_channel:
+        key_heads, gate = module.num_heads, module.forget_gate
+        a_log, dt_bias = gate.A_log.flatten(), gate.dt_bias.view(key_heads, -1)
+    else:
+        key_heads, a_log, dt_bias = module.num_k_heads, module.A_log, module.dt_bias
+    weight, bias, *others = weights = conv.weight, conv.bias, a_log, dt_bias, norm.weight
     options = {
-        "key_heads": module.num_k_heads,
+        "key_heads": key_heads,
         "gate": "silu" if norm.activation == "swish" else norm.activation,
         "eps": norm.variance_epsilon,
         **(model.options(module) if model.options else {}),
@@ -75,7 +75,7 @@ def _between_projections(
 
     layer = DeltaLayer(weight.squeeze(1), *others, conv_bias=bias, **options)
     x, a, b, z = inputs
-    inputs = x, a, b, z.unflatten(2, (a.shape[2], module.head_v_dim))
+    inputs = x, a, b, z.unflatten(2, (b.shape[2], -1))
     if cache is not None:
         output = cached.run(
             layer, inputs, offsets, cache, module.layer_idx, module.conv_kernel_size

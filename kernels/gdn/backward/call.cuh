@@ -36,24 +36,12 @@
 // eight elements.
 #pragma once
 
-#include "gdn/backward/tiles.cuh"
-#include "gdn/call.cuh"
-#include "gdn/chunk_index.cuh"
+#include "gdn/segments/segment.cuh"
 #include "ptx/math.cuh"
 
 namespace gdn::backward {
 
-constexpr int kChunk = 16, kChunks = 4, kSegment = kChunks * kChunk;
-
-// A segment's lower triangle has a block for each pair of chunks with earlier <= later.
-constexpr int kPairs = kChunks * (kChunks + 1) / 2;
-
-DEVICE int pair_of(int later, int earlier) { return later * (later + 1) / 2 + earlier; }
-
-template <class Config>
-constexpr int kKeyBlocks = ceil_div(Config::kKeySize, 16);
-template <class Config>
-constexpr int kValueBlocks = ceil_div(Config::kValueSize, 16);
+using namespace segments;
 
 // Running sums of g are doubles: in float32, the differences after a reset would lose their digits.
 DEVICE float decay_between(double earlier, double later) {
@@ -96,18 +84,6 @@ struct KeySegment : GradientScales<Config> {
   RowTile<Config> q[kChunks][kKeyBlocks<Config>], k[kChunks][kKeyBlocks<Config>];  // normalised
   Tile<Config> a[kPairs], b[kPairs];
   float query_scale[kSegment], key_scale[kSegment];  // the normalising factors
-};
-
-// What the scans write for 16 value columns of a segment.
-template <class Config>
-struct Slab {
-  struct Tokens {
-    Tile<Config> e[kChunks], z[kChunks];  // E, Z and dO as [token, value]
-    RowTile<Config> grad[kChunks];
-  } tokens;
-  struct Checkpoints {
-    Tile<Config> state, grad_state;  // S and dS as [value, key]
-  } checkpoints[kKeyBlocks<Config>];
 };
 
 // Scratch for one segment of one value head.

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "gdn/backward/call.cuh"
+#include "gdn/segments/solve.cuh"
 
 namespace gdn::backward::prepare {
 
@@ -14,21 +15,6 @@ constexpr int kThreads = 32 * kChunks;
 
 using common::ColumnValues;
 using common::kAllLanes;
-
-template <class Config>
-using KeyRows = Rows<const typename Config::Element, 8 * ceil_div(Config::kKeySize, 8)>;
-
-template <class Config>
-DEVICE RowValues inverse_norms(const KeyRows<Config>& rows) {
-  Accumulator squares = {};
-#pragma unroll 4
-  for (int i = 0; i < kKeyBlocks<Config>; ++i) {
-    const Accumulator x = rows.load(i);
-    squares = plus(squares, times(x, x));
-  }
-  const RowValues sums = row_sums(squares);
-  return {inverse_norm(sums.slot[0]), inverse_norm(sums.slot[1])};
-}
 
 struct Products {
   Accumulator key_key, query_key;
@@ -39,7 +25,7 @@ template <class Config>
 DEVICE Products write_keys(const Segment<Config>& segment, int chunk,
                            Reach<kScaled<Config>>& reach) {
   using Block = typename Config::RowBlock;
-  constexpr int kSize = 8 * ceil_div(Config::kKeySize, 8);
+  constexpr int kSize = kPaddedKeySize<Config>;
   const auto q = segment.template rows<kSize>(segment.call.q, segment.key_head, chunk);
   const auto k = segment.template rows<kSize>(segment.call.k, segment.key_head, chunk);
   RowValues query_scale = {1.f, 1.f}, key_scale = query_scale;
@@ -114,28 +100,6 @@ struct GateSums {
 
   DEVICE double at(int token) const { return __shfl_sync(kAllLanes, own, token); }
 };
-
-// Computes (I + N beta)^-1 N by doubling. If X is the result for the diagonal squares of one size
-// and C couples them in pairs, then X + (I - X beta) C (I - beta X) is that for twice the size.
-template <class Block>
-DEVICE Accumulator solve(const Accumulator& n, const ColumnValues& minus_beta) {
-  const auto coupling = [&](int level) {
-    return make_block([&](int e) {
-      return (fragment_row(e) ^ fragment_column(e)) >> level == 1 ? n.value[e] : 0.f;
-    });
-  };
-  const auto corrected = [&](const Accumulator& left, const Accumulator& right,
-                             const Accumulator& sum) {
-    return product(Block::of(scale_columns(left, minus_beta)), Block::of(right).transposed(), sum);
-  };
-  Accumulator x = coupling(0);
-#pragma unroll 1
-  for (int level = 1; level < 4; ++level) {
-    const Accumulator c = coupling(level), half = corrected(x, c, c);
-    x = plus(x, corrected(half, x, half));
-  }
-  return x;
-}
 
 template <class Config>
 DEVICE void write_chunk(ValueSegment<Config>& values, int chunk, const Products& products,

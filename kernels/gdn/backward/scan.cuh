@@ -10,7 +10,7 @@
 #pragma once
 
 #include "gdn/backward/call.cuh"
-#include "gdn/backward/pipeline.cuh"
+#include "gdn/segments/slab.cuh"
 
 namespace gdn::backward::scan {
 
@@ -21,7 +21,7 @@ template <class Config>
 struct Stage {
   RowTile<Config> k[kKeyBlocks<Config>], q[kKeyBlocks<Config>];
   PreparedChunk<Config> prepared;
-  typename Config::Element rows[Config::kWarps][kChunk][16];  // v forwards, dO backwards
+  SlabInput<Config> inputs[Config::kWarps];  // v forwards, dO backwards
 };
 
 // Used only with scaled blocks.
@@ -97,14 +97,7 @@ class Scan {
     copy<kThreads<Config>>(stage.k, segment.k[chunk % kChunks]);
     if (kBackwards) copy<kThreads<Config>>(stage.q, segment.q[chunk % kChunks]);
     copy<kThreads<Config>>(stage.prepared, &values_of(chunk).prepared[chunk % kChunks]);
-    constexpr int kEach = sizeof(Vector) / sizeof(Element), kVectors = 16 / kEach;
-#pragma unroll
-    for (int top = 0; top < kChunk; top += 32 / kVectors) {
-      const int row = top + lane() / kVectors, column = lane() % kVectors * kEach;
-      const int t = chunk * kChunk + row, channel = 16 * slab + column;
-      ptx::start_copy(&stage.rows[warp][row][column], rows[t].data + channel,
-                      t < tokens.length && channel < Config::kValueSize);
-    }
+    stage.inputs[warp].start(rows, tokens.length, chunk, slab);
   }
 
   DEVICE void advance(const Stage<Config>& stage, u32 chunk, StateGain& state_gain) {
@@ -112,9 +105,7 @@ class Scan {
     const PreparedChunk<Config>& prepared = stage.prepared;
     const auto from_start = prepared.from_start.for_block(0), to_end = prepared.to_end.for_block(0);
     const auto beta = prepared.beta.for_block(0);
-    const Accumulator input = make_block([&](int e) {
-      return widen(stage.rows[warp][fragment_column(e)][channel_at(fragment_row(e))]);
-    });
+    const Accumulator input = stage.inputs[warp].load();
     Slab<Config>& out = values_of(chunk).slabs[slab];
     const int chunk_in_segment = chunk % kChunks;
     const bool is_checkpoint = chunk_in_segment == (kBackwards ? kChunks - 1 : 0);
@@ -193,24 +184,9 @@ class Scan {
     return plus(sums[0], sums[1]);
   }
 
-  // Calls visit(stored, held) for the thread's elements of the state, permuted as by channel_at.
   template <class States, class Visit>
   DEVICE void each_element(const States& states, Visit visit) {
-    if (!states.data) return;
-    const int column = 16 * slab + channel_at(fragment_row(0)), first = lane() % 4 * 4;
-    auto row = states[sequence][head][first];
-    row.data = &row[column];
-#pragma unroll
-    for (int n = 0; n < 4 * kBlocks; ++n) {
-      const int i = n / 4, slot = n % 4, e = slot % 2 + slot / 2 * 4;
-      const bool inside =
-          16 * i + 15 < Config::kKeySize || 16 * i + first + slot < Config::kKeySize;
-#pragma unroll
-      for (int r = 0; r < 4; r += 2) {
-        if (inside && column + r < Config::kValueSize) visit(row[r], state[i].value[e + r]);
-      }
-      ptx::walk(row.data, (slot == 3 ? 13 : 1) * states.stride[2]);
-    }
+    each_state_element<Config>(state, states, sequence, head, slab, visit);
   }
 };
 

@@ -116,9 +116,7 @@ DEVICE void run(const Call<Config>& call) {
   auto slabs = make_slab_pipeline<Stage<Config>>(
       segment,
       [](Stage<Config>& stage, const Slab<Config>& slab) { copy<kThreads>(stage, &slab.tokens); });
-  const int warp = common::warp();
-  int later = 0;
-  while (pair_of(later + 1, 0) <= warp) ++later;
+  const int warp = common::warp(), later = later_of(warp);
   Pair<Config> pair(segment, later, warp - pair_of(later, 0));
   for (int member = 0; member < segment.group_size(); ++member) pair.add(member, slabs);
   pair.store();

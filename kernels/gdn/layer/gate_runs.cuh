@@ -9,10 +9,6 @@ namespace gdn::gate_runs {
 
 constexpr int kInFlight = 4;  // tokens whose loads are issued together
 
-// The gradient of g has a factor e^g. Below this, that factor leaves float32's range. What the
-// rule gives then is rounding error, which the gradient of a_log would multiply by g.
-constexpr float kReset = -80.f;
-
 template <class Config>
 struct Logits {
   View<const typename Config::A, 3> a;  // [batch, token, head]
@@ -99,13 +95,12 @@ DEVICE void run(const Backward<Config>& call) {
   };
   float grad_a_log = 0.f, grad_dt_bias = 0.f;
   job.each_token(load, [&](int t, const Token& token) {
-    const auto [g, by_a, by_a_log] = job.decay.with_derivatives(token.a);
+    const auto [grad_a, a_log_term] = job.decay.backward(token.a, token.grad_g);
     const float by_b = call.logits.weights.beta_derivative(token.b);
-    const float grad_a = g < kReset ? 0.f : token.grad_g * by_a;
     job.tokens_of(call.grad_a)[t] = narrow<typename Config::A>(grad_a);
     job.tokens_of(call.grad_b)[t] = narrow<typename Config::B>(token.grad_beta * by_b);
     grad_dt_bias += grad_a;
-    grad_a_log += g < kReset ? 0.f : token.grad_g * by_a_log;
+    grad_a_log += a_log_term;
   });
   if (job.index >= u32(call.logits.runs.count)) return;
   call.partials[job.index][0][job.head] = grad_a_log;

@@ -15,6 +15,10 @@ namespace gdn::gates {
 
 constexpr int kThreads = 256;
 
+// The gradient of g has a factor e^g. Below this, that factor leaves float32's range. What the
+// rule gives then is rounding error, which the gradient of a_log would multiply by g.
+constexpr float kReset = -80.f;
+
 DEVICE float sigmoid(float x) { return ptx::divide(1.f, 1.f + expf(-x)); }
 
 // It has no 1 - sigmoid(x), which would lose its digits where x is large.
@@ -24,7 +28,7 @@ DEVICE float sigmoid_derivative(float x) {
 }
 
 struct Weights {
-  common::AnyFloats a_log, dt_bias;  // [head]
+  common::AnyFloats a_log, dt_bias;  // [head]; with a decay by channel, dt_bias is [head, channel]
   int bounded;
   float lower_bound, beta_scale;
 
@@ -32,7 +36,7 @@ struct Weights {
   DEVICE float beta_derivative(float b) const { return beta_scale * sigmoid_derivative(b); }
 };
 
-// Maps the logit a to the gate g, with one head's weights.
+// Maps the logit a to the gate g, with the weights of one head or channel.
 struct Decay {
   float rate, bias;
   bool bounded;
@@ -47,8 +51,8 @@ struct Decay {
     common::AnyFloats::Fetched a_log, dt_bias;
   };
 
-  DEVICE static Fetched fetch(const Weights& weights, int head) {
-    return {weights.a_log.fetch(head), weights.dt_bias.fetch(head)};
+  DEVICE static Fetched fetch(const Weights& weights, int head, int channel = 0) {
+    return {weights.a_log.fetch(head), weights.dt_bias.fetch(head, channel)};
   }
 
   DEVICE static Decay of(const Weights& weights, const Fetched& own) {
@@ -56,8 +60,8 @@ struct Decay {
     return {rate, own.dt_bias.widened(), weights.bounded != 0, weights.lower_bound};
   }
 
-  DEVICE static Decay of(const Weights& weights, int head) {
-    return of(weights, fetch(weights, head));
+  DEVICE static Decay of(const Weights& weights, int head, int channel = 0) {
+    return of(weights, fetch(weights, head, channel));
   }
 
   DEVICE float operator()(float a) const {
@@ -71,6 +75,16 @@ struct Decay {
     if (!bounded) return {g, -rate * sigmoid(x), g};
     const float by_a = lower_bound * rate * sigmoid_derivative(rate * x);
     return {g, by_a, by_a * x};
+  }
+
+  // The gradient of a, and the token's term of a_log's.
+  struct Gradients {
+    float a, a_log;
+  };
+
+  DEVICE Gradients backward(float a, float grad_g) const {
+    const auto [g, by_a, by_a_log] = with_derivatives(a);
+    return {g < kReset ? 0.f : grad_g * by_a, g < kReset ? 0.f : grad_g * by_a_log};
   }
 };
 

@@ -7,6 +7,8 @@
 // overflow the log, the log is folded into S0. A 16-bit S0 is then scaled only by powers of two,
 // and `factor` takes the rest of the decay, so that a slow decay is not rounded away.
 //
+// With a decay by channel, g and `factor` have an entry for each row of S (log_rows.cuh).
+//
 // The value heads of a key head share its keys and its history, and their blocks run in any order.
 // So both are rings, in which a step writes no entry that it reads. Each head has its own position.
 //
@@ -70,6 +72,13 @@ struct Shape {
   // The column of a thread that works on one alone.
   DEVICE static int column() { return first_column() + lane() / 8; }
 
+  // Calls visit(r) for the rows of a thread that works on rows alone.
+  template <class Visit>
+  DEVICE static void each_row(Visit visit) {
+#pragma unroll 1
+    for (int r = threadIdx.x; r < kRows; r += kThreads) visit(r);
+  }
+
   // A block's entry of `slots`, and its heads.
   DEVICE static int entry() { return blockIdx.x / Config::kHeads; }
   DEVICE static int head() { return blockIdx.x % Config::kHeads; }
@@ -83,13 +92,20 @@ struct Shape {
 
 // A slot, as LogFormat.record lays it out. Its sizes are constants, because a step is short enough
 // for the arithmetic of addresses to matter.
-template <class Config, class S = Shape<Config>>
+template <class Config, bool = Config::kByChannel, class S = Shape<Config>>
 struct Record {
   typename Config::State states[Config::kHeads][S::kRows][S::kColumns];
   float keys[Config::kKeyHeads][kKeyRing][S::kRows];
   float deltas[Config::kHeads][kLogTokens][S::kColumns];
   float history[S::kHistoryRing][32 * ceil_div(S::kChannels, 32)];
   Head heads[4 * ceil_div(Config::kHeads, 4)];
+};
+
+template <class Config, class S>
+struct Record<Config, true, S> : Record<Config, false> {
+  struct {
+    float g[kLogTokens][S::kRows], factor[S::kRows];
+  } rows[Config::kHeads];  // in place of those of `heads`
 };
 
 // The block's head of a slot.
@@ -138,6 +154,13 @@ struct Slot : Shape<Config> {
 DEVICE void scale(Band& quads, float factor) {
 #pragma unroll
   for (int e = 0; e < kBandRows; ++e) quads[e / 4].at[e % 4] *= factor;
+}
+
+template <class Config>
+DEVICE void scale_rows(Band& quads, const float* factors, int band) {
+#pragma unroll
+  for (int e = 0; e < kBandRows; ++e)
+    quads[e / 4].at[e % 4] *= factors[Shape<Config>::row(band, e / 4)];
 }
 
 // The largest magnitude in the bands that load(quads, band) gives the thread.

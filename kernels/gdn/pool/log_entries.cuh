@@ -10,6 +10,10 @@ namespace gdn::logged {
 // prefix sum.
 DEVICE int entry_of_lane() { return kLogTokens - 1 - lane() % kLogTokens; }
 
+DEVICE float load_if(bool condition, const float& source) {
+  return __uint_as_float(ptx::load_bits_if(condition, source));
+}
+
 // The decays that a log's entries have undergone by the last of them.
 class Decays {
   float since;
@@ -42,7 +46,8 @@ struct Entries {
   // Starts the loads. The keys are one group of copies, which the caller waits for.
   DEVICE Entries(const Slot<Config>& slot, const Position& position, typename S::Key* keys)
       : keys(keys), length(position.length) {
-    g = load_if(entry_of_lane() < length, slot.head.g[entry_of_lane()]);
+    if constexpr (!Config::kByChannel)
+      g = load_if(entry_of_lane() < length, slot.head.g[entry_of_lane()]);
 #pragma unroll
     for (int j = 0; j < kLogTokens; ++j)
       deltas[j] = load_if(j < length, slot.deltas[j][S::column()]);
@@ -99,26 +104,24 @@ struct Entries {
     const float kept = old_factor * decay();
     if constexpr (kSame<State, float>) return {kept, 1.f};
     float power = 1.f;
-    if constexpr (kSame<State, Half>) power = power_for<Config>(bound(slot, kept), by_warp);
+    if constexpr (kSame<State, Half>) {
+      const float largest = largest_in_bands<Config>(
+          [&](Band& quads, int band) { slot.load(quads, slot.state, band); });
+      power = power_for<Config>(bound(kept * largest), by_warp);
+    }
     const float factor = common::mantissa_of(kept) * power, inverse = 1.f / factor;
 #pragma unroll
     for (float& delta : deltas) delta *= inverse;
     return {common::power_of(kept) * common::inverse_of_power(power), factor};
   }
 
- private:
-  DEVICE static float load_if(bool condition, const float& source) {
-    return __uint_as_float(ptx::load_bits_if(condition, source));
-  }
-
-  // The largest of the threads' bounds holds for all of S, since no entry of a unit key exceeds 1.
-  DEVICE float bound(const Slot<Config>& slot, float kept) const {
-    const float largest = largest_in_bands<Config>(
-        [&](Band& quads, int band) { slot.load(quads, slot.state, band); });
+  // Given the thread's largest entry of the decayed S0. The largest of the threads' bounds holds
+  // for all of S, since no entry of a unit key exceeds 1.
+  DEVICE float bound(float largest) const {
     float added = 0.f;
 #pragma unroll
     for (const float delta : deltas) added += fabsf(delta);
-    return 2.f * fmaxf(kept * largest, added);
+    return 2.f * fmaxf(largest, added);
   }
 };
 

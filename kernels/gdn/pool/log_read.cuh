@@ -2,7 +2,7 @@
 // A block takes one head of one slot, and a share of its history's channels.
 #pragma once
 
-#include "gdn/pool/log_entries.cuh"
+#include "gdn/pool/log_rows.cuh"
 
 namespace gdn::log_read {
 
@@ -15,6 +15,12 @@ struct Call {
   View<float, 3> history;  // [entry, channel, token]
   View<float, 4> state;    // [entry, head, key, value]
   int skips_zeros;         // the state of a missing slot is left unwritten
+};
+
+template <class Config>
+struct Shared {
+  typename Shape<Config>::Key keys[kLogTokens];
+  RowFactors<Config> rows;  // used only with kByChannel
 };
 
 // Stores input(j, channel).
@@ -51,16 +57,21 @@ DEVICE void run(const Call<Config>& call) {
   }
   const Slot<Config> slot(call.pool[index]);
   const Position position = slot.head.position;
-  Entries<Config> log(slot, position, ptx::shared_memory<typename S::Key[kLogTokens]>());
+  auto& shared = ptx::shared_memory<Shared<Config>>();
+  Entries<Config> log(slot, position, shared.keys);
   store_history(call, [&](int j, int channel) { return slot.earlier_input(position, j, channel); });
-  const float kept = slot.factor() * log.decay();
+  const float kept = Config::kByChannel ? 1.f : slot.factor() * log.decay();
   ptx::wait_copies<0>();
   __syncthreads();
+  if constexpr (Config::kByChannel) {
+    shared.rows.decay(slot, log);
+    __syncthreads();
+  }
 #pragma unroll 1
   for (int band = 0; band < S::kBands; ++band) {
     Band quads;
     slot.load(quads, slot.state, band);
-    scale(quads, kept);
+    Config::kByChannel ? scale_rows<Config>(quads, shared.rows.of_state, band) : scale(quads, kept);
     log.add_to(quads, band);
     store_band(call, quads, band);
   }

@@ -10,46 +10,30 @@
 //     repeat the latter, and the first of them records the inputs.
 //  2. A warp normalises each token's q and k.
 //  3. A warp finds each token's terms (u . k_j). Then all stream S0, and fold the log into it on
-//  the
-//     way if the new tokens would not fit.
+//     the way if the new tokens would not fit.
 //  4. A thread solves its column for delta and o, token by token. The norm has one more barrier.
+//
+// A decay by channel goes into the sums over the rows, and takes one more phase before the third.
 //
 // All arithmetic is float32, and its order depends only on the head sizes and the slot's own past.
 #pragma once
 
-#include "gdn/layer/activation.cuh"
-#include "gdn/layer/gates.cuh"
-#include "gdn/pool/log_entries.cuh"
+#include "gdn/pool/log_rows.cuh"
+#include "gdn/pool/log_step_inputs.cuh"
 #include "gdn/pool/log_stream.cuh"
 
 namespace gdn::log_step {
 
-using namespace logged;
-
+// With kByChannel. Its kernel has no room for v, which stays in registers.
 template <class Config>
-struct Call {
-  View<const typename Config::Element, 3> x;  // [row, token, channel]
-  View<const typename Config::A, 3> a;        // [row, token, head]
-  View<const typename Config::B, 3> b;
-  View<const typename Config::Element, 4> z;  // [row, token, head, channel]
-  View<typename Config::Element, 4> out;
-  View<const typename Config::Weight, 2> weight;  // [channel, tap]
-  common::AnyFloats bias, gamma;                  // the bias may be null
-  gates::Weights gates;
-  View<Record<Config>, 1> pool;
-  Slots slots;
-  int tokens;
-  int early_blocks;  // so many may start before the previous kernel has ended
-  int silu;
-  float eps;
+struct RowDecays : RowFactors<Config> {
+  float of_token[Config::kTokens][Shape<Config>::kRows];
 };
 
-// The kernel for kTokens serves steps of more than half as many. It computes the missing tokens
-// from the first one's inputs, and stores nothing of them.
-template <int kTokens>
-DEVICE bool is_given(int t, int tokens) {
-  return t <= kTokens / 2 || t < tokens;
-}
+template <class Config>
+struct Values {
+  float v[Config::kTokens][Shape<Config>::kThreads];  // waits here, to spare registers
+};
 
 // The stream's stages follow it.
 template <class Config>
@@ -59,54 +43,7 @@ struct alignas(128) Shared {
   alignas(16) float terms[kLogTokens][kTokens][2];  // the factors of delta_j, for k and for q
   float g[8], beta[8], decays[8];                   // by token; `decays` is that of S0
   alignas(16) float by_warp[kTokens][8];
-  float v[kTokens][Shape<Config>::kThreads];  // waits here, to spare registers
-};
-
-template <class Element, int kTokens>
-DEVICE void load_tokens(Element (&x)[kTokens], View<const Element, 1> source, int tokens) {
-#pragma unroll
-  for (int t = 0; t < kTokens; ++t) x[t] = source[is_given<kTokens>(t, tokens) ? t : 0];
-}
-
-// One channel of the convolution. Its loads stay in flight until an output is asked for.
-template <class Config>
-struct Channel {
-  static constexpr int kTaps = Config::kTaps, kTokens = Config::kTokens;
-  int index;
-  typename Config::Weight weights[kTaps];
-  typename Config::Element x[kTokens];
-  common::AnyFloats::Fetched bias;
-  float earlier[kTaps];
-
-  DEVICE Channel(const Call<Config>& call, int index) : index(index) {
-    load_tokens(x, call.x[Shape<Config>::entry()].head(index), call.tokens);
-#pragma unroll
-    for (int j = 0; j < kTaps; ++j) weights[j] = call.weight[index][j];
-    bias = call.bias.fetch(index);
-  }
-
-  DEVICE void load_history(const Slot<Config>& slot, const Position& position) {
-#pragma unroll
-    for (int j = 0; j < kTaps - 1; ++j) earlier[j] = slot.earlier_input(position, j, index);
-  }
-
-  DEVICE float output(int t) const {
-    float sum = bias.widened();
-#pragma unroll
-    for (int j = 0; j < kTaps; ++j) {
-      const int own = t + j - (kTaps - 1);
-      sum = fmaf(widen(weights[j]), own < 0 ? earlier[t + j] : widen(x[own]), sum);
-    }
-    return activation<true>(sum);
-  }
-
-  DEVICE void record(const Slot<Config>& slot, const Position& position, int tokens) const {
-#pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      const int place = wrapped(position.history_end + t, slot.kHistoryRing);
-      ptx::store_if(is_given<kTokens>(t, tokens), slot.record.history[place][index], widen(x[t]));
-    }
-  }
+  Choose<Config::kByChannel, RowDecays<Config>, Values<Config>> rest;
 };
 
 // The inputs of one token's gates.
@@ -127,7 +64,7 @@ class Job : Shape<Config> {
   const int tokens = kTokens <= 2 ? kTokens : call.tokens;
   const Slot<Config> slot;
   const Position position = slot.head.position;
-  float factor = slot.factor();
+  float factor = Config::kByChannel ? 1.f : slot.factor();
   // The entries of the log that stay in it: all, or none if it is folded.
   const bool folds = position.length + tokens > kLogTokens;
   const int kept = folds ? 0 : position.length;
@@ -144,15 +81,43 @@ class Job : Shape<Config> {
 
   DEVICE Logits<Config> load_logits() const {
     if (gate_token() >= tokens) return {};
-    return {call.a[S::entry()][gate_token()][S::head()],
-            call.b[S::entry()][gate_token()][S::head()],
-            gates::Decay::fetch(call.gates, S::head())};
+    if constexpr (Config::kByChannel) {
+      return {{}, call.b[S::entry()][gate_token()][S::head()]};
+    } else {
+      return {call.a[S::entry()][gate_token()][S::head()],
+              call.b[S::entry()][gate_token()][S::head()],
+              gates::Decay::fetch(call.gates, S::head())};
+    }
   }
 
   DEVICE void find_gates(const Logits<Config>& logits) const {
     if (gate_token() >= tokens) return;
-    shared.g[gate_token()] = gates::Decay::of(call.gates, logits.weights)(widen(logits.a));
+    if constexpr (!Config::kByChannel)
+      shared.g[gate_token()] = gates::Decay::of(call.gates, logits.weights)(widen(logits.a));
     shared.beta[gate_token()] = call.gates.beta(widen(logits.b));
+  }
+
+  // Decays the log's keys, and then logs the new gates, which may take the place of its own.
+  DEVICE void find_row_decays(const Entries<Config>& log) const {
+    shared.rest.decay(slot, log);
+    S::each_row([&](int r) {
+      const int channel = min(r, kKeySize - 1);
+      typename Config::A a[kTokens];
+      load_tokens(a, call.a[S::entry()].head(S::head()).head(channel), tokens);
+      const auto gate_of = gates::Decay::of(call.gates, S::head(), channel);
+#pragma unroll
+      for (int t = 0; t < kTokens; ++t) {
+        const float g = gate_of(widen(a[t]));
+        shared.rest.of_token[t][r] = expf(g);
+        if (is_given<kTokens>(t, tokens)) slot.record.rows[S::head()].g[kept + t][r] = g;
+      }
+    });
+  }
+
+  // The quad of a vector from row r on, times the same quad of `factors`.
+  DEVICE static Quad times(Quad x, const float* factors, int r) {
+    const Quad y = reinterpret_cast<const Quad&>(factors[r]);
+    return {x.at[0] * y.at[0], x.at[1] * y.at[1], x.at[2] * y.at[2], x.at[3] * y.at[3]};
   }
 
   // Leaves a row of each token's k or q in shared memory.
@@ -221,14 +186,22 @@ class Job : Shape<Config> {
 #pragma unroll 8
       for (int r = 0; r < S::kRows; r += 4) {
         const Quad x = reinterpret_cast<const Quad&>(u[r]);
-        const Quad y = reinterpret_cast<const Quad&>(key[r]);
+        Quad y = reinterpret_cast<const Quad&>(key[r]);
+        if constexpr (Config::kByChannel) {
+#pragma unroll 1
+          for (int m = max(s + 1, 0); m <= t; ++m) y = times(y, shared.rest.of_token[m], r);
+        }
 #pragma unroll
         for (int e = 0; e < 4; ++e) dots.at[e] = fmaf(x.at[e], y.at[e], dots.at[e]);
       }
-      const Decays decays(s < 0 ? log.g : j <= kept + t ? shared.g[s] : 0.f);
       const float dot = (dots.at[0] + dots.at[1]) + (dots.at[2] + dots.at[3]);
-      shared.terms[j][t][is_query] = dot * decays.of(j);
-      if (lane() == 0) shared.decays[t] = decays.all;
+      if constexpr (Config::kByChannel) {
+        shared.terms[j][t][is_query] = dot;
+      } else {
+        const Decays decays(s < 0 ? log.g : j <= kept + t ? shared.g[s] : 0.f);
+        shared.terms[j][t][is_query] = dot * decays.of(j);
+        if (lane() == 0) shared.decays[t] = decays.all;
+      }
     });
   }
 
@@ -236,7 +209,11 @@ class Job : Shape<Config> {
   DEVICE void read_state(Entries<Config>& log, const Stream<Config>& stream,
                          float (&found)[kTokens][2]) {
     typename Entries<Config>::Fold fold = {1.f, factor};
-    if (folds) fold = log.prepare_fold(slot, factor, shared.by_warp[0]);
+    if constexpr (Config::kByChannel) {
+      if (folds) shared.rest.prepare_fold(slot, log, shared.by_warp[0]), __syncthreads();
+    } else if (folds) {
+      fold = log.prepare_fold(slot, factor, shared.by_warp[0]);
+    }
     factor = fold.factor;
     float sums[2 * kTokens][4] = {};
 #pragma unroll 1
@@ -244,15 +221,23 @@ class Job : Shape<Config> {
       Band quads;
       stream.take(quads, band);
       if (folds) {
-        scale(quads, fold.kept);
+        if constexpr (Config::kByChannel) scale_rows<Config>(quads, shared.rest.of_fold, band);
+        if constexpr (!Config::kByChannel) scale(quads, fold.kept);
         log.add_to(quads, band);
         slot.store(quads, band);
       }
+      if constexpr (Config::kByChannel) scale_rows<Config>(quads, shared.rest.of_state, band);
+      Quad decay;
 #pragma unroll
       for (int n = 0; n < kBandRows / 16 * 2 * kTokens; ++n) {
         const int i = n / (2 * kTokens) * 4, u = n % (2 * kTokens);
-        const Quad weights =
-            reinterpret_cast<const Quad&>(shared.vectors[u / 2][u % 2][S::row(band, i)]);
+        const int r = S::row(band, i);
+        Quad weights = reinterpret_cast<const Quad&>(shared.vectors[u / 2][u % 2][r]);
+        if constexpr (Config::kByChannel) {
+          if (u == 0) decay = {1.f, 1.f, 1.f, 1.f};
+          if (u % 2 == 0) decay = times(decay, shared.rest.of_token[u / 2], r);
+          weights = times(weights, decay.at, 0);
+        }
 #pragma unroll
         for (int e = 0; e < 16; ++e)
           sums[u][e % 4] = fmaf(weights.at[e / 4], quads[i + e / 4].at[e % 4], sums[u][e % 4]);
@@ -264,14 +249,17 @@ class Job : Shape<Config> {
   }
 
   // Turns each token's k S0 and q S0 into k S and q S, and logs its delta on the way.
-  DEVICE void solve(const Entries<Config>& log, float (&found)[kTokens][2]) const {
+  DEVICE void solve(const Entries<Config>& log, const float (&values)[kTokens],
+                    float (&found)[kTokens][2]) const {
     const auto add = [&](int j, float delta, int first_token) {
 #pragma unroll
       for (int u = 2 * first_token; u < 2 * kTokens; ++u)
         found[u / 2][u % 2] = fmaf(shared.terms[j][u / 2][u % 2], delta, found[u / 2][u % 2]);
     };
 #pragma unroll
-    for (int u = 0; u < 2 * kTokens; ++u) found[u / 2][u % 2] *= factor * shared.decays[u / 2];
+    for (int u = 0; u < 2 * kTokens; ++u) {
+      if constexpr (!Config::kByChannel) found[u / 2][u % 2] *= factor * shared.decays[u / 2];
+    }
 #pragma unroll
     for (int j = 0; j < kLogTokens - 1; ++j) {
       if (j >= kept) break;
@@ -280,7 +268,9 @@ class Job : Shape<Config> {
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       if (!is_given<kTokens>(t, tokens)) break;
-      const float delta = shared.beta[t] * (shared.v[t][threadIdx.x] - found[t][0]);
+      float v = values[t];
+      if constexpr (!Config::kByChannel) v = shared.rest.v[t][threadIdx.x];
+      const float delta = shared.beta[t] * (v - found[t][0]);
       slot.deltas[kept + t][S::column()] = delta;
       add(kept + t, delta, t);
     }
@@ -310,7 +300,8 @@ class Job : Shape<Config> {
   }
 
   DEVICE void advance() const {
-    if (gate_token() < tokens) slot.head.g[kept + gate_token()] = shared.g[gate_token()];
+    if (!Config::kByChannel && gate_token() < tokens)
+      slot.head.g[kept + gate_token()] = shared.g[gate_token()];
     if (threadIdx.x > 0) return;
     const int history_end = wrapped(position.history_end + tokens, S::kHistoryRing);
     slot.head.position = {history_end, first_key, kept + tokens, tokens};
@@ -341,10 +332,11 @@ class Job : Shape<Config> {
 
     find_gates(logits);
     convolve_vectors(query, key);
-    float output_gates[kTokens];
+    float values[kTokens], output_gates[kTokens];
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      shared.v[t][threadIdx.x] = has_column() ? value.output(t) : 0.f;
+      values[t] = has_column() ? value.output(t) : 0.f;
+      if constexpr (!Config::kByChannel) shared.rest.v[t][threadIdx.x] = values[t];
       const float gate = activation<false>(widen(z[t])) * (call.silu ? widen(z[t]) : 1.f);
       output_gates[t] = gamma.widened() * gate;
     }
@@ -354,13 +346,17 @@ class Job : Shape<Config> {
     normalize();
     ptx::wait_copies<Config::kStages>();  // for the log's keys
     __syncthreads();
+    if constexpr (Config::kByChannel) {
+      find_row_decays(log);
+      __syncthreads();
+    }
 
     float found[kTokens][2];
     find_terms(log);
     read_state(log, stream, found);
     __syncthreads();
 
-    solve(log, found);
+    solve(log, values, found);
     norm_and_gate(found, output_gates);
     advance();
   }

@@ -49,6 +49,8 @@ DEVICE void run(const Call<Config>& call) {
   if (index < 0) return;
   const Slot<Config> slot(call.pool[index]);
   const float factor = call.state.data ? write_state(slot, call.state[S::entry()][S::head()]) : 1.f;
+  if constexpr (Config::kByChannel)
+    S::each_row([&](int r) { slot.record.rows[S::head()].factor[r] = factor; });
   if (threadIdx.x > 0) return;
   slot.head.position = {Config::kTaps - 1, 0, 0, 0};
   slot.head.factor = factor;

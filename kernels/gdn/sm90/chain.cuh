@@ -17,22 +17,8 @@
 
 namespace gdn::sm90 {
 
-// Sets element e of block j to value(j, e), rounded to Element.
-template <class Element, int kCount, class Value>
-DEVICE void round_blocks(Operand (&blocks)[kCount], Value value) {
-#pragma unroll
-  for (int j = 0; j < kCount; ++j) {
-    blocks[j] = round_block<Element>(make_block([&](int e) { return value(j, e); }));
-  }
-  ptx::pin(blocks);
-}
-
-// Waits until at most kPending wgmma groups are in flight. `sums` must belong to an older group.
-template <int kPending, class Sums>
-DEVICE void finish(Sums& sums) {
-  ptx::wgmma_wait<kPending>();
-  ptx::pin(sums);
-}
+using common::finish;
+using common::round_blocks;
 
 template <class Config>
 struct Chain {

@@ -87,17 +87,18 @@ void accumulate(void* sum, int lane, int columns, const Terms (&left)[16][16],
 }
 
 // Reads element k of row (or column) n of an operand in shared memory through its descriptor. Only
-// the 128-byte swizzle, and transposed operands without a swizzle, are modelled.
+// the 128-byte swizzle, and no swizzle, are modelled.
 Terms described_element(uint64_t descriptor, int n, int k, bool transposed, Type type) {
   const bool swizzled = descriptor >> 62 == 1;
-  if (!swizzled && (descriptor >> 62 || !transposed))
+  if (!swizzled && descriptor >> 62)
     fail("the layout of wgmma descriptor %#llx is not modelled", (unsigned long long)descriptor);
   const uint32_t start = (descriptor & 0x3fff) * 16;
   const uint32_t leading = (descriptor >> 16 & 0x3fff) * 16,
                  stride = (descriptor >> 32 & 0x3fff) * 16;
   const uint32_t offset = transposed ? n / 64 * leading + n % 64 * 2 + k / 8 * stride + k % 8 * 128
                                      : n / 8 * stride + n % 8 * 128 + k * 2;
-  const uint32_t in_squares = n / 8 * stride + n % 8 * 2 + k / 8 * leading + k % 8 * 16;
+  const uint32_t in_squares = n / 8 * stride + k / 8 * leading +
+                              (transposed ? n % 8 * 2 + k % 8 * 16 : n % 8 * 16 + k % 8 * 2);
   const uint32_t address = swizzled ? swizzle(start + offset) : start + in_squares;
   uint16_t bits;
   std::memcpy(&bits, shared_pointer(*current->block, address, 2, 2), 2);

@@ -27,6 +27,13 @@ inline void load_once(float (&x)[4], const float* source) {
   for (int i = 0; i < 4; ++i) x[i] = reinterpret_cast<const Floats*>(source)->at[i];
 }
 
+inline void load_with_neighbours(u32 (&words)[4], const void* source) {
+  struct alignas(16) Words {
+    u32 at[4];
+  };
+  for (int i = 0; i < 4; ++i) words[i] = static_cast<const Words*>(source)->at[i];
+}
+
 inline void store_past_l1(void* target, const u32* words) {
   struct alignas(16) Words {
     u32 at[4];

@@ -16,4 +16,6 @@ inline int dp4a(int a, int b, int sum) {
   return sum;
 }
 
+inline float max_or_nan(float x, float least) { return x < least ? least : x; }
+
 }  // namespace ptx

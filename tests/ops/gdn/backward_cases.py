@@ -21,9 +21,16 @@ class Variant(NamedTuple):
     arch: str | None = None  # an older one to render for
     algorithm: str = "auto"
     small: tuple[int, int] = (128, 128)  # the head sizes on the CPU
+    by_channel: bool = False
 
     def __str__(self):
-        parts = self.dtype, self.precision, self.arch, self.algorithm
+        parts = (
+            self.dtype,
+            self.precision,
+            self.arch,
+            self.algorithm,
+            "kda" if self.by_channel else None,
+        )
         return "-".join(str(x) for x in parts if str(x) not in ("highest", "None", "auto"))
 
     @property
@@ -31,7 +38,8 @@ class Variant(NamedTuple):
         return {"precision": self.precision, "algorithm": self.algorithm}
 
     def inputs(self, backend, tokens, *, batch=1, sequences=None, heads=(1, 1), sizes=None):
-        generator = Generator(np, 0, *heads, *(sizes or backend.size(self.small, (128, 128))))
+        sizes = sizes or backend.size(self.small, (128, 128))
+        generator = Generator(np, 0, *heads, *sizes, by_channel=self.by_channel)
         return BackwardInputs.random(generator, batch, tokens, self.dtype, sequences)
 
     def run(self, backend, x, **options):
@@ -60,8 +68,12 @@ MMA_SYNC = Variant(BFLOAT16, arch="80", small=(48, 32))
 HIGHEST = Variant(FLOAT32, small=(48, 32))
 OLD_CARD = Variant(FLOAT32, arch="61", small=(20, 16))
 FAST = Variant(FLOAT32, "fast")
-MAIN = [NATIVE, MMA_SYNC, HIGHEST, OLD_CARD]
+KDA, KDA_MMA_SYNC, KDA_HIGHEST, KDA_OLD_CARD = (
+    x._replace(by_channel=True) for x in (NATIVE, MMA_SYNC, HIGHEST, OLD_CARD)
+)
+MAIN = [NATIVE, MMA_SYNC, HIGHEST, OLD_CARD, KDA]
 MORE = [Variant(FLOAT16), FAST, MMA_SYNC._replace(dtype=FLOAT16)]
+MORE += [KDA_MMA_SYNC, KDA_HIGHEST, KDA_OLD_CARD]
 
 
 def variants(main=MAIN, more=MORE):

@@ -19,18 +19,24 @@ class Variant(NamedTuple):
     dtype: Any
     precision: str = "highest"
     arch: str | None = None  # an older one to render for
+    by_channel: bool = False
 
     def __str__(self):
         fast = self.precision == "fast" and "fast"
-        return "-".join(filter(None, (self.algorithm, str(self.dtype), fast, self.arch)))
+        parts = self.algorithm, str(self.dtype), fast, self.arch, self.by_channel and "kda"
+        return "-".join(filter(None, parts))
+
+    def inputs(self, tokens, **geometry):
+        return inputs(self.dtype, tokens, by_channel=self.by_channel, **geometry)
 
     @property
     def limit(self):
         return error_limit(self.dtype, self.precision)
 
     def options(self, backend):
+        precision = "fast" if self.by_channel else self.precision  # those kernels take any type
         if backend.arch and (
-            reason := choose.obstacle(self.algorithm, backend.arch, self.dtype, self.precision)
+            reason := choose.obstacle(self.algorithm, backend.arch, self.dtype, precision)
         ):
             pytest.skip(f"{self.algorithm}: {reason}")
         return {"algorithm": self.algorithm, "precision": self.precision}
@@ -50,13 +56,17 @@ MMA = Variant("chunk_mma", BFLOAT16)
 MMA_SYNC = Variant("chunk_mma", BFLOAT16, arch="80")
 HIGHEST = Variant("chunk_mma", FLOAT32)
 FAST = Variant("chunk_mma", FLOAT32, "fast")
-MAIN = [*(Variant(name, FLOAT32) for name in FMA_ALGORITHMS), MMA, MMA_SYNC, HIGHEST]
+KDA, KDA_HIGHEST = (x._replace(by_channel=True) for x in (MMA, HIGHEST))
+MAIN = [*(Variant(name, FLOAT32) for name in FMA_ALGORITHMS), MMA, MMA_SYNC, HIGHEST, KDA]
 MORE = [
     Variant("chunk_mma", FLOAT16),
     FAST,
     Variant("token_fast", BFLOAT16),
     Variant("chunk_fma", FLOAT16),
     Variant("chunk_mma", FLOAT32, "fast", arch="80"),
+    KDA._replace(arch="80"),
+    KDA_HIGHEST,
+    Variant("token_fast", FLOAT32, by_channel=True),
 ]
 
 
@@ -65,8 +75,18 @@ def variants(main=MAIN, more=MORE):
     return pytest.mark.parametrize("variant", [*main, *marked], ids=str)
 
 
-def inputs(dtype, tokens, *, batch=1, sequences=None, heads=(1, 2), sizes=(128, 128), seed=0):
-    generator = Generator(np, seed, *heads, *sizes)
+def inputs(
+    dtype,
+    tokens,
+    *,
+    batch=1,
+    sequences=None,
+    heads=(1, 2),
+    sizes=(128, 128),
+    seed=0,
+    by_channel=False,
+):
+    generator = Generator(np, seed, *heads, *sizes, by_channel=by_channel)
     x = generator.delta_rule(batch, tokens, dtype)
     return (
         x

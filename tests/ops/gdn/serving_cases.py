@@ -21,18 +21,29 @@ class Kind(NamedTuple):
     geometry: Geometry = Geometry(1, 2)
 
     def __str__(self):
-        return f"{self.layout}-{self.dtype}-{self.element}-{self.geometry.key_size}"
+        return (
+            f"{self.layout}-{self.dtype}-{self.element}-{self.geometry.key_size}"
+            + "-kda" * self.geometry.by_channel
+        )
 
 
 ODD = Geometry(2, 4, 45, 70, 3)
+KDA, ODD_KDA = (x._replace(by_channel=True) for x in (Geometry(1, 2), ODD))
 LOG, PAGES = Kind("log"), Kind("vk", BFLOAT16)
 LOGS = [
     LOG,
     more(Kind("log", BFLOAT16)),
     more(Kind("log", FLOAT16, FLOAT16)),
     more(Kind("log", FLOAT32, FLOAT32, ODD)),
+    Kind("log", BFLOAT16, geometry=KDA),
+    more(Kind("log", FLOAT16, FLOAT32, ODD_KDA)),
 ]
-CALLERS = [PAGES, more(Kind("kv")), more(Kind("kv", FLOAT16, FLOAT32, ODD))]
+CALLERS = [
+    PAGES,
+    more(Kind("kv")),
+    more(Kind("kv", FLOAT16, FLOAT32, ODD)),
+    more(Kind("kv", geometry=KDA)),
+]
 
 
 class Server:
@@ -59,7 +70,7 @@ class Server:
         if self.kind.layout == "log":
             return self.layer.new_pool(self.size, dtype=self.kind.dtype)
         # As engines do, it keeps a slot's history and state in one page, with padding.
-        _, heads, rows, columns, taps = geometry = self.kind.geometry
+        _, heads, rows, columns, taps, _ = geometry = self.kind.geometry
         shape = (heads, columns, rows) if self.kind.layout == "vk" else (heads, rows, columns)
         split = 4 * geometry.channels * (taps - 1)
         end = split + self.kind.dtype.itemsize * heads * rows * columns

@@ -9,6 +9,9 @@ from tests import views
 from tests.comparisons import assert_same_bits, more
 from tests.ops.gdn.backward_cases import (
     HIGHEST,
+    KDA,
+    KDA_HIGHEST,
+    KDA_OLD_CARD,
     MMA_SYNC,
     NATIVE,
     OLD_CARD,
@@ -89,6 +92,12 @@ def test_empty_batch(anywhere, variant):
         more(HIGHEST, (131, 3)),
         more(HIGHEST, (256, 256)),
         more(OLD_CARD, (256, 130)),
+        (KDA, (45, 70)),
+        more(KDA, (1, 1)),
+        more(KDA, (256, 256)),
+        more(KDA._replace(dtype=FLOAT16), (200, 36)),
+        more(KDA_HIGHEST, (131, 3)),
+        more(KDA_OLD_CARD, (256, 130)),
         more(OLD_CARD._replace(dtype=BFLOAT16), (3, 18)),
     ],
     ids=str,
@@ -101,7 +110,7 @@ def test_head_sizes(backend, variant, sizes):
 
 
 @pytest.mark.more
-@variants(main=[NATIVE, Variant(FLOAT16), MMA_SYNC], more=[])
+@variants(main=[NATIVE, Variant(FLOAT16), MMA_SYNC, KDA], more=[])
 def test_gates_of_other_types(anywhere, variant):
     x = variant.inputs(anywhere, 70)
     variant.check(anywhere, x._replace(beta=x.beta.astype(variant.dtype)))
@@ -168,7 +177,7 @@ def test_a_sequence_has_the_same_bits_alone_in_a_batch_and_packed(backend, varia
     assert_same_bits(tokens_of(packed, slice(70, None), slice(1, None)), alone)
 
 
-@variants(main=[NATIVE, HIGHEST], more=[])
+@variants(main=[NATIVE, HIGHEST, KDA], more=[])
 def test_new_lengths_batches_and_head_counts_compile_nothing(backend, variant, monkeypatch):
     variant.run(backend, variant.inputs(backend, backend.size(64, 1024)))
     monkeypatch.setattr(backend.device, "load", lambda _: pytest.fail("compiled again"))

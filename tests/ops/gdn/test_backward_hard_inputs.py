@@ -10,6 +10,8 @@ from tests.comparisons import assert_same_bits
 from tests.ops.gdn.backward_cases import (
     FAST,
     HIGHEST,
+    KDA,
+    KDA_HIGHEST,
     MMA_SYNC,
     NATIVE,
     OLD_CARD,
@@ -83,7 +85,7 @@ def test_strong_decay(anywhere, variant, gate):
     variant.assert_close(gradients, exact)
 
 
-@variants(main=[MMA_SYNC, HIGHEST, OLD_CARD], more=[])
+@variants(main=[MMA_SYNC, HIGHEST, OLD_CARD, KDA], more=[KDA_HIGHEST])
 def test_under_strong_decay_the_gates_gradient_keeps_its_own_digits(anywhere, variant):
     x = variant.inputs(anywhere, 130)
     variant.check(anywhere, x._replace(g=x.g - 20))
@@ -106,7 +108,7 @@ def test_tokens_after_a_reset_keep_their_accuracy(anywhere, variant, reset):
     variant.assert_close(*after)
 
 
-@variants(main=[NATIVE, MMA_SYNC, HIGHEST], more=[FAST])
+@variants(main=[NATIVE, MMA_SYNC, HIGHEST], more=[FAST, KDA])
 @pytest.mark.parametrize("factor", [2.0**40, 2.0**-40])
 def test_all_but_float16_keep_float32s_range(backend, variant, factor):
     x = variant.inputs(backend, 70)
@@ -186,7 +188,8 @@ def test_a_nan_gate_is_no_reset_and_stays_in_its_own_head(anywhere, variant):
     gradients = variant.run(anywhere, x)
     assert np.isnan(gradients.v[:, :7, 0]).all()
     assert (
-        errors(gradients.g[..., 1], exact.g[..., 1]).relative_l2 <= gradient_limits(x.q.dtype)["g"]
+        errors(gradients.g[:, :, 1], exact.g[:, :, 1]).relative_l2
+        <= gradient_limits(x.q.dtype)["g"]
     )
 
 

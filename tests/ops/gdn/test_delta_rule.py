@@ -24,30 +24,30 @@ from tests.views import transposed
 @variants()
 def test_batch_of_grouped_heads(backend, variant):
     # Six chunks take chunk_mma's rings past their first lap.
-    result = variant.check(backend, inputs(variant.dtype, 330, batch=2))
+    result = variant.check(backend, variant.inputs(330, batch=2))
     assert (result.output.dtype, result.state.dtype) == (variant.dtype, FLOAT32)
 
 
 @variants(main=[HIGHEST], more=[])
 def test_more_value_heads_to_a_key_head_than_a_block_has_warps(backend, variant):
-    variant.check(backend, inputs(variant.dtype, 20, heads=(1, 6)))
+    variant.check(backend, variant.inputs(20, heads=(1, 6)))
 
 
 @variants()
 @pytest.mark.parametrize("head_map", ["grouped", "cyclic"])
 def test_head_maps(backend, variant, head_map):
-    variant.check(backend, inputs(variant.dtype, 20, heads=(2, 6)), head_map=head_map)
+    variant.check(backend, variant.inputs(20, heads=(2, 6)), head_map=head_map)
 
 
 @pytest.mark.older_architectures
 @variants()
 def test_state_layout_and_scale(backend, variant):
-    variant.check(backend, inputs(variant.dtype, 70), state_layout="vk", scale=0.37)
+    variant.check(backend, variant.inputs(70), state_layout="vk", scale=0.37)
 
 
 @variants()
 def test_no_initial_state_and_no_final_state(backend, variant):
-    x = inputs(variant.dtype, 70)._replace(state=None)
+    x = variant.inputs(70)._replace(state=None)
     whole = variant.check(backend, x)
     output, state = variant.run(backend, x, return_state=False)
     assert state is None
@@ -56,7 +56,7 @@ def test_no_initial_state_and_no_final_state(backend, variant):
 
 @variants(main=[], more=MAIN + MORE)
 def test_normalize_qk(backend, variant):
-    x = inputs(variant.dtype, 140)
+    x = variant.inputs(140)
     lengths = np.exp(np.random.default_rng(1).uniform(-5, 5, (2, 1, 140, 1, 1)))
     lengths[:, :, 17] = 0
     q, k = ((row * length).astype(variant.dtype) for row, length in zip(x, lengths, strict=False))
@@ -65,7 +65,7 @@ def test_normalize_qk(backend, variant):
 
 @variants()
 def test_writes_into_the_callers_arrays_in_place(backend, variant):
-    x = inputs(variant.dtype, 70)
+    x = variant.inputs(70)
     q, k, v, g, beta, state = map(backend.array, x)
     result = dragonrt.gated_delta_rule(
         q, k, v, g, beta, initial_state=state, out=v, state_out=state, **variant.options(backend)
@@ -77,7 +77,7 @@ def test_writes_into_the_callers_arrays_in_place(backend, variant):
 
 @variants()
 def test_inputs_stay_as_they_are_and_bits_repeat(backend, variant):
-    x = inputs(variant.dtype, 70)
+    x = variant.inputs(70)
     *arrays, state = map(backend.array, x)
     first, second = (
         dragonrt.gated_delta_rule(*arrays, initial_state=state, **variant.options(backend))

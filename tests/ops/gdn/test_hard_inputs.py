@@ -9,13 +9,14 @@ from dragonrt.runtime.dtypes import FLOAT32
 from tests.comparisons import assert_same_bits
 from tests.ops.gdn.cases import (
     HIGHEST,
+    KDA,
+    KDA_HIGHEST,
     MAIN,
     MMA,
     UNTIDY_OFFSETS,
     Variant,
     assert_close,
     expected,
-    inputs,
     tidied,
     unit_rows,
     variants,
@@ -25,7 +26,7 @@ REPEATED_KEY_LIMITS = {2e-5: 1e-3, 2e-3: 3e-2, 6e-3: 0.3}
 
 
 def repeated_key(variant, tokens, low_beta, high_beta):
-    x = inputs(variant.dtype, tokens, heads=(1, 1))
+    x = variant.inputs(tokens, heads=(1, 1))
     k = np.repeat(x.k[:, :1], tokens, axis=1)
     beta = np.random.default_rng(2).uniform(low_beta, high_beta, x.beta.shape).astype(FLOAT32)
     return x._replace(q=k, k=k, g=np.zeros_like(x.g), beta=beta)
@@ -45,7 +46,7 @@ def test_repeated_key_with_beta_near_two_stays_finite(anywhere, variant):
 
 @variants()
 def test_correlated_keys(anywhere, variant):
-    x = inputs(variant.dtype, anywhere.size(400, 2048), heads=(1, 1))
+    x = variant.inputs(anywhere.size(400, 2048), heads=(1, 1))
     q, k = unit_rows(np.random.default_rng(3).random((2, *x.k.shape)), variant.dtype)
     variant.check(anywhere, x._replace(q=q, k=k, g=np.zeros_like(x.g)), 4 * variant.limit)
 
@@ -53,28 +54,28 @@ def test_correlated_keys(anywhere, variant):
 @variants()
 @pytest.mark.parametrize("gate", [-20, np.log(1e-12), -np.inf])
 def test_strong_decay(anywhere, variant, gate):
-    x = inputs(variant.dtype, 130, heads=(1, 1))
+    x = variant.inputs(130, heads=(1, 1))
     variant.check(anywhere, x._replace(g=np.full_like(x.g, gate)))
 
 
-@variants(main=[HIGHEST], more=MAIN[:4])
+@variants(main=[HIGHEST], more=[*MAIN[:4], KDA_HIGHEST])
 def test_queries_that_nearly_miss_their_keys_after_a_strong_decay(anywhere, variant):
-    x = inputs(variant.dtype, 70, heads=(1, 1))
+    x = variant.inputs(70, heads=(1, 1))
     q = x.q + (0.01 - (x.q * x.k).sum(-1, keepdims=True)) * x.k
     variant.check(anywhere, x._replace(q=q, g=np.full_like(x.g, -20)))
 
 
-@variants(main=[HIGHEST], more=[])
+@variants(main=[HIGHEST], more=[KDA_HIGHEST])
 @pytest.mark.parametrize("gate", [0, -1e-5])
 def test_a_state_that_is_hardly_overwritten_does_not_wear_down(anywhere, variant, gate):
-    x = inputs(variant.dtype, anywhere.size(200, 8192), heads=(1, 1))
+    x = variant.inputs(anywhere.size(200, 8192), heads=(1, 1))
     variant.check(anywhere, x._replace(g=np.full_like(x.g, gate), beta=x.beta / 1000))
 
 
 @variants()
 @pytest.mark.parametrize("gate", [0, -1e-5])
 def test_no_decay(anywhere, variant, gate):
-    x = inputs(variant.dtype, anywhere.size(400, 8192), heads=(1, 1))
+    x = variant.inputs(anywhere.size(400, 8192), heads=(1, 1))
     drifts = gate != 0 and variant.algorithm.startswith("token")
     limit = max(variant.limit, 2e-4) if drifts else variant.limit
     variant.check(anywhere, x._replace(g=np.full_like(x.g, gate)), limit)
@@ -83,7 +84,7 @@ def test_no_decay(anywhere, variant, gate):
 @variants()
 @pytest.mark.parametrize("reset", [-20, -1e4, -1e8, -np.inf])
 def test_tokens_after_a_reset_keep_their_accuracy(anywhere, variant, reset):
-    x = inputs(variant.dtype, 192, heads=(1, 1))
+    x = variant.inputs(192, heads=(1, 1))
     g = np.full_like(x.g, -0.01)
     g[:, [3, 64, 127, *range(130, 160)]] = reset
     x = x._replace(g=g)
@@ -93,21 +94,21 @@ def test_tokens_after_a_reset_keep_their_accuracy(anywhere, variant, reset):
 
 @variants(more=[])
 def test_a_reset_forgets_even_a_huge_state(anywhere, variant):
-    x = inputs(variant.dtype, 20, heads=(1, 1))
+    x = variant.inputs(20, heads=(1, 1))
     x.g[:, 0] = -np.inf
     variant.check(anywhere, x._replace(state=x.state * 1e30))
 
 
 @variants()
 def test_beta_above_one_without_decay(anywhere, variant):
-    x = inputs(variant.dtype, anywhere.size(400, 2048), heads=(1, 1))
+    x = variant.inputs(anywhere.size(400, 2048), heads=(1, 1))
     beta = np.random.default_rng(4).uniform(1.9, 2, x.beta.shape).astype(FLOAT32)
     variant.check(anywhere, x._replace(g=np.zeros_like(x.g), beta=beta), 4 * variant.limit)
 
 
 @variants()
 def test_cancellation_happens_in_float32(anywhere, variant):
-    q, k, v, g, beta, state = (np.zeros_like(x) for x in inputs(variant.dtype, 1, heads=(1, 1)))
+    q, k, v, g, beta, state = (np.zeros_like(x) for x in variant.inputs(1, heads=(1, 1)))
     state[0, 0, 0], state[0, 0, 1] = 4096, 2
     k[..., :3], q[..., 2], v[...], beta[...] = 1, 1, 4096, 0.5
     options = {"initial_state": state, "scale": 1.0, **variant.options(anywhere)}
@@ -124,7 +125,7 @@ def surround(array, value):
 @variants()
 @pytest.mark.parametrize("tokens", [0, 1, 63, 64, 65, 289, 301])
 def test_ragged_lengths_stay_inside_their_arrays(anywhere, variant, tokens):
-    x = inputs(variant.dtype, tokens, heads=(1, 1))
+    x = variant.inputs(tokens, heads=(1, 1))
     arrays, inside = map(anywhere.array, x[:5]), np.s_[:, 64 : 64 + tokens]
     if anywhere.is_gpu:  # the executor sees a stray load; here NaN on both sides shows it
         arrays = (anywhere.array(surround(a, np.nan))[inside] for a in x[:5])
@@ -143,7 +144,7 @@ def test_ragged_lengths_stay_inside_their_arrays(anywhere, variant, tokens):
 
 @variants()
 def test_empty_batch(anywhere, variant):
-    output, state = variant.run(anywhere, inputs(variant.dtype, 5, batch=0))
+    output, state = variant.run(anywhere, variant.inputs(5, batch=0))
     assert (output.shape, state.shape) == ((0, 5, 2, 128), (0, 2, 128, 128))
 
 
@@ -151,7 +152,7 @@ def test_empty_batch(anywhere, variant):
 @pytest.mark.parametrize("kind", ["list", "int32", "int64 view"])
 def test_packed_sequences_with_empty_ones_and_a_tail(anywhere, variant, kind):
     offsets = [0, 0, 5, 5, 70]
-    x = inputs(variant.dtype, 80, sequences=4, heads=(1, 1))
+    x = variant.inputs(80, sequences=4, heads=(1, 1))
     given = {
         "list": lambda: offsets,
         "int32": lambda: anywhere.array(np.array(offsets, np.int32)),
@@ -166,7 +167,7 @@ def test_packed_sequences_with_empty_ones_and_a_tail(anywhere, variant, kind):
 @variants()
 def test_nan_stays_in_its_own_sequence(anywhere, variant):
     offsets = [0, 5, 70, 100]
-    x = inputs(variant.dtype, 100, sequences=3, heads=(1, 1))
+    x = variant.inputs(100, sequences=3, heads=(1, 1))
     clean = variant.run(anywhere, x, cu_seqlens=offsets)
     for array in x[:5]:
         array[:, 5:70] = np.nan
@@ -178,7 +179,7 @@ def test_nan_stays_in_its_own_sequence(anywhere, variant):
 
 @variants()
 def test_a_nan_gate_is_not_mistaken_for_a_reset(anywhere, variant):
-    x = inputs(variant.dtype, 20, heads=(1, 1))
+    x = variant.inputs(20, heads=(1, 1))
     x.g[0, 7] = np.nan
     assert np.isnan(variant.run(anywhere, x).output[:, 7:]).all()
 
@@ -186,7 +187,7 @@ def test_a_nan_gate_is_not_mistaken_for_a_reset(anywhere, variant):
 @variants()
 @pytest.mark.parametrize("offsets", UNTIDY_OFFSETS, ids=str)
 def test_offsets_on_the_device_count_as_their_running_maximum(backend, variant, offsets):
-    x = inputs(variant.dtype, 140, sequences=len(offsets) - 1, heads=(1, 1))
+    x = variant.inputs(140, sequences=len(offsets) - 1, heads=(1, 1))
     around = backend.array(np.full((1, 340, 1, 128), 7, variant.dtype))
     result = variant.run(backend, x, cu_seqlens=np.array(offsets), out=around[:, 100:240])
     tidy = tidied(offsets, 140)
@@ -197,32 +198,30 @@ def test_offsets_on_the_device_count_as_their_running_maximum(backend, variant, 
 
 @variants()
 def test_a_growing_state_follows_the_formula(anywhere, variant):
-    x = inputs(variant.dtype, 100, heads=(1, 1))
+    x = variant.inputs(100, heads=(1, 1))
     variant.check(anywhere, x._replace(g=np.full_like(x.g, 0.01)))
 
 
 def test_new_lengths_batches_and_head_counts_compile_nothing(backend, monkeypatch):
     for variant in (MMA, Variant("token_fast", FLOAT32)):
-        variant.run(backend, inputs(variant.dtype, backend.size(64, 1024)))
+        variant.run(backend, variant.inputs(backend.size(64, 1024)))
         with monkeypatch.context() as patch:
             patch.setattr(backend.device, "load", lambda _: pytest.fail("compiled again"))
-            variant.check(backend, inputs(variant.dtype, backend.size(65, 1025), heads=(1, 3)))
-            variant.check(
-                backend, inputs(variant.dtype, backend.size(1, 512), batch=2, heads=(1, 1))
-            )
+            variant.check(backend, variant.inputs(backend.size(65, 1025), heads=(1, 3)))
+            variant.check(backend, variant.inputs(backend.size(1, 512), batch=2, heads=(1, 1)))
 
 
-@variants(main=[HIGHEST], more=[MMA])
+@variants(main=[HIGHEST], more=[MMA, KDA, KDA_HIGHEST])
 def test_the_range_of_float32_is_kept(backend, variant):
-    x = inputs(variant.dtype, 70, heads=(1, 1))
+    x = variant.inputs(70, heads=(1, 1))
     for factor in (2.0**60, 2.0**-60):
         scaled = x._replace(v=(x.v * factor).astype(variant.dtype), state=x.state * factor)
         variant.check(backend, scaled)
 
 
-@variants(main=[HIGHEST], more=[])
+@variants(main=[HIGHEST], more=[KDA_HIGHEST])
 @pytest.mark.parametrize("length", [2.0**-40, 2.0**40])
 def test_queries_and_keys_past_the_range_of_float16(backend, variant, length):
-    x = inputs(variant.dtype, 70, heads=(1, 1))
+    x = variant.inputs(70, heads=(1, 1))
     beta = x.beta / max(length, 1) ** 2
     variant.check(backend, x._replace(q=x.q * length, k=x.k * length, beta=beta))

@@ -100,7 +100,7 @@ def test_past_two_to_the_31_elements(gpu, cupy, variant, packed):
 
 @variants(main=[MAIN[2], MMA, MMA_SYNC], more=[FAST])
 def test_a_graph_replay_reads_new_offsets_and_values(gpu, cupy, variant):
-    host = inputs(variant.dtype, 200, sequences=2)
+    host = variant.inputs(200, sequences=2)
     x = DeltaRuleInputs(*map(cupy.zeros_like, map(gpu.array, host)))
     offsets, out, state = cupy.array([0, 100, 200]), cupy.empty_like(x.v), cupy.empty_like(x.state)
     options = {"cu_seqlens": offsets, "out": out, "state_out": state}
@@ -143,7 +143,7 @@ def test_the_call_goes_to_the_given_stream(gpu, cupy, spelling):
 
 @variants(main=[MMA, MMA_SYNC], more=[FAST])
 def test_two_threads_on_two_streams_share_no_scratch(gpu, cupy, variant):
-    cases = [inputs(variant.dtype, 700, seed=seed) for seed in range(2)]
+    cases = [variant.inputs(700, seed=seed) for seed in range(2)]
     alone = [variant.run(gpu, x) for x in cases]
     on_device = [DeltaRuleInputs(*(gpu.array(a.T).T for a in x)) for x in cases]
     cupy.cuda.Device().synchronize()

@@ -9,7 +9,7 @@ from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests import backends
 from tests.comparisons import assert_same_bits, more
 from tests.ops.gdn.cases import assert_close
-from tests.ops.gdn.serving_cases import CALLERS, LOG, LOGS, ODD, PAGES, Kind, Server
+from tests.ops.gdn.serving_cases import CALLERS, KDA, LOG, LOGS, ODD, ODD_KDA, PAGES, Kind, Server
 
 every_kind = pytest.mark.parametrize("kind", LOGS + CALLERS, ids=str)
 every_log = pytest.mark.parametrize("kind", LOGS, ids=str)
@@ -49,6 +49,8 @@ def test_a_random_schedule(anywhere, kind):
         (Geometry(1, 1, 96, 192), {"eps": 1e-2}),
         (Geometry(1, 1, 256, 256, 1), {}),
         (Geometry(1, 2, 200, 8, 16), {}),
+        (ODD_KDA, {"head_map": "cyclic", "lower_bound": -5}),
+        (Geometry(1, 1, 200, 8, by_channel=True), {}),
     ],
     ids=str,
 )
@@ -56,7 +58,7 @@ def test_other_sizes_and_options(anywhere, geometry, options):
     run_schedule(Server(anywhere, Kind("log", FLOAT32, FLOAT32, geometry), **options), 30)
 
 
-@pytest.mark.parametrize("kind", [more(LOG), more(PAGES)], ids=str)
+@pytest.mark.parametrize("kind", [more(LOG), more(PAGES), more(Kind("log", geometry=KDA))], ids=str)
 def test_steps_of_every_length(anywhere, kind):
     server = Server(anywhere, kind)
     for tokens in (8, 8, 1, 8, 7, 2, 6, 5, 0):
@@ -200,13 +202,17 @@ def test_a_reset_costs_later_tokens_no_digits(anywhere, kind):
 
 
 @pytest.mark.parametrize("dtype", [more(BFLOAT16), more(FLOAT16)], ids=str)
-def test_a_16_bit_log_follows_a_slow_decay(anywhere, dtype):
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_a_16_bit_log_follows_a_slow_decay(anywhere, dtype, by_channel):
     gates, steps = np.array([-1e-5, -1e-4, -1e-3, -1e-2]), anywhere.size(400, 4000)
-    server = Server(anywhere, Kind("log", dtype, FLOAT32, Geometry(1, 4, 32, 32)), size=1)
+    server = Server(
+        anywhere, Kind("log", dtype, FLOAT32, Geometry(1, 4, 32, 32, 4, by_channel)), size=1
+    )
     start, (weight, *_, gamma) = server.weights.initial_state, server.weights[4:9]
     server.write([0], server.weights.history, start)
     # With softplus(0) = ln 2, a_log sets g. A beta_scale of 0 writes nothing.
-    weights = weight, np.log(-gates / np.log(2)).astype(FLOAT32), np.zeros(4, FLOAT32), gamma
+    a_log, dt_bias = np.log(-gates / np.log(2)).astype(FLOAT32), 0 * server.weights.dt_bias
+    weights = weight, a_log, dt_bias, gamma
     layer = dragonrt.DeltaLayer(*map(anywhere.array, weights), key_heads=1, beta_scale=0)
     x = [anywhere.array(0 * y) for y in server.tokens(1, 1)]
     for _ in range(steps):

@@ -22,8 +22,11 @@ def arguments(batch, tokens, pool=None, dtype=BFLOAT16, state=FLOAT32, fused=Fal
     x["state"] = x["state"].astype(state)
     if fused:
         uniform, (*_, heads, size) = Generator(np, 1).uniform, x["v"].shape
-        x |= {name: uniform(-3, 3, *x["g"].shape).astype(dtype) for name in ("g", "beta")}
-        x |= {"a_log": uniform(-2, 1, heads), "dt_bias": uniform(-1, 1, heads).astype(dtype)}
+        x |= {name: uniform(-3, 3, *x[name].shape).astype(dtype) for name in ("g", "beta")}
+        x |= {
+            "a_log": uniform(-2, 1, heads),
+            "dt_bias": uniform(-1, 1, *x["g"].shape[2:]).astype(dtype),
+        }
         x |= {"z": uniform(-2, 2, *x["v"].shape).astype(dtype), "gamma": uniform(0.5, 2, size)}
         x |= {
             "q": (x["q"] * 7).astype(dtype),

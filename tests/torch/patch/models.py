@@ -30,6 +30,34 @@ _QWEN4 = {
     "indexer_compress_ratio": 4,
 }
 _NGRAMS = {"ple_layer_ids": [3], "ngram_vocab_size_base": 50, "heads_per_ngram": 2}
+_KDA = _DENSE | {
+    "mlp_layer_types": ["dense"] * 3,
+    "bos_token_id": None,
+    "num_key_value_heads": 2,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "linear_num_heads": 2,
+    "linear_head_dim": 32,
+}
+_GLM5 = {
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 0,
+    "hc_mult": 2,
+    "hc_sinkhorn_iters": 2,
+    "index_n_heads": 2,
+    "index_head_dim": 16,
+    "index_topk": 128,  # all tokens
+    "index_kpool": 4,
+}
+_GLM5_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 1,
+    "out_hidden_size": 32,
+}
 MODELS = {
     "qwen3_next": ("Qwen3Next", _DENSE | _EXPERTS),
     "qwen3_5": ("Qwen3_5", _DENSE),
@@ -39,14 +67,16 @@ MODELS = {
     "qwen4_exp": ("Qwen4Exp", _EXPERTS | _QWEN4 | _NGRAMS | {"output_gate_type": "sigmoid"}),
     "lara_mini": ("LaraMini", _EXPERTS),
     "olmo_hybrid": ("OlmoHybrid", _DENSE),
+    "kimi_linear": ("KimiLinear", _KDA),
+    "glm5_next": ("Glm5Next", _KDA | _GLM5),
+    "bailing_hybrid": ("BailingHybrid", _KDA),
 }
-PRESENT = [name for name, (kind, _) in MODELS.items() if f"{kind}ForCausalLM" in dir(transformers)]
+PRESENT = [name for name, (kind, _) in MODELS.items() if f"{kind}Config" in dir(transformers)]
 each_model = pytest.mark.parametrize("name", PRESENT)
 
 
 def new_model(name="qwen3_5", **changes):
     prefix, own = MODELS[name]
-    model_class = getattr(transformers, f"{prefix}ForCausalLM")
     settings = {
         "vocab_size": 64,
         "pad_token_id": None,
@@ -64,7 +94,13 @@ def new_model(name="qwen3_5", **changes):
         "initializer_range": 0.1,
         "rms_norm_eps": 1e-4,  # or a head whose output is nearly zero would dominate every error
     }
-    config = model_class.config_class(**settings | own | changes)
+    settings |= own | changes
+    if name == "glm5_next":  # it comes only with a vision tower
+        model_class = transformers.Glm5NextForConditionalGeneration
+        settings = {"text_config": settings, "vision_config": _GLM5_VISION}
+    else:
+        model_class = getattr(transformers, f"{prefix}ForCausalLM")
+    config = model_class.config_class(**settings)
     torch.manual_seed(0)
     model = model_class(config).eval()
     model.generation_config.eos_token_id = None

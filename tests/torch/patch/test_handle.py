@@ -27,7 +27,7 @@ def test_the_handle_names_its_models():
     assert list(MODELS) == list(models.MODELS)
     with patch_transformers() as patch:
         assert patch.models == tuple(models.PRESENT)
-    assert len(patch.models) >= (8 if models.VERSION >= (5, 26) else 5)
+    assert len(patch.models) >= (11 if models.VERSION >= (5, 27) else 7)
 
 
 def test_undone_with_the_last_of_its_handles():
@@ -91,22 +91,17 @@ def test_another_activation_stays_as_it_is_with_a_warning():
         assert_identical(logits_of(model, prompt()), expected)
 
 
-@pytest.mark.parametrize(
-    ("name", "layer"),
-    [("kimi_linear", "KimiLinearDeltaAttention"), ("glm5_next", "Glm5NextTextLinearAttention")],
-)
-def test_an_imported_layer_that_is_unknown_is_named(name, layer):
-    path = f"transformers.models.{name}.modeling_{name}"
-    kind = getattr(importlib.import_module(path), layer)
+@pytest.mark.parametrize("name", ["kimi_linear", "olmo_hybrid"])
+def test_an_imported_layer_that_is_unknown_is_named(monkeypatch, name):
+    layer = MODELS[name].layer
+    monkeypatch.delitem(MODELS, name)
+    kind = getattr(importlib.import_module(f"transformers.models.{name}.modeling_{name}"), layer)
     forward = kind.forward
-    try:
-        with pytest.warns(UserWarning, match=f"{layer} is a delta-rule") as caught:
-            patch = patch_transformers()
-        with patch:
-            assert kind.forward is forward
-        assert len(caught) == 1
-    finally:
-        del sys.modules[path]  # or every later patch would warn
+    with pytest.warns(UserWarning, match=f"{layer} is a delta-rule") as caught:
+        patch = patch_transformers()
+    with patch:
+        assert kind.forward is forward
+    assert len(caught) == 1
 
 
 def test_an_unknown_layer_that_is_imported_later_is_named_once_it_is_built(monkeypatch):

@@ -52,7 +52,8 @@ def gated_delta_rule_backward(
     gradient is None. Tokens outside every packed sequence get zeros.
 
     Args:
-        q, k: [B,T,Hk,K]. v: [B,T,Hv,V]. g, beta: [B,T,Hv]. initial_state: [N,Hv,K,V].
+        q, k: [B,T,Hk,K]. v: [B,T,Hv,V]. g: [B,T,Hv] or [B,T,Hv,K]. beta: [B,T,Hv].
+        initial_state: [N,Hv,K,V].
         grad_output: [B,T,Hv,V], the output's gradient, of the output's type.
         grad_state: float32, the final state's gradient, laid out like a state; zeros by default.
         precision: accepted so that both calls can share their keywords. "fast" runs the same
@@ -80,6 +81,7 @@ class _Backward(Operation[Arguments, Options]):
         head_map, state_layout, precision, algorithm, _ = options
         validate.options(head_map, precision, algorithm, state_layout)
         validate.rows(x.q, x.k, x.v, x.g, x.beta)
+        validate.serves(algorithm, x.g)
         checks.dtype(x.grad_output, x.q.dtype)
         checks.shape(x.grad_output, "B,T,Hv,V", x.v.shape)
         validate.states(x.q, x.v, x.cu_seqlens, state_layout, x.initial_state, x.grad_state)

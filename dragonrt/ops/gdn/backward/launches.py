@@ -1,7 +1,7 @@
 """The backward pass's launches, for the design that `choose` picks."""
 
 from dragonrt.ops.gdn import choose
-from dragonrt.ops.gdn.backward import portable, sm90
+from dragonrt.ops.gdn.backward import kda, portable, sm90
 from dragonrt.ops.gdn.backward.arguments import Arguments, Options
 from dragonrt.ops.gdn.choose import Kernels
 from dragonrt.ops.gdn.sequences import Sequences
@@ -17,10 +17,15 @@ def backward(
     With `consumes_v` it may overwrite v, which spares it scratch memory.
     """
     element, sizes = x.q.dtype, (x.q.shape[3], x.v.shape[3])
-    design = choose.design(script.target, element, sizes, options.algorithm, backward=True)
+    by_channel = len(x.g.shape) == 4
+    design = choose.design(
+        script.target, element, sizes, options.algorithm, backward=True, by_channel=by_channel
+    )
     q, k, v, grad = [vector_rows(script, y, element) for y in (x.q, x.k, x.v, x.grad_output)]
     x = Arguments(q, k, v, x.g, x.beta, grad, *x[6:])
-    if design.kernels is Kernels.SM90:
+    if by_channel:
+        kda.launch(script, design.kernels, x, sequences, options)
+    elif design.kernels is Kernels.SM90:
         sm90.launch(script, x, sequences, options, consumes_v)
     else:
         portable.launch(script, x, sequences, options, design.kernels is Kernels.SM80)

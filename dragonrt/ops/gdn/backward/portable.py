@@ -3,19 +3,17 @@
 from dragonrt.ops.gdn.backward import configs
 from dragonrt.ops.gdn.backward.arguments import Arguments, Options
 from dragonrt.ops.gdn.backward.configs import CALL, SEGMENT
+from dragonrt.ops.gdn.choose import LEAST_TENSOR_CORE_HEAD
 from dragonrt.ops.gdn.sequences import Sequences
 from dragonrt.runtime.dtypes import FLOAT32, INT8
 from dragonrt.runtime.script import Script
-
-# Shorter rows all resemble each other, which costs accuracy unless they get a second limb.
-_LEAST_16_BIT_HEAD = 32
 
 
 def launch(
     script: Script, x: Arguments, sequences: Sequences, options: Options, tensor_cores: bool
 ) -> None:
     (key_heads, key_size), (heads, value_size) = x.q.shape[2:], x.v.shape[2:]
-    narrow = min(key_size, value_size) < _LEAST_16_BIT_HEAD
+    narrow = min(key_size, value_size) < LEAST_TENSOR_CORE_HEAD
     limbs = 2 if x.q.dtype == FLOAT32 or narrow or not tensor_cores else 1
     shape = x.q.dtype, x.g.dtype, x.beta.dtype, key_size, value_size, tensor_cores, limbs
     prepare, scan, across = configs.Prepare(*shape), configs.Scan(*shape), configs.Across(*shape)

@@ -1,7 +1,7 @@
 """The forward pass's launches, for the design that `choose` picked."""
 
 from dragonrt.ops.gdn.choose import Design, Kernels
-from dragonrt.ops.gdn.forward import multiply_add, sm80, sm90, sm90_fp32, split
+from dragonrt.ops.gdn.forward import kda, multiply_add, sm80, sm90, sm90_fp32, split
 from dragonrt.ops.gdn.problem import Rule
 from dragonrt.ops.gdn.stages.gather import vector_rows
 from dragonrt.ops.gdn.stages.norm import GatedNorm
@@ -15,6 +15,8 @@ def forward(
     """Only the SM90_FP32 kernels take a `norm`, which they apply on the way out."""
     if design.kernels is Kernels.MULTIPLY_ADD:
         multiply_add.launch(script, x, design.algorithm)
+    elif x.by_channel:
+        kda.launch(script, design.kernels, x)
     elif design.kernels is Kernels.SM90_FP32:
         sm90_fp32.launch(script, _with_vector_rows(script, x, FLOAT32), precision, norm)
     else:

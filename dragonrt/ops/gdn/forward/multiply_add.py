@@ -24,7 +24,8 @@ class TokenPipe(_ByColumns):
 
     @property
     def shared_bytes(self) -> int:
-        return 4 * (2 * round_up(self.key_size, 4) + 4 * self.threads)
+        rows = round_up(self.key_size, 4)
+        return 4 * (2 * rows + 4 * self.threads + (rows if self.by_channel else 4))
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,9 @@ class TokenFast(_ByColumns):
 
     @property
     def shared_bytes(self) -> int:
-        key_row = round_up(self.key_size, 32) + 4
-        return 2 * 4 * self.run_tokens * (2 * key_row + self.block_columns + 3)
+        rows = round_up(self.key_size, 32)
+        by_token = 2 * (rows + 4) + self.by_channel * rows + self.block_columns + 3
+        return 2 * 4 * self.run_tokens * by_token
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,8 @@ def _configure(arch: Arch, x: Rule, algorithm: str) -> _ByColumns:
     if algorithm == "token_warp":
         return TokenWarp(*x.problem)
     kind, long_keys = TokenFast if algorithm == "token_fast" else ChunkFma, x.q.shape[3] > 128
-    # A thread holds at most 64 registers of state, and takes the longer run where its buffers fit.
-    config = kind(*x.problem, lane_columns=2 if long_keys else 4, run_tokens=16)
-    if long_keys or config.shared_bytes > arch.shared_bytes:
-        return dataclasses.replace(config, run_tokens=8)
+    # A thread holds at most 64 registers of state, and takes the longest run whose buffers fit.
+    config = kind(*x.problem, lane_columns=2 if long_keys else 4, run_tokens=8 if long_keys else 16)
+    while config.shared_bytes > arch.shared_bytes:
+        config = dataclasses.replace(config, run_tokens=config.run_tokens // 2)
     return config

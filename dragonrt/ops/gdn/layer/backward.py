@@ -17,7 +17,7 @@ from dragonrt.ops.gdn.layer.forward import (
 )
 from dragonrt.ops.gdn.layer.problem import Options, Problem, on_host
 from dragonrt.ops.gdn.sequences import Sequences, find_sequences
-from dragonrt.ops.gdn.stages import conv_backward, gates, norm
+from dragonrt.ops.gdn.stages import channel_gates, conv_backward, gates, norm
 from dragonrt.ops.gdn.stages.sums import sum_partials
 from dragonrt.reference.gdn_layer import Gradients
 from dragonrt.runtime import checks
@@ -105,13 +105,12 @@ class _Backward(Operation[Arguments, Options]):
         )
         _through_rule(script, problem, sequences, x, given, grad_o, grad)
         weights = gates.Weights(x.a_log_gradient, x.dt_bias_gradient)
-        gate_blocks, gate_sums = gates.backward(
-            script,
-            problem.logits,
-            sequences,
-            (grad.g, grad.beta),
-            gates.Logits(x.a_gradient, x.b_gradient, weights),
-        )
+        logits = gates.Logits(x.a_gradient, x.b_gradient, weights)
+        through_gates = script, problem.logits, sequences, (grad.g, grad.beta), logits
+        if problem.by_channel:
+            gate_blocks, gate_sums = gates.Blocks(), channel_gates.backward(*through_gates)
+        else:
+            gate_blocks, gate_sums = gates.backward(*through_gates)
         conv_sums = conv_backward.conv_backward(
             script,
             problem.convolution(sequences),

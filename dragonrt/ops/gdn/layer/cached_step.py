@@ -25,14 +25,14 @@ class _CachedStep(Step):
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         views = {"conv_weight": x.conv_weight[:, 0], "history": x.history[..., 1:]}
         return super().on_host(
-            x._replace(z=x.z.reshape(*x.a.shape, len(x.gamma)), **views), options
+            x._replace(z=x.z.reshape(*x.b.shape, len(x.gamma)), **views), options
         )
 
 
 def _viewed(x: Arguments) -> Arguments:
     assert x.history
     (channels, _, taps), (size,) = checks.rank(x.conv_weight, "C,1,W"), checks.rank(x.gamma, "V")
-    shape = *checks.rank(x.a, "B,T,Hv"), size
+    shape = *checks.rank(x.b, "B,T,Hv"), size
     checks.shape(x.z, "B,T,Hv*V", (*shape[:2], shape[2] * size))
     checks.shape(x.history, "B,C,W", (shape[0], channels, taps))
 

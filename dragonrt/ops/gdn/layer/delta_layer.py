@@ -14,7 +14,7 @@ from dragonrt.ops.gdn.pool import either
 from dragonrt.ops.gdn.pool.operations import NEW_POOL
 from dragonrt.ops.gdn.pool.state_pool import StatePool, arguments_of, with_log
 from dragonrt.reference.gdn_layer import Gradients
-from dragonrt.reference.gdn_pool import LogFormat
+from dragonrt.reference.gdn_pool import DECAYS, LogFormat
 from dragonrt.runtime import checks
 from dragonrt.runtime.dtypes import GPU_FLOATS
 from dragonrt.runtime.layout import Array, Shape
@@ -59,9 +59,10 @@ class LayerDefinition:
     def _new_pool(
         self, size: int, dtype: Any, shapes: Sequence[Shape], allocate: Callable[[int, str], Array]
     ) -> tuple[Array, str]:
-        """Its memory and its format, from the shapes of conv_weight, a_log and gamma."""
+        """Its memory and its format, from the shapes of conv_weight, a_log, gamma and dt_bias."""
         size = checks.integer("size", size, 0, _MOST_SLOTS)
         dtype, options = checks.dtype_argument("dtype", dtype, *GPU_FLOATS), Options(*self._options)
+        *shapes, dt_bias = shapes
         if [len(shape) for shape in shapes] != [2, 1, 1]:
             raise ValueError(
                 "conv_weight, a_log and gamma: expected shapes [C,W], [Hv] and [V], got "
@@ -71,7 +72,12 @@ class LayerDefinition:
         key_size = checked_key_size("conv_weight", channels, options.key_heads, heads, value_size)
         checks.integer("conv_weight's taps", taps, 1, validate.MAX_TAPS)
         sizes = options.key_heads, heads, key_size, value_size, taps
-        format = LogFormat(*sizes, options.head_map, dtype.name)
+        if dt_bias not in ((heads,), (heads, key_size)):
+            raise ValueError(
+                f"dt_bias: expected shape [Hv] = [{heads}] or [Hv,K] = [{heads}, {key_size}], "
+                f"got {list(dt_bias)}"
+            )
+        format = LogFormat(*sizes, options.head_map, dtype.name, DECAYS[len(dt_bias) == 2])
         each, text = format.record.itemsize, either.as_text(format)
         with suppress(MemoryError):
             if size * each <= _MOST_BYTES:
@@ -93,7 +99,8 @@ class DeltaLayer(LayerDefinition):
 
     Args:
         conv_weight, conv_bias: [C,W], W up to 16, and [C]. C is 2 Hk K + Hv V, which gives K.
-        a_log, dt_bias, gamma: [Hv], [Hv] and [V].
+        a_log, gamma: [Hv] and [V].
+        dt_bias: [Hv], or [Hv,K] for a decay by channel (Kimi's KDA). `a` is then [B,T,Hv,K].
         key_heads: Hk, which divides Hv.
         gate: "sigmoid" gates the output by sigmoid(z).
         beta_scale: from 0 to 2.
@@ -118,7 +125,8 @@ class DeltaLayer(LayerDefinition):
         """Whole sequences. Returns (output, history, state); the last two continue them.
 
         Args:
-            x: [B,T,C]. a, b: [B,T,Hv]. z: [B,T,Hv,V], of x's type. The output is like z.
+            x: [B,T,C]. a: [B,T,Hv] or [B,T,Hv,K], as dt_bias has it. b: [B,T,Hv].
+            z: [B,T,Hv,V], of x's type. The output is like z.
             cu_seqlens: as in `gated_delta_rule`. No tap crosses from one sequence into the next.
             history: [N,C,W-1], the inputs before x, oldest first; zeros by default.
             initial_state: float32 [N,Hv,K,V]; zeros by default.
@@ -161,8 +169,9 @@ class DeltaLayer(LayerDefinition):
 
         It logs recent tokens in place of writing the state at each step, and so can `rewind`.
         """
-        weight, _, a_log, _, gamma = self.weights
-        shapes = list(map(shape_of, (weight, a_log, gamma), ("conv_weight", "a_log", "gamma")))
+        weight, _, a_log, dt_bias, gamma = self.weights
+        names = "conv_weight", "a_log", "gamma", "dt_bias"
+        shapes = list(map(shape_of, (weight, a_log, gamma, dt_bias), names))
 
         def allocate(*options: Any) -> Array:
             return NEW_POOL.run((weight,), options, stream)[0]

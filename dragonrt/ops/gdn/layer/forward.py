@@ -11,7 +11,7 @@ from dragonrt.ops.gdn.forward.launches import forward
 from dragonrt.ops.gdn.layer.problem import Options, Problem, on_host
 from dragonrt.ops.gdn.problem import Rule
 from dragonrt.ops.gdn.sequences import Sequences, find_sequences
-from dragonrt.ops.gdn.stages import gates
+from dragonrt.ops.gdn.stages import channel_gates, gates
 from dragonrt.ops.gdn.stages.conv import conv
 from dragonrt.ops.gdn.stages.norm import norm_gate
 from dragonrt.runtime import checks
@@ -55,16 +55,27 @@ class RuleInputs(NamedTuple):
 
 
 def scratch_gates(script: Script, problem: Problem) -> tuple[Layout, Layout]:
-    shape = problem.inputs.a.shape
-    return script.scratch(FLOAT32, *shape), script.scratch(FLOAT32, *shape)
+    x = problem.inputs
+    return script.scratch(FLOAT32, *x.a.shape), script.scratch(FLOAT32, *x.b.shape)
+
+
+def _gates(
+    script: Script, problem: Problem, sequences: Sequences
+) -> tuple[Layout, Layout, gates.Blocks]:
+    """g and beta, and the blocks that the convolution must lend to compute them."""
+    g, beta = scratch_gates(script, problem)
+    if not problem.by_channel:
+        return g, beta, gates.forward(problem.logits, sequences, g, beta)
+    channel_gates.forward(script, problem.logits, sequences, g, beta)
+    return g, beta, gates.Blocks()
 
 
 def convolve(
     script: Script, problem: Problem, sequences: Sequences, history_out: Layout | None = None
 ) -> RuleInputs:
-    """Into scratch memory, in one launch."""
-    x, (g, beta) = problem.inputs.x, scratch_gates(script, problem)
-    h, blocks = script.scratch(x.dtype, *x.shape), gates.forward(problem.logits, sequences, g, beta)
+    """Into scratch memory."""
+    x, (g, beta, blocks) = problem.inputs.x, _gates(script, problem, sequences)
+    h = script.scratch(x.dtype, *x.shape)
     conv(script, problem.convolution(sequences), h, history_out, gate_blocks=blocks)
     return RuleInputs(*problem.split(h), g, beta)
 
@@ -77,7 +88,7 @@ def convolve_beside(
     history_out: Layout | None = None,
 ) -> RuleInputs:
     """The same for all but q and k, which `qk` holds."""
-    z, (g, beta) = problem.inputs.z, scratch_gates(script, problem)
+    z, (g, beta, blocks) = problem.inputs.z, _gates(script, problem, sequences)
     channels = problem.qk_channels, problem.channels - problem.qk_channels
     v = script.scratch(z.dtype, *z.shape[:2], channels[1])
     conv(
@@ -85,7 +96,7 @@ def convolve_beside(
         problem.convolution(sequences).of_channels(*channels)._replace(normalized_rows=0),
         v,
         history_out and history_out.sliced(1, *channels),
-        gate_blocks=gates.forward(problem.logits, sequences, g, beta),
+        gate_blocks=blocks,
     )
     return RuleInputs(*problem.split(qk, v), g, beta)
 
@@ -104,7 +115,14 @@ def run_rule(
         *arrays, sequences, problem.scale, False, options.head_map == "cyclic", routes=routes
     )
     sizes = problem.key_size, problem.value_size
-    design = choose.design(script.target, o.dtype, sizes, options.algorithm, options.precision)
+    design = choose.design(
+        script.target,
+        o.dtype,
+        sizes,
+        options.algorithm,
+        options.precision,
+        by_channel=problem.by_channel,
+    )
     inner = script.nested()
     forward(inner, design, rule, options.precision)
     script.include(inner)
@@ -115,7 +133,7 @@ def room_for_o(script: Script, out: Layout) -> Layout:
     return out if out.tileable else script.scratch(out.dtype, *out.shape)
 
 
-class _Forward(Operation[Arguments, Options]):
+class Forward(Operation[Arguments, Options]):
     arguments, options = Arguments, Options
     results = "out", "history_out", "state_out", "o", "qk"
     uploads = ("cu_seqlens",)
@@ -156,4 +174,4 @@ class _Forward(Operation[Arguments, Options]):
         return *found[:4], found.h[..., : x.x.shape[2] - math.prod(x.z.shape[2:])]
 
 
-LAYER_FORWARD = _Forward()
+LAYER_FORWARD = Forward()

@@ -9,6 +9,7 @@ from dragonrt.ops.gdn.stages.gates import WEIGHTS
 from dragonrt.ops.params import ANY_FLOATS, any_floats
 from dragonrt.reference.gdn_pool import LOG_TOKENS
 from dragonrt.runtime.arch import HOPPER, Arch
+from dragonrt.runtime.config import Parameters
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import F32, I32, Struct, View
@@ -17,30 +18,35 @@ from dragonrt.runtime.sizes import round_up
 
 _TOKEN_CLASSES = 1, 2, 4, 8  # a kernel for each serves the steps of up to so many tokens
 _RESERVED_SHARED_BYTES = 1024  # by the card, for each block
-_CALL = Struct(
-    "gdn::log_step::Call",
-    x=View(3),
-    a=View(3),
-    b=View(3),
-    z=View(4),
-    out=View(4),
-    weight=View(2),
-    bias=ANY_FLOATS,
-    gamma=ANY_FLOATS,
-    gates=WEIGHTS,
-    pool=View(1),
-    slots=SLOTS,
-    tokens=I32,
-    early_blocks=I32,
-    silu=I32,
-    eps=F32,
-)
+
+
+def _call(gate_rank: int) -> Struct:
+    return Struct(
+        "gdn::log_step::Call",
+        x=View(3),
+        a=View(gate_rank),
+        b=View(3),
+        z=View(4),
+        out=View(4),
+        weight=View(2),
+        bias=ANY_FLOATS,
+        gamma=ANY_FLOATS,
+        gates=WEIGHTS,
+        pool=View(1),
+        slots=SLOTS,
+        tokens=I32,
+        early_blocks=I32,
+        silu=I32,
+        eps=F32,
+    )
+
+
+_CALLS = _call(3), _call(4)  # by whether the decay is by channel
 
 
 @dataclass(frozen=True)
 class LogStep(LogConfig):
     template = "gdn/pool/log_step"
-    parameters = (_CALL,)
     element: DType
     a: DType
     b: DType
@@ -50,9 +56,15 @@ class LogStep(LogConfig):
     stages: int = 0  # the bands of the state that are copied ahead
 
     @property
+    def parameters(self) -> Parameters:
+        return (_CALLS[self.by_channel],)
+
+    @property
     def shared_bytes(self) -> int:
-        by_token = 2 * self.key_bytes + 4 * (2 * LOG_TOKENS + 8 + self.threads)
-        fixed = round_up(LOG_TOKENS * self.key_bytes + self.tokens * by_token + 4 * 3 * 8, 128)
+        by_token = 2 * self.key_bytes + 4 * (2 * LOG_TOKENS + 8)
+        rest = (2 + self.tokens) * self.rows if self.by_channel else self.tokens * self.threads
+        floats = 3 * 8 + rest
+        fixed = round_up(LOG_TOKENS * self.key_bytes + self.tokens * by_token + 4 * floats, 128)
         return fixed + self.stages * BAND_ROWS * self.threads * self.state.itemsize
 
     def fitted_to(self, arch: Arch) -> "LogStep":
@@ -67,7 +79,7 @@ class LogStep(LogConfig):
         """The most that spill no registers."""
         if self.tokens > 4 or self.taps > 4:
             return 256
-        if self.tokens == 4 and self.state != FLOAT32:
+        if self.by_channel or (self.tokens == 4 and self.state != FLOAT32):
             return 384
         return 640 if (self.tokens, self.state, arch.number) == (1, BFLOAT16, HOPPER) else 512
 
@@ -81,7 +93,7 @@ def launch(
     for config in configs:  # so that the first draft compiles nothing
         script.precompile(config)
     config = next(y for y in configs if y.tokens >= problem.tokens)
-    call = _CALL(
+    call = _CALLS[config.by_channel](
         x=x.x,
         a=x.a,
         b=x.b,

@@ -10,6 +10,7 @@ from dragonrt.ops.gdn.stages import gates
 from dragonrt.ops.gdn.stages.conv import Convolution
 from dragonrt.ops.gdn.stages.norm import GatedNorm
 from dragonrt.reference import gdn_layer as reference
+from dragonrt.reference.gdn_pool import DECAYS
 from dragonrt.runtime import checks
 from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.layout import Layout, Shape
@@ -107,10 +108,12 @@ class Problem:
         checks.shape(x.z, "B,T,Hv,V", (*rows, self.value_size))
         checked_key_size("x", self.channels, key_heads, self.heads, self.value_size)
         validate.token_count("z (all tokens times heads)", self.batch * self.tokens * self.heads)
-        validate.gates(x.a, x.b, "B,T,Hv", rows)
+        validate.decays(x.a, "B,T,Hv", rows, self.key_size)
+        validate.floats(x.b, "B,T,Hv", *rows)
+        validate.serves(self.options.algorithm, x.a)
         validate.convolution(x.x, x.conv_weight, x.conv_bias)
         validate.floats(x.a_log, "Hv", self.heads)
-        validate.floats(x.dt_bias, "Hv", self.heads)
+        validate.dt_bias(x.dt_bias, x.a)
         validate.floats(x.gamma, "V", self.value_size)
         if self.offsets:
             validate.offsets(self.offsets, x.x)
@@ -128,11 +131,22 @@ class Problem:
                 f"pool: expected slots with a history [C,W-1] = {list(own[0])} and a state "
                 f"[Hv,K,V] = {list(own[1])}, got {list(found[0])} and {list(found[1])}"
             )
-        if isinstance(pool, LoggedPool) and pool.format.head_map != self.options.head_map:
+        if not isinstance(pool, LoggedPool):
+            return
+        if pool.format.by_channel != self.by_channel:
+            raise ValueError(
+                f"pool: expected one made for a decay by {DECAYS[self.by_channel]}, "
+                f"got one for a decay by {pool.format.decay}"
+            )
+        if pool.format.head_map != self.options.head_map:
             raise ValueError(
                 f"pool: expected one made for head_map={self.options.head_map!r}, "
                 f"got one for {pool.format.head_map!r}"
             )
+
+    @property
+    def by_channel(self) -> bool:
+        return len(self.inputs.a.shape) == 4
 
     @property
     def scale(self) -> float:

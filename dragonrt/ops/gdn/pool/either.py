@@ -27,8 +27,7 @@ def as_text(format: LogFormat) -> str:
 
 @functools.cache
 def from_text(text: str) -> LogFormat:
-    *sizes, head_map, dtype = text.split()
-    return LogFormat(*map(int, sizes), head_map, dtype)  # type: ignore[arg-type, call-arg]
+    return LogFormat._make(int(word) if word.isdigit() else word for word in text.split())
 
 
 def pool_of(history: Layout | None, state: Layout, format: str) -> Pool:

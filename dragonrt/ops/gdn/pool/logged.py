@@ -41,6 +41,7 @@ class LogConfig(PdlConfig):
     key_size: int
     value_size: int
     taps: int
+    by_channel: bool
     cyclic_heads: bool
     record_bytes: int
 
@@ -65,7 +66,7 @@ class LogRead(LogConfig):
 
     @property
     def shared_bytes(self) -> int:
-        return LOG_TOKENS * self.key_bytes
+        return LOG_TOKENS * self.key_bytes + 2 * 4 * self.rows
 
 
 @dataclass(frozen=True)
@@ -91,12 +92,14 @@ class LoggedPool:
     def __init__(self, memory: Layout, format: LogFormat) -> None:
         self._memory, self.format = memory, format
         sizes, cyclic = format[:5], format.head_map == "cyclic"
+        # A LogConfig's.
         self.fields = (
             np.dtype(format.dtype),
             *sizes,
+            format.by_channel,
             cyclic,
             format.record.itemsize,
-        )  # a LogConfig's
+        )
         self.records = memory.view(memory.shape[:1], (format.record.itemsize,), 0)
         self.states = (
             self._part("states").sliced(2, 0, format.key_size).sliced(3, 0, format.value_size)

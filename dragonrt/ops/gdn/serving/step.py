@@ -43,13 +43,15 @@ def gated_delta_rule_step(
     """A few tokens of `gated_delta_rule` for each of B rows, in one launch and in float32.
 
     Args:
-        q, k: [B,T,Hk,K]. v: [B,T,Hv,V], like the output. g, beta: [B,T,Hv].
+        q, k: [B,T,Hk,K]. v: [B,T,Hv,V], like the output. beta: [B,T,Hv].
+        g: [B,T,Hv], or [B,T,Hv,K] for a decay by channel.
         state: a pool [P,Hv,K,V], of any float type, updated in place.
         slots: [B], where each row's state is; b by default. A slot outside the pool marks a row
             of padding: its output is zero, and it writes no state.
         write_slots: [B] for the last state, or [B,T] for the state after each token; `slots` by
             default. An entry outside the pool writes nothing.
-        a_log, dt_bias: [Hv]. With them, g and beta are the logits of `gdn_gates`.
+        a_log, dt_bias: [Hv]. With them, g and beta are the logits of `gdn_gates`. For a
+            decay by channel, dt_bias is [Hv,K].
         z, gamma: [B,T,Hv,V] and [V]. With them, the output gets the norm and the gate of
             `gdn_recurrence`, by `eps` and `gate`.
         scale, normalize_qk, head_map, state_layout, stream: as in `gated_delta_rule`.
@@ -91,7 +93,8 @@ class _Step(Operation[Arguments, Options]):
                 if getattr(x, other) and not getattr(x, name):
                     raise ValueError(f"{name}: expected an array, since {other} is given, got None")
         validate.floats(x.a_log, "Hv", heads)
-        validate.floats(x.dt_bias, "Hv", heads)
+        if x.dt_bias:
+            validate.dt_bias(x.dt_bias, x.g)
         validate.floats(x.gamma, "V", value_size)
         if x.z:
             checks.dtype(x.z, x.v.dtype)

@@ -7,36 +7,42 @@ from dragonrt.ops.gdn.problem import Problem
 from dragonrt.ops.gdn.slots import SLOTS, early_blocks, slots_in
 from dragonrt.ops.gdn.stages.gates import WEIGHTS, Weights
 from dragonrt.ops.params import ANY_FLOATS, any_floats
+from dragonrt.runtime.config import Parameters
 from dragonrt.runtime.dtypes import FLOAT32, DType
 from dragonrt.runtime.layout import ALIGNMENT, Layout
 from dragonrt.runtime.params import F32, I32, Struct, View
 from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div, round_up
 
-_CALL = Struct(
-    "gdn::step::Call",
-    q=View(4),
-    k=View(4),
-    v=View(4),
-    z=View(4),
-    g=View(3),
-    beta=View(3),
-    out=View(4),
-    pool=View(4),
-    raw=View(4),
-    slots=SLOTS,
-    write_slots=SLOTS,
-    logits=WEIGHTS,
-    gamma=ANY_FLOATS,
-    tokens=I32,
-    key_heads=I32,
-    value_heads=I32,
-    cyclic_heads=I32,
-    writes_every_token=I32,
-    prefetching_blocks=I32,
-    scale=F32,
-    eps=F32,
-)
+
+def _call(gate_rank: int) -> Struct:
+    return Struct(
+        "gdn::step::Call",
+        q=View(4),
+        k=View(4),
+        v=View(4),
+        z=View(4),
+        g=View(gate_rank),
+        beta=View(3),
+        out=View(4),
+        pool=View(4),
+        raw=View(4),
+        slots=SLOTS,
+        write_slots=SLOTS,
+        logits=WEIGHTS,
+        gamma=ANY_FLOATS,
+        tokens=I32,
+        key_heads=I32,
+        value_heads=I32,
+        cyclic_heads=I32,
+        writes_every_token=I32,
+        prefetching_blocks=I32,
+        scale=F32,
+        eps=F32,
+    )
+
+
+_CALLS = _call(3), _call(4)  # by whether the decay is by channel
 
 
 class Arguments(NamedTuple):
@@ -68,17 +74,21 @@ class Options(NamedTuple):
 @dataclass(frozen=True)
 class Step(Problem):
     template = "gdn/step"
-    parameters = (_CALL,)
     pdl = True
-    derived = "column_threads", "column_quads", "resident"
+    derived = "column_threads", "column_quads", "paired_quads", "resident"
     raw_floats: ClassVar[int] = 2048  # of outputs that can wait in shared memory for their norm
     state: DType
     keys_dense: bool  # the pool's key axis has the smaller stride
     vectorized_pool: bool  # its dense axis holds aligned quads
     vectorized_keys: bool  # the same for q and k
+    vector_lines: bool  # the pool's dense axis holds aligned vectors of 16 bytes
     logits: bool  # it computes g and beta
     gated: bool  # it applies the norm and the output gate
     silu: bool
+
+    @property
+    def parameters(self) -> Parameters:
+        return (_CALLS[self.by_channel],)
 
     @property
     def _lean(self) -> bool:
@@ -89,6 +99,11 @@ class Step(Problem):
     def column_quads(self) -> int:
         """At most 64 registers of state a thread."""
         return 2 if self._lean else 1
+
+    @property
+    def paired_quads(self) -> bool:
+        narrow_rows = self.state.itemsize == 2 and not self.keys_dense
+        return narrow_rows and self.vector_lines and self.column_quads == 2
 
     @property
     def column_threads(self) -> int:
@@ -105,12 +120,13 @@ class Step(Problem):
     @property
     def resident(self) -> int:
         """The blocks that an SM should hold at a time."""
-        return (512 if self._lean else 256) // self.threads
+        return (512 if self._lean and not (self.by_channel and self.gated) else 256) // self.threads
 
     @property
     def shared_bytes(self) -> int:
         quads = self.column_quads * self.column_threads
-        return 16 * (33 * quads + 17) + (4 * self.raw_floats if self.gated else 16)
+        decays = round_up(self.key_size, 64) if self.by_channel else 4
+        return 16 * (33 * quads + 16) + 4 * decays + (4 * self.raw_floats if self.gated else 16)
 
 
 def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> None:
@@ -128,23 +144,26 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
             key_size,
             value_size,
             options.normalize_qk,
+            len(x.g.shape) == 4,
             False,
         ),
         state=pool.dtype,
         keys_dense=keys_dense,
         vectorized_pool=lines.holds_quads,
         vectorized_keys=x.q.holds_quads and x.k.holds_quads,
+        vector_lines=lines.tileable and lines.shape[3] * lines.dtype.itemsize % ALIGNMENT == 0,
         logits=gates.a_log is not None,
         gated=gated,
         silu=gated and options.gate == "silu",
     )
     raw_fits = not gated or tokens * round_up(value_size, 4) <= config.raw_floats
     write_rank = len(x.write_slots.shape) if x.write_slots else 0
-    vector_lines = lines.tileable and lines.shape[3] * lines.dtype.itemsize % ALIGNMENT == 0
     idle = tokens == 0 and write_rank != 1  # otherwise even no tokens copy a state to its new slot
     blocks = 0 if idle else batch * heads * ceil_div(value_size, config.block_columns)
     prefetching = early_blocks(script.target) if x.slots else blocks
-    call = _CALL(
+    if blocks > 2 * prefetching and pool.dtype == FLOAT32:
+        prefetching = 0  # the previous kernel then still needs all of the bandwidth
+    call = _CALLS[config.by_channel](
         q=x.q,
         k=x.k,
         v=x.v,
@@ -163,7 +182,7 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
         value_heads=heads,
         cyclic_heads=options.head_map == "cyclic",
         writes_every_token=write_rank == 2,
-        prefetching_blocks=prefetching if vector_lines else 0,
+        prefetching_blocks=prefetching if config.vector_lines else 0,
         scale=key_size**-0.5 if options.scale is None else float(options.scale),
         eps=float(options.eps),
     )

@@ -58,7 +58,7 @@ class Weights(NamedTuple):
 
 
 class Logits(NamedTuple):
-    a: Layout  # [B,T,Hv]
+    a: Layout  # [B,T,Hv], or [B,T,Hv,K] for channel_gates.py
     b: Layout
     weights: Weights
 

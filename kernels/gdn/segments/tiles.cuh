@@ -1,10 +1,10 @@
-// How the backward pass keeps 16 x 16 blocks in memory: as tiles in fragment order, which only its
-// own kernels read, and as the rows of the caller's arrays.
+// How 16 x 16 blocks are kept in memory: as tiles in fragment order, which only kernels read, and
+// as the rows of the caller's arrays.
 #pragma once
 
 #include "common/scaled_block.cuh"
 
-namespace gdn::backward {
+namespace gdn::segments {
 
 using common::Accumulator;
 using common::ceil_div;
@@ -35,6 +35,7 @@ struct alignas(16) Stored<common::FloatBlock> {
   }
 
   DEVICE Block fetch() const { return load(); }
+  DEVICE Block fetch_right() const { return load(); }
 
   DEVICE Block fetch_transposed() const {
     return {make_block([&](int e) {
@@ -67,6 +68,13 @@ struct alignas(16) Stored<common::Block<kLimbs, Element>> {
 
   DEVICE Block fetch() const {
     return by_limb([](const u32* limb) { return ptx::load_matrices(limb + 4 * lane()); });
+  }
+
+  // The same values, loaded straight into the register order of a right operand.
+  DEVICE Block fetch_right() const {
+    const int row = lane() % 8 + lane() / 16 * 8 + lane() / 8 % 2 * 16;
+    return by_limb(
+        [&](const u32* limb) { return common::swap_corners(ptx::load_matrices(limb + 4 * row)); });
   }
 
   DEVICE Block fetch_transposed() const {
@@ -116,16 +124,32 @@ constexpr bool kScaled = kSame<typename Config::Block, common::ScaledBlock>;
 // holds four consecutive ones and can move them as a quad.
 DEVICE int channel_at(int index) { return index % 8 / 2 * 4 + index % 2 + index / 8 * 2; }
 
-// Sixteen dense, aligned rows of kSize channels, of which the first `count` exist.
-template <class Element, int kSize>
+// A block as it is loaded from rows: a quad of each of the lane's two.
+template <class Element>
+struct RowQuads {
+  common::Packed<Element, 4> quads[2];
+
+  DEVICE Accumulator widened() const {
+    return make_block([&](int e) { return quads[common::row_slot(e)][common::column_slot(e)]; });
+  }
+};
+
+// For decltype only.
+template <class Value>
+Value value_of(const Value*);
+
+// Sixteen rows of kSize channels, of which the first `count` exist. They are dense and aligned,
+// except that rows which are only stored may have any strides if kVectorized is off.
+template <class Element, int kSize, bool kVectorized = kSize % 4 == 0>
 struct Rows {
-  static constexpr bool kVectorized = kSize % 4 == 0;
   View<Element, 2> rows;
   int count;
 
-  // Loads the 16 channels from 16 * block on, with zeros for missing rows and channels.
-  DEVICE Accumulator load(int block) const {
-    using Quad = common::Packed<decltype(value_of(rows.data)), 4>;
+  using Value = decltype(value_of(rows.data));
+
+  // Starts to load the 16 channels from 16 * block on, with zeros for missing rows and channels.
+  DEVICE RowQuads<Value> fetch(int block) const {
+    using Quad = common::Packed<Value, 4>;
     Quad quads[2] = {};
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -133,15 +157,17 @@ struct Rows {
       const View<const Element, 1> row = {rows[t].data, {sizeof(Element)}};
       if (t < count) quads[r] = Quad::template load<kVectorized>(row, first_channel(block), kSize);
     }
-    return make_block([&](int e) { return quads[common::row_slot(e)][common::column_slot(e)]; });
+    return {quads[0], quads[1]};
   }
+
+  DEVICE Accumulator load(int block) const { return fetch(block).widened(); }
 
   DEVICE void store(int block, const Accumulator& x) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int t = fragment_row(2 * r), first = first_channel(block);
       const float* row = x.value + 2 * r;
-      if (t < count && first < kSize) {
+      if (t < count && (kSize % 16 == 0 || first < kSize)) {
         common::store_rounded(common::quads_of<kVectorized>(rows[t]), first, kSize,
                               {row[0], row[1], row[4], row[5]});
       }
@@ -149,9 +175,6 @@ struct Rows {
   }
 
  private:
-  template <class Value>
-  static Value value_of(const Value*);
-
   DEVICE static int first_channel(int block) { return 16 * block + lane() % 4 * 4; }
 };
 
@@ -196,4 +219,4 @@ DEVICE Accumulator plus(const Accumulator& a, const Accumulator& b) {
   return make_block([&](int e) { return a.value[e] + b.value[e]; });
 }
 
-}  // namespace gdn::backward
+}  // namespace gdn::segments

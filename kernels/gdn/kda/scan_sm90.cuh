@@ -1,0 +1,275 @@
+// The passes of chunk.cuh on wgmma and TMA, in chunks of 64 tokens, for bfloat16 heads of 128. The
+// two passes of the backward pass share a launch, so that they run side by side.
+//
+// A block walks 64 value columns of one head of one sequence:
+//
+//     warps 0-3   consumer   holds S or dS transposed, 16 columns a warp, and walks the chunks
+//     warp 4      producer   loads the chunks and V or dO, and stores O or dV
+//
+//     barrier   arrivals                                                      waited on by
+//     full      producer + bytes of the chunk and of its input                consumer
+//     empty     each consumer warp, once its result has replaced the input    producer
+//
+// As in sm90/chain.cuh, each result of the serial chain is the next product's register operand:
+//
+//     recall  S^T Kin^T   ->   solve, with G   ->   write  S^T += (...) Kout   ->   round S^T
+#pragma once
+
+#include "common/ring.cuh"
+#include "gdn/kda/chunk.cuh"
+#include "gdn/segments/slab.cuh"
+#include "gdn/sm90/window.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/pdl.cuh"
+
+namespace gdn::kda::scan_sm90 {
+
+using common::finish;
+using common::Operand;
+using common::round_blocks;
+
+constexpr int kColumns = 64, kConsumerWarps = 4, kThreads = 32 * (kConsumerWarps + 1);
+constexpr int kStages = 3;
+constexpr int kPrefetched = 2;  // chunks past the stages that L2 is asked for
+
+template <class Config>
+using Job = gdn::Job<Config, kColumns>;
+
+template <class Config>
+struct Shared {
+  common::Tile inputs[kStages];  // V or dO, overwritten by O or dV
+  PreparedChunk<Config> prepared[kStages];
+  common::BarrierRing<kStages> full, empty;
+};
+
+struct TensorMaps {
+  ptx::TensorMap v, grad_out, result;  // the result is O or dV
+};
+
+// A job's chunks, in the order of its pass.
+template <class Config, Pass kPass>
+struct Walk {
+  const Job<Config> job;
+  const Scratch<Config>& scratch;
+  const int chunks = ceil_div(job.length, kSegment);
+  const i64 first_entry = scratch.first_entry(job);
+
+  DEVICE int chunk_at(int step) const { return kPass == Pass::kReverse ? chunks - 1 - step : step; }
+  DEVICE i64 entry_at(int step) const {
+    return first_entry + i64(chunk_at(step)) * job.call.value_heads;
+  }
+};
+
+using Triangle = SquareColumns<kChunks>;
+constexpr int kTriangleBytes = kPairs * 512;
+
+// Loads the blocks on and below the diagonal. Those above it stay zero.
+DEVICE void load_triangle(Triangle& target, const Triangle& source, ptx::Mbarrier& full) {
+#pragma unroll
+  for (int column = 0; column < 2 * kChunks; ++column) {
+    const int row = column / 2 * 2, bytes = (2 * kChunks - row) * Triangle::kNextRows;
+    ptx::load_bytes(target.stored[column][row], source.stored[column][row], bytes, full);
+  }
+}
+
+template <class Config, Pass kPass>
+DEVICE void produce(const Walk<Config, kPass>& walk, const TensorMaps& maps) {
+  using Chunk = PreparedChunk<Config>;
+  constexpr int kTriangles = kPass == Pass::kErrors ? 1 : 2;
+  // Of all that lies between G and P.
+  constexpr int kBytes =
+      sizeof(Chunk) - Chunk::template kUnusedBytes<kPass> - kTriangles * sizeof(Triangle);
+  auto& shared = ptx::shared_memory<Shared<Config>>();
+  const Job<Config>& job = walk.job;
+  const ptx::TensorMap& input = kPass == Pass::kReverse ? maps.grad_out : maps.v;
+  const auto window = [&](int step) {
+    const int first = kSegment * walk.chunk_at(step);
+    return sm90::window(job.batch, job.first_token + first, job.length - first, job.head,
+                        job.first_column);
+  };
+  const auto chunk = [&](int step) -> const Chunk& {
+    return walk.scratch.prepared[walk.entry_at(step)][0];
+  };
+#pragma unroll 1
+  for (int step = 0; step < walk.chunks + kStages; ++step) {
+    const int slot = step % kStages;
+    const bool loads = step < walk.chunks;
+    shared.empty.wait_for_predecessor(step);
+    if (loads) {
+      ptx::arrive_expecting(shared.full[step],
+                            kBytes + kTriangles * kTriangleBytes + sizeof(common::Tile));
+      Chunk& target = shared.prepared[slot];
+      ptx::load_bytes(&target.key_in, &chunk(step).key_in, kBytes, shared.full[step]);
+      load_triangle(target.g, chunk(step).g, shared.full[step]);
+      if (kTriangles == 2) load_triangle(target.p, chunk(step).p, shared.full[step]);
+    }
+    if (kPass != Pass::kErrors && Config::kTiledOutput && step >= kStages) {
+      ptx::fence_async_proxy();
+      ptx::store_box(maps.result, window(step - kStages), &shared.inputs[slot]);
+      ptx::wait_stores_read();
+    }
+    if (loads) ptx::load_box(&shared.inputs[slot], input, window(step), shared.full[step]);
+    if (const int ahead = step + kPrefetched; ahead < walk.chunks) {
+      // The two blocks of a head read the same chunks, and each asks for half.
+      const char* first = reinterpret_cast<const char*>(&chunk(ahead).key_in);
+      ptx::prefetch_to_l2(first + (job.first_column ? kBytes / 2 : 0), kBytes / 2);
+      ptx::prefetch_box(input, window(ahead));
+    }
+  }
+}
+
+template <class Config, Pass kPass>
+class Consumer {
+  using Block = typename Config::Block;
+  static constexpr bool kReverse = kPass == Pass::kReverse;
+
+  Shared<Config>& shared = ptx::shared_memory<Shared<Config>>();
+  const Walk<Config, kPass>& walk;
+  const Job<Config>& job = walk.job;
+  const int warp = common::warp(), slab = job.first_column / 16 + warp;
+  Accumulator state[kKeyBlocks<Config>] = {};
+
+ public:
+  DEVICE explicit Consumer(const Walk<Config, kPass>& walk) : walk(walk) {}
+
+  DEVICE void run() {
+    each_state_element<Config, false>(state, states_in(job.call, job.sequence), job.sequence,
+                                      job.head, slab,
+                                      [](float stored, float& held) { held = stored; });
+#pragma unroll 1
+    for (int step = 0; step < walk.chunks; ++step) {
+      advance(step, shared.prepared[u32(step) % kStages], shared.inputs[u32(step) % kStages]);
+      __syncwarp();
+      ptx::arrive(shared.empty[step], lane() == 0);
+    }
+    each_state_element<Config, false>(state, states_out(job.call, job.sequence), job.sequence,
+                                      job.head, slab,
+                                      [](float& stored, float held) { stored = held; });
+  }
+
+ private:
+  DEVICE void advance(int step, const PreparedChunk<Config>& prepared, common::Tile& tile) {
+    const auto full = shared.full.try_wait(step);
+    Operand rounded_state[kKeyBlocks<Config>], input[kChunks], delta[kChunks];
+    round_blocks<BFloat16>(rounded_state, [&](int i, int e) { return state[i].value[e]; });
+    full.wait();
+
+    Accumulator x[kChunks], output[kChunks];  // x becomes E^T or Z^T
+    start_product<false, false>(x, rounded_state, kReverse ? prepared.key_out : prepared.key_in);
+    ColumnValues beta[kChunks];
+    Accumulator values[kChunks];
+#pragma unroll
+    for (int j = 0; j < kChunks; ++j) {
+      input[j] = tile.load_transposed(j, warp);
+      beta[j] = prepared.beta.for_block(j);
+      values[j] = Block{input[j]}.widened();
+    }
+    if constexpr (kReverse) {
+      ptx::pin(input);
+      start_product<true>(x, input, prepared.p);
+    }
+    if constexpr (kPass != Pass::kOutput) save_checkpoint(step, rounded_state);
+
+    finish<0>(x);
+    // v and what the state recalls may nearly cancel, so they are added before they are rounded.
+    if constexpr (!kReverse) {
+#pragma unroll
+      for (int j = 0; j < kChunks; ++j) x[j] = plus(x[j], values[j]);
+      ptx::pin(x);
+    }
+    const auto times_beta = [&](int j, int e) { return beta[j](e) * x[j].value[e]; };
+    round_blocks<BFloat16>(delta, times_beta);
+    start_product<kReverse>(x, delta, prepared.g);
+    if constexpr (kPass == Pass::kOutput)
+      start_product<false, false>(output, rounded_state, prepared.query_in);
+#pragma unroll
+    for (int i = 0; i < kKeyBlocks<Config>; ++i)
+      state[i] = scale_columns(state[i], prepared.decay.for_block(i));
+    ptx::pin(state);
+    if constexpr (kReverse) start_product<true>(state, input, prepared.query_in);
+
+    finish<kPass != Pass::kErrors>(x);
+    round_blocks<BFloat16>(delta, times_beta);
+    if constexpr (kPass == Pass::kOutput) start_product<false>(output, delta, prepared.p);
+    start_product<true>(state, delta, kReverse ? prepared.key_in : prepared.key_out);
+
+    if constexpr (kPass == Pass::kOutput) {
+      finish<1>(output);
+      Operand rounded[kChunks];
+      round_blocks<BFloat16>(rounded, [&](int j, int e) { return output[j].value[e]; });
+      store_result(step, rounded, tile);
+    } else {
+      save_tokens(step, x, input);
+      if constexpr (kReverse) store_result(step, delta, tile);
+    }
+    finish<0>(state);
+  }
+
+  DEVICE Slab<Config>& saved_at(int step) const {
+    return walk.scratch.saved[walk.entry_at(step)].slabs[slab];
+  }
+
+  DEVICE void save_checkpoint(int step, const Operand (&rounded_state)[kKeyBlocks<Config>]) const {
+    auto& checkpoints = saved_at(step).checkpoints;
+#pragma unroll
+    for (int i = 0; i < kKeyBlocks<Config>; ++i)
+      (kReverse ? checkpoints[i].grad_state : checkpoints[i].state).store({rounded_state[i]});
+  }
+
+  DEVICE void save_tokens(int step, const Accumulator (&x)[kChunks],
+                          const Operand (&input)[kChunks]) const {
+    auto& tokens = saved_at(step).tokens;
+#pragma unroll
+    for (int j = 0; j < kChunks; ++j) {
+      (kReverse ? tokens.z : tokens.e)[j].store(Block::of(x[j]).transposed());
+      if constexpr (kReverse) tokens.grad[j].store(Block{input[j]}.transposed());
+    }
+  }
+
+  // Leaves O or dV to the producer or, if TMA cannot store it, stores it element by element.
+  DEVICE void store_result(int step, const Operand (&result)[kChunks], common::Tile& tile) const {
+    if constexpr (Config::kTiledOutput) {
+#pragma unroll
+      for (int j = 0; j < kChunks; ++j) tile.store_transposed(j, warp, result[j]);
+    } else {
+      const int first = kSegment * walk.chunk_at(step);
+      const auto out = job.out().from(first);
+#pragma unroll
+      for (int n = 0; n < 8 * kChunks; ++n) {
+        const int j = n / 8, e = n % 8, t = 16 * j + fragment_column(e);
+        out[t].store_if(t < job.length - first, 16 * slab + fragment_row(e),
+                        common::widen_element<BFloat16>(result[j], e));
+      }
+    }
+  }
+};
+
+template <class Config>
+DEVICE void run(const Scans<Config>& scans, const Scratch<Config>& scratch,
+                const TensorMaps& maps) {
+  auto& shared = ptx::shared_memory<Shared<Config>>();
+  if (threadIdx.x < kStages) {
+    ptx::mbarrier_init(shared.full[threadIdx.x], 1);
+    ptx::mbarrier_init(shared.empty[threadIdx.x], kConsumerWarps);
+    ptx::fence_mbarrier_init();
+  }
+  for (auto& prepared : shared.prepared) {
+    for (int n = threadIdx.x; n < int(sizeof(Triangle) / sizeof(common::Quad)); n += kThreads)
+      reinterpret_cast<common::Quad*>(&prepared.g)[n] =
+          reinterpret_cast<common::Quad*>(&prepared.p)[n] = {};
+  }
+  ptx::fence_async_proxy();
+  __syncthreads();
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  run_own_pass(scans, [&](auto pass, const Call<Config>& call, u32 index) {
+    const Walk<Config, decltype(pass)::kValue> walk{Job<Config>(call, index), scratch};
+    if (common::warp() < kConsumerWarps) {
+      Consumer(walk).run();
+    } else if (ptx::is_elected()) {
+      produce(walk, maps);
+    }
+  });
+}
+
+}  // namespace gdn::kda::scan_sm90
