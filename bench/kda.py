@@ -20,6 +20,14 @@ peak_memory = functools.partial(layer.peak_memory, tokens=_TOKENS, model="Kimi")
 first_call = functools.partial(layer.first_call, model="Kimi")
 
 
+def _inputs(gpu: Gpu, heads: int, gate: str, alike: bool = False) -> BackwardInputs:
+    """With `alike`, a head's channels decay alike, which lets cuDNN split the sequence."""
+    x = kda.random(gpu.xp, _TOKENS, BFLOAT16, gate, heads)
+    if alike:
+        x.g[..., 1:] = x.g[..., :1]
+    return x
+
+
 def _describe(heads: int, gate: str, normalize: bool = False, arch: str | None = None) -> str:
     case = f"{heads} heads, {gate} decay" + ", `normalize_qk`" * normalize
     return case + (f", rendered for {arch}" if arch else "")
@@ -36,9 +44,15 @@ def _accuracy(x: BackwardInputs, normalize: bool = False) -> tuple[float, float]
 
 
 def forward(
-    gpu: Gpu, heads: int, gate: str, against: str, normalize: bool = False, arch: str | None = None
+    gpu: Gpu,
+    heads: int,
+    gate: str,
+    against: str,
+    normalize: bool = False,
+    alike: bool = False,
+    arch: str | None = None,
 ) -> Measurement:
-    x = kda.random(gpu.xp, _TOKENS, BFLOAT16, gate, heads)
+    x = _inputs(gpu, heads, gate, alike)
     with forced(arch):
         accuracy, ours = _accuracy(x, normalize), microseconds(gpu, _forward(x, normalize))
     if against == "cuDNN":
@@ -47,19 +61,19 @@ def forward(
     else:
         function = functools.partial(peers.fla_kda, use_qk_l2norm_in_kernel=normalize)
         theirs = peers.kernel_microseconds(peers.forward_pass(function, x), gpu.settings)
-    case = f"Forward, {_describe(heads, gate, normalize, arch)}"
+    case = f"Forward, {_describe(heads, gate, normalize, arch)}" + ", channels alike" * alike
     return Measurement(case, "us", ours, against, theirs, *accuracy)
 
 
 def weak_decay(gpu: Gpu, heads: int) -> Measurement:
-    weak, moderate = (kda.random(gpu.xp, _TOKENS, BFLOAT16, x, heads) for x in ("weak", "moderate"))
+    weak, moderate = (_inputs(gpu, heads, x) for x in ("weak", "moderate"))
     ours, usual = (microseconds(gpu, _forward(x)) for x in (weak, moderate))
     case = f"Forward, {_describe(heads, 'weak')}"
     return Measurement(case, "us", ours, "moderate decay", usual, *_accuracy(weak))
 
 
 def backward(gpu: Gpu, heads: int, gate: str, against: str, arch: str | None = None) -> Measurement:
-    x = kda.random(gpu.xp, _TOKENS, BFLOAT16, gate, heads)
+    x = _inputs(gpu, heads, gate)
     with forced(arch):
         limits = gradient_limits(BFLOAT16).values()
         accuracy = nearest_to_limit(zip(x.call(), x.expected(), limits, strict=True))

@@ -50,7 +50,7 @@ def delta_rule(q, k, v, g, beta, initial_state=None, scale=None, normalize_qk=Fa
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
     state, outputs = 0 if initial_state is None else initial_state, []
     for t in range(v.shape[1]):
-        state, key = state * g[:, t, :, None, None].exp(), k[:, t, :, :, None]
+        state, key = state * g[:, t].exp().reshape(*beta[:, t].shape, -1, 1), k[:, t, :, :, None]
         delta = beta[:, t, :, None] * (v[:, t] - (key * state).sum(2))
         state = state + key * delta[:, :, None]
         outputs.append((q[:, t, :, :, None] * state).sum(2))
@@ -74,9 +74,10 @@ def _layer_formula(
     values = z.shape[2] * z.shape[3]
     q, k = silu(h[..., :-values]).unflatten(2, (2, KEY_HEADS, -1)).unbind(2)
     v = silu(h[..., -values:]).reshape(z.shape)
-    g = -a_log.exp() * softplus(a + dt_bias)
+    rate = a_log.exp().reshape(-1, *[1] * (dt_bias.ndim - 1))
+    g = -rate * softplus(a + dt_bias)
     if lower_bound is not None:
-        g = lower_bound * (a_log.exp() * (a + dt_bias)).sigmoid()
+        g = lower_bound * (rate * (a + dt_bias)).sigmoid()
     o, state = delta_rule(q, k, v, g, beta_scale * b.sigmoid(), initial_state, normalize_qk=True)
     o = o * (o.square().mean(3, keepdim=True) + eps).rsqrt() * gamma
     return o * (silu(z) if gate == "silu" else z.sigmoid()), inputs[..., x.shape[1] :], state
@@ -149,6 +150,16 @@ def _draw_layer(tokens):
     return activations, {"initial_state": torch.randn(2, 4, 32, 48)}
 
 
+def _draw_kda(tokens):
+    activations, others = _draw_delta_rule(tokens)
+    return activations, others | {"g": -0.3 * torch.rand(2, tokens, 4, 32)}
+
+
+def _draw_kda_layer(tokens):
+    activations, others = _draw_layer(tokens)
+    return activations | {"a": torch.randn(2, tokens, 4, 32), "dt_bias": torch.randn(4, 32)}, others
+
+
 def _draw_attention(tokens):
     activations = {"query": torch.rand(2, 3, tokens, 24), "value": torch.randn(2, 1, tokens, 16)}
     return activations, {"decay": 1 - 0.2 * torch.rand(3), "rho": torch.randn(2, 3, 24, 16)}
@@ -180,6 +191,7 @@ PRODUCTS = {
 CASES = RECURRENCES | PRODUCTS
 GDN = CASES["gated_delta_rule"]
 LAYER = Case(_layer, _layer_formula, _draw_layer)
+KDA, KDA_LAYER = GDN._replace(draw=_draw_kda), LAYER._replace(draw=_draw_kda_layer)
 
 
 def with_gradients(function, inputs, **options):

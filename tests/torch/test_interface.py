@@ -27,6 +27,8 @@ SIGNATURES = ON_TENSORS | {"patch_transformers": "", "Patch": "", "Patch.undo": 
 DROP_INS = {
     "chunk_gated_delta_rule",
     "fused_recurrent_gated_delta_rule",
+    "chunk_kda",
+    "fused_recurrent_kda",
     "causal_conv1d",
     "rms_norm_gated",
 }

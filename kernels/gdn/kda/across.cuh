@@ -12,6 +12,7 @@
 //
 // A path whose decay was split at a pivot counts for the gates between its read and that pivot, and
 // for those between its write and that pivot. So dg is the transpose of the sums in decays.cuh.
+// It may overwrite g.
 #pragma once
 
 #include "gdn/kda/decays.cuh"
@@ -343,6 +344,8 @@ DEVICE void run(const Call<Config>& call, const Scratch<Config>& scratch,
     if (step + 1 < kSteps) inputs = arrays.fetch(first_at(step + 1) + part);
 
     const int i = first_at(step) + part;
+    // A repeated block may have read dg in place of g.
+    if (kKeyBlocks<Config> % kEach && i < step * kEach) continue;
     arrays.dg.store(i, block.dg);
     if (arrays.unfinished) {
       arrays.unfinished->dq[j][i].store(Block::of(block.dq));

@@ -1,14 +1,16 @@
 // The passes of chunk.cuh on wgmma and TMA, in chunks of 64 tokens, for bfloat16 heads of 128. The
 // two passes of the backward pass share a launch, so that they run side by side.
 //
-// A block walks 64 value columns of one head of one sequence:
+// A cluster of two blocks owns one head of one sequence, and each block 64 of its value columns.
+// Both need the same chunks, so each loads half of them for both.
 //
 //     warps 0-3   consumer   holds S or dS transposed, 16 columns a warp, and walks the chunks
 //     warp 4      producer   loads the chunks and V or dO, and stores O or dV
 //
 //     barrier   arrivals                                                      waited on by
 //     full      producer + bytes of the chunk and of its input                consumer
-//     empty     each consumer warp, once its result has replaced the input    producer
+//     empty     each consumer warp of both blocks, once its result has        producer
+//               replaced the input
 //
 // As in sm90/chain.cuh, each result of the serial chain is the next product's register operand:
 //
@@ -28,6 +30,8 @@ using common::finish;
 using common::Operand;
 using common::round_blocks;
 
+constexpr int kBlocks = 2;
+constexpr u16 kBothBlocks = 0b11;
 constexpr int kColumns = 64, kConsumerWarps = 4, kThreads = 32 * (kConsumerWarps + 1);
 constexpr int kStages = 3;
 constexpr int kPrefetched = 2;  // chunks past the stages that L2 is asked for
@@ -39,8 +43,10 @@ template <class Config>
 struct Shared {
   common::Tile inputs[kStages];  // V or dO, overwritten by O or dV
   PreparedChunk<Config> prepared[kStages];
-  common::BarrierRing<kStages> full, empty;
+  common::ClusterRing<kStages> full, empty;
 };
+
+DEVICE int rank() { return blockIdx.x % kBlocks; }
 
 struct TensorMaps {
   ptx::TensorMap v, grad_out, result;  // the result is O or dV
@@ -63,12 +69,13 @@ struct Walk {
 using Triangle = SquareColumns<kChunks>;
 constexpr int kTriangleBytes = kPairs * 512;
 
-// Loads the blocks on and below the diagonal. Those above it stay zero.
+// Loads every other column of the blocks on and below the diagonal. Those above it stay zero.
 DEVICE void load_triangle(Triangle& target, const Triangle& source, ptx::Mbarrier& full) {
 #pragma unroll
-  for (int column = 0; column < 2 * kChunks; ++column) {
-    const int row = column / 2 * 2, bytes = (2 * kChunks - row) * Triangle::kNextRows;
-    ptx::load_bytes(target.stored[column][row], source.stored[column][row], bytes, full);
+  for (int row = 0; row < 2 * kChunks; row += 2) {
+    const int column = row + rank(), bytes = (2 * kChunks - row) * Triangle::kNextRows;
+    ptx::multicast_bytes(target.stored[column][row], source.stored[column][row], bytes, full,
+                         kBothBlocks);
   }
 }
 
@@ -90,6 +97,9 @@ DEVICE void produce(const Walk<Config, kPass>& walk, const TensorMaps& maps) {
   const auto chunk = [&](int step) -> const Chunk& {
     return walk.scratch.prepared[walk.entry_at(step)][0];
   };
+  const auto own_half = [](const Chunk& whole) {
+    return (char*)&whole.key_in + rank() * (kBytes / kBlocks);
+  };
 #pragma unroll 1
   for (int step = 0; step < walk.chunks + kStages; ++step) {
     const int slot = step % kStages;
@@ -99,7 +109,8 @@ DEVICE void produce(const Walk<Config, kPass>& walk, const TensorMaps& maps) {
       ptx::arrive_expecting(shared.full[step],
                             kBytes + kTriangles * kTriangleBytes + sizeof(common::Tile));
       Chunk& target = shared.prepared[slot];
-      ptx::load_bytes(&target.key_in, &chunk(step).key_in, kBytes, shared.full[step]);
+      ptx::multicast_bytes(own_half(target), own_half(chunk(step)), kBytes / kBlocks,
+                           shared.full[step], kBothBlocks);
       load_triangle(target.g, chunk(step).g, shared.full[step]);
       if (kTriangles == 2) load_triangle(target.p, chunk(step).p, shared.full[step]);
     }
@@ -110,9 +121,7 @@ DEVICE void produce(const Walk<Config, kPass>& walk, const TensorMaps& maps) {
     }
     if (loads) ptx::load_box(&shared.inputs[slot], input, window(step), shared.full[step]);
     if (const int ahead = step + kPrefetched; ahead < walk.chunks) {
-      // The two blocks of a head read the same chunks, and each asks for half.
-      const char* first = reinterpret_cast<const char*>(&chunk(ahead).key_in);
-      ptx::prefetch_to_l2(first + (job.first_column ? kBytes / 2 : 0), kBytes / 2);
+      ptx::prefetch_to_l2(own_half(chunk(ahead)), kBytes / kBlocks);
       ptx::prefetch_box(input, window(ahead));
     }
   }
@@ -141,6 +150,7 @@ class Consumer {
       advance(step, shared.prepared[u32(step) % kStages], shared.inputs[u32(step) % kStages]);
       __syncwarp();
       ptx::arrive(shared.empty[step], lane() == 0);
+      ptx::arrive_at(rank() ^ 1, shared.empty[step], lane() == 0);
     }
     each_state_element<Config, false>(state, states_out(job.call, job.sequence), job.sequence,
                                       job.head, slab,
@@ -250,7 +260,7 @@ DEVICE void run(const Scans<Config>& scans, const Scratch<Config>& scratch,
   auto& shared = ptx::shared_memory<Shared<Config>>();
   if (threadIdx.x < kStages) {
     ptx::mbarrier_init(shared.full[threadIdx.x], 1);
-    ptx::mbarrier_init(shared.empty[threadIdx.x], kConsumerWarps);
+    ptx::mbarrier_init(shared.empty[threadIdx.x], kBlocks * kConsumerWarps);
     ptx::fence_mbarrier_init();
   }
   for (auto& prepared : shared.prepared) {
@@ -260,6 +270,7 @@ DEVICE void run(const Scans<Config>& scans, const Scratch<Config>& scratch,
   }
   ptx::fence_async_proxy();
   __syncthreads();
+  ptx::cluster_sync();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   run_own_pass(scans, [&](auto pass, const Call<Config>& call, u32 index) {
@@ -270,6 +281,9 @@ DEVICE void run(const Scans<Config>& scans, const Scratch<Config>& scratch,
       produce(walk, maps);
     }
   });
+  // Neither block may exit while the other can still access its shared memory.
+  __syncwarp();
+  ptx::cluster_sync();
 }
 
 }  // namespace gdn::kda::scan_sm90

@@ -120,6 +120,7 @@ def test_the_step(anywhere, changes, geometry, tokens):
     [
         (BFLOAT16, LAYER),
         more(FLOAT32, Geometry(1, 2, 45, 70, 3, True)),
+        more(BFLOAT16, Geometry(1, 1, 48, 32, 4, True)),
         more(FLOAT16, Geometry(1, 1, 200, 32, 4, True)),
     ],
     ids=str,

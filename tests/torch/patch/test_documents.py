@@ -52,7 +52,7 @@ def assert_apart(model, rows, place, *kinds, ignored="", **keywords):
 
 def without_attention(model):
     """Attention in plain PyTorch takes no notice of `seq_idx`, and mostly none of offsets."""
-    torch.nn.init.zeros_(model.model.layers[1].self_attn.o_proj.weight)
+    torch.nn.init.zeros_(model.get_decoder().layers[1].self_attn.o_proj.weight)
     return model
 
 
@@ -64,7 +64,7 @@ def test_a_flattened_batch(place, name):
 @each_model
 def test_by_positions_alone_where_attention_reads_them(place, name):
     model = model_for_packing(name, place)
-    if name.startswith("qwen4") and VERSION >= (5, 26):
+    if name == "glm5_next" or (name.startswith("qwen4") and VERSION >= (5, 26)):
         assert_as_unpatched(model, tokens_for(ONE_ROW, place), **packing(ONE_ROW, place, KINDS[2]))
     else:
         assert_apart(model, SEVERAL_ROWS, place, "position_ids")

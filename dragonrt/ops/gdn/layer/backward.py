@@ -8,13 +8,7 @@ import numpy as np
 from dragonrt.ops.gdn import validate
 from dragonrt.ops.gdn.backward import arguments as rule
 from dragonrt.ops.gdn.backward.launches import backward
-from dragonrt.ops.gdn.layer.forward import (
-    RuleInputs,
-    convolve,
-    convolve_beside,
-    run_rule,
-    scratch_gates,
-)
+from dragonrt.ops.gdn.layer.forward import RuleInputs, convolve, convolve_beside, run_rule
 from dragonrt.ops.gdn.layer.problem import Options, Problem, on_host
 from dragonrt.ops.gdn.sequences import Sequences, find_sequences
 from dragonrt.ops.gdn.stages import channel_gates, conv_backward, gates, norm
@@ -22,6 +16,7 @@ from dragonrt.ops.gdn.stages.sums import sum_partials
 from dragonrt.reference.gdn_layer import Gradients
 from dragonrt.runtime import checks
 from dragonrt.runtime.declaration import Result, like
+from dragonrt.runtime.dtypes import FLOAT32
 from dragonrt.runtime.layout import Array, Layout, working_type
 from dragonrt.runtime.operation import Operation
 from dragonrt.runtime.script import Script
@@ -97,7 +92,9 @@ class _Backward(Operation[Arguments, Options]):
             run_rule(script, problem, sequences, given, o)
         # The gradient of o waits in x's, which is written last.
         grad_o, grad_h = problem.split(x.x_gradient)[2], _scratch_like_x(script, problem)
-        grad = RuleInputs(*problem.split(grad_h), *scratch_gates(script, problem))
+        # A decay by channel is large, and its kernels let the gradient replace it.
+        grad_g = given.g if problem.by_channel else script.scratch(FLOAT32, *x.a.shape)
+        grad = RuleInputs(*problem.split(grad_h), grad_g, script.scratch(FLOAT32, *x.b.shape))
 
         found = norm.Gradients(grad_o, x.z_gradient, x.gamma_gradient)
         gamma_sum = norm.norm_gate_backward(

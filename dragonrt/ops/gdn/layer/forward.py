@@ -54,16 +54,11 @@ class RuleInputs(NamedTuple):
     beta: Layout
 
 
-def scratch_gates(script: Script, problem: Problem) -> tuple[Layout, Layout]:
-    x = problem.inputs
-    return script.scratch(FLOAT32, *x.a.shape), script.scratch(FLOAT32, *x.b.shape)
-
-
 def _gates(
     script: Script, problem: Problem, sequences: Sequences
 ) -> tuple[Layout, Layout, gates.Blocks]:
     """g and beta, and the blocks that the convolution must lend to compute them."""
-    g, beta = scratch_gates(script, problem)
+    g, beta = (script.scratch(FLOAT32, *x.shape) for x in (problem.inputs.a, problem.inputs.b))
     if not problem.by_channel:
         return g, beta, gates.forward(problem.logits, sequences, g, beta)
     channel_gates.forward(script, problem.logits, sequences, g, beta)
