@@ -147,6 +147,16 @@ def test_one_compiled_graph_serves_every_length(place):
         assert_identical(found, with_gradients(LAYER, inputs, eps=1e-5))
 
 
+def test_a_forward_pass_that_wants_gradients_compiles_for_both_passes(stand_in):
+    kernels = stand_in.kernels(stand_in.target.arch)
+    kernels.clear()
+    output, _, _ = LAYER(**LAYER.inputs("cpu", torch.bfloat16, tokens=23))  # no plan has 23 yet
+    compiled = set(kernels)
+    output.backward(torch.ones_like(output))
+    assert set(kernels) == compiled
+    assert "conv_backward" in {config.name for config in compiled}
+
+
 def test_meta_tensors():
     found, expected = (with_gradients(LAYER, LAYER.inputs(place)) for place in ("meta", "cpu"))
     for name, x in expected.items():

@@ -94,6 +94,7 @@ class Scan {
     if constexpr (kReverse) recalled[1] = product(grad, prepared.p.tiles[0].fetch_transposed());
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
+      if (kBlocks > 12 && i % 4 == 0) ptx::stop_reordering();
       const Block rounded = Block::of(state[i]);
       if (is_checkpoint) {
         auto& checkpoint = saved_at(chunk).checkpoints[i];
@@ -115,6 +116,7 @@ class Scan {
 
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
+      if (kBlocks > 12 && i % 4 == 0) ptx::stop_reordering();
       // The change is added outside the tensor cores. They truncate their sums, and that error
       // would build up in a state that decays slowly.
       Accumulator change = product(delta, written_keys[i].fetch_transposed());

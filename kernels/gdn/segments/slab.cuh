@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gdn/segments/segment.cuh"
+#include "ptx/schedule.cuh"
 
 namespace gdn::segments {
 
@@ -25,6 +26,7 @@ DEVICE void each_state_element(Accumulator (&state)[kKeyBlocks<Config>], const S
       if (inside && column + offset < Config::kValueSize) visit(row[offset], state[i].value[e + r]);
     }
     ptx::walk(row.data, (slot == 3 ? 13 : 1) * states.stride[2]);
+    if (kKeyBlocks<Config> > 12 && n % 16 == 15) ptx::stop_reordering();
   }
 }
 

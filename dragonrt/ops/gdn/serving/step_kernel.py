@@ -82,6 +82,7 @@ class Step(Problem):
     vectorized_pool: bool  # its dense axis holds aligned quads
     vectorized_keys: bool  # the same for q and k
     vector_lines: bool  # the pool's dense axis holds aligned vectors of 16 bytes
+    converts_pairs: bool  # the card rounds two floats at once, which paired quads need to fit
     logits: bool  # it computes g and beta
     gated: bool  # it applies the norm and the output gate
     silu: bool
@@ -102,7 +103,7 @@ class Step(Problem):
 
     @property
     def paired_quads(self) -> bool:
-        narrow_rows = self.state.itemsize == 2 and not self.keys_dense
+        narrow_rows = self.state.itemsize == 2 and not self.keys_dense and self.converts_pairs
         return narrow_rows and self.vector_lines and self.column_quads == 2
 
     @property
@@ -152,6 +153,7 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
         vectorized_pool=lines.holds_quads,
         vectorized_keys=x.q.holds_quads and x.k.holds_quads,
         vector_lines=lines.tileable and lines.shape[3] * lines.dtype.itemsize % ALIGNMENT == 0,
+        converts_pairs=script.target.arch.features["mma"],
         logits=gates.a_log is not None,
         gated=gated,
         silu=gated and options.gate == "silu",
