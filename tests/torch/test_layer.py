@@ -15,6 +15,7 @@ from tests.torch.cases import (
     error,
     with_gradients,
 )
+from tests.torch.stand_in import stand_in_for
 
 STATES = "history", "initial_state"
 OPTIONS = {"gate": "sigmoid", "eps": 1e-3, "beta_scale": 2.0, "lower_bound": -0.5}
@@ -148,7 +149,7 @@ def test_one_compiled_graph_serves_every_length(place):
 
 
 def test_a_forward_pass_that_wants_gradients_compiles_for_both_passes(stand_in):
-    kernels = stand_in.kernels(stand_in.target.arch)
+    kernels = stand_in_for(stand_in).kernels(stand_in.target.arch)
     kernels.clear()
     output, _, _ = LAYER(**LAYER.inputs("cpu", torch.bfloat16, tokens=23))  # no plan has 23 yet
     compiled = set(kernels)
