@@ -1,114 +1,169 @@
-"""A Dragon Hatchling with random weights reads a prompt, then decodes from its state in a graph.
+"""Trains a small Dragon Hatchling on the bytes of a text file, saves it, and samples from it.
 
-Run it on a GPU with `python docs/bdh.py`. The model itself takes NumPy arrays too. Each layer is
+    python docs/bdh.py train [TEXT ...]     by default on this manual
+    python docs/bdh.py sample "A prompt"
 
-    X = relu(x Ex)       a = recurrent_attention(rope(X), x)       Y = X * relu(LN(a) Ey)
-    x = LN(x + LN(sum over heads of Y U))
+The weights have the names and shapes of Pathway's public model, so its `state_dict` loads too.
 """
 
-import time
+import argparse
+import pickle
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
 
-import dragonrt
-from dragonrt import lowbit
+import torch
+from torch.nn.functional import cross_entropy, layer_norm
 
-Array = Any  # of CuPy or of NumPy
+import dragonrt.torch
+
+MANUAL = sorted(Path(__file__).parent.glob("*.md"))
 VOCABULARY = 256  # tokens are bytes
-
-
-class Sizes(NamedTuple):
-    width: int = 256
-    heads: int = 4
-    neurons: int = 8192  # of each head
-    layers: int = 6  # which share one set of weights
+LAYERS = 6  # which share one set of weights, so that a file does not say how many there are
 
 
 @dataclass
 class State:
-    """All that the model keeps of the tokens so far. It changes in place, as a graph needs."""
+    """All that the model keeps of the tokens so far."""
 
-    rho: Array  # [layer, batch, head, neuron, width]
-    position: Array
-
-
-class Model:
-    def __init__(self, xp: Any, sizes: Sizes, seed: int = 0) -> None:
-        self.xp, self.sizes = xp, sizes
-        width, heads, neurons, _ = sizes
-        random = xp.random.default_rng(seed)
-
-        def weight(*shape: int) -> lowbit.Quantized:
-            return lowbit.quantize(0.02 * random.standard_normal(shape, xp.float32), "ternary")
-
-        self.embedding = random.standard_normal((VOCABULARY, width), xp.float32)
-        self.ex = lowbit.prepare_lowrank_weight(weight(heads, width, neurons))
-        self.ey = lowbit.prepare_lowrank_weight(weight(heads, width, neurons))
-        self.u = lowbit.prepare_decoder_weight(weight(heads * neurons, width), heads)
-        self.readout = lowbit.prepare_decoder_weight(weight(width, VOCABULARY), 1)
-        self.frequencies = 65536.0 ** (-xp.arange(0, neurons, 2) / neurons)
-
-    def new_state(self, batch: int) -> State:
-        width, heads, neurons, layers = self.sizes
-        rho = self.xp.zeros((layers, batch, heads, neurons, width), "float32")
-        return State(rho, self.xp.zeros((), "int64"))
-
-    def read(self, tokens: Array, state: State) -> Array:
-        """The logits [B,T,256] after each of the tokens [B,T]; moves the state past them."""
-        positions = state.position + self.xp.arange(tokens.shape[1])
-        turns = self.xp.exp(1j * positions[:, None] * self.frequencies).astype("complex64")
-        x = layer_norm(self.embedding[tokens][:, None])
-        for rho in state.rho:
-            x = self.layer(x, turns, rho)
-        state.position += tokens.shape[1]
-        return lowbit.decoder_tail(codes(x), self.readout)[:, 0]
-
-    def layer(self, x: Array, turns: Array, rho: Array) -> Array:
-        fired = lowbit.lowrank_projection(codes(x), self.ex, relu_threshold=0)
-        # Neighbouring neurons are one complex number, so that rope is a product.
-        query = (fired.view("complex64") * turns).view("float32")
-        recalled = layer_norm(dragonrt.recurrent_attention(query, x, rho=rho, rho_out=rho).context)
-        gate = lowbit.lowrank_projection(codes(recalled), self.ey, relu_threshold=0)
-        update = lowbit.decoder_tail(codes(fired * gate), self.u)
-        return layer_norm(x + layer_norm(update))
+    rho: list[torch.Tensor | None]  # for each layer
+    position: int = 0
 
 
-def codes(x: Array) -> lowbit.Quantized:
-    """With one scale for all, a token's codes would depend on the tokens that are read with it."""
-    return lowbit.quantize(x, per_token=True)
+class Model(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, width: int, heads: int, neurons: int, layers: int = LAYERS) -> None:
+        super().__init__()
+        self.layers = layers
+        self.embed = torch.nn.Embedding(VOCABULARY, width)
+        self.encoder = torch.nn.Parameter(torch.empty(heads, width, neurons))
+        self.encoder_v = torch.nn.Parameter(torch.empty(heads, width, neurons))
+        self.decoder = torch.nn.Parameter(torch.empty(heads * neurons, width))
+        self.lm_head = torch.nn.Parameter(torch.empty(width, VOCABULARY))
+        for weight in self.parameters():
+            torch.nn.init.normal_(weight, std=0.02)
+
+    def forward(
+        self, tokens: torch.Tensor, state: State | None = None, dropout: float = 0.0
+    ) -> torch.Tensor:
+        """The logits [B,T,256] after each of the tokens [B,T]. It moves a state past them."""
+        layer = dragonrt.torch.BDHLayer(self.encoder, self.encoder_v, self.decoder)
+        x = layer_norm(self.embed(tokens), self.lm_head.shape[:1])
+        for i in range(self.layers):
+            if state:
+                x, state.rho[i] = layer.forward(x, rho=state.rho[i], position=state.position)
+            else:
+                x = layer.forward(x, dropout=dropout, return_state=False).output
+        if state:
+            state.position += tokens.shape[1]
+        return x @ self.lm_head
 
 
-def layer_norm(x: Array) -> Array:
-    centred = x - x.mean(-1, keepdims=True)
-    return centred / ((centred * centred).mean(-1, keepdims=True) + 1e-5) ** 0.5
+def load(path: Path, layers: int = LAYERS) -> Model:
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
+        raise ValueError(f"{path}: expected weights that torch.save has written") from error
+    # torch.compile puts this before the names. Pathway's model also stores rope's frequencies.
+    stored = stored if isinstance(stored, dict) else {}
+    weights = {name.removeprefix("_orig_mod."): x for name, x in stored.items()}
+    names = "encoder", "encoder_v", "decoder", "embed.weight", "lm_head"
+    if missing := [name for name in names if name not in weights]:
+        raise ValueError(f"{path}: expected the weights of a Dragon Hatchling, found no {missing}")
+    try:
+        heads, width, neurons = weights["encoder"].shape
+        model = Model(width, heads, neurons, layers)
+        model.load_state_dict({name: weights[name] for name in names})
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(f"{path}: its weights do not fit together: {error}") from error
+    return model
 
 
-class Decoder:
-    """Greedy decoding on CuPy arrays, in which a token is one launch of a graph."""
-
-    def __init__(self, model: Model, prompt: Array) -> None:
-        self.state = model.new_state(len(prompt))
-        self.logits = model.read(prompt, self.state)[:, -1:].copy()
-        with dragonrt.capture() as self.graph:
-            self.token = self.logits.argmax(-1)
-            self.logits[...] = model.read(self.token, self.state)
-
-    def step(self) -> Array:
-        """The next token [B,1]; `logits` are then those of the one after it."""
-        self.graph.launch()
-        return self.token.copy()
+def autocast(device: torch.device) -> torch.autocast:
+    """bfloat16, wherever the card has tensor cores for it."""
+    is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=is_fast)
 
 
-def main(count: int = 100) -> None:
-    import cupy as cp
+def train(
+    model: Model, text: bytes, steps: int, batch: int, tokens: int, dropout: float = 0.1
+) -> Iterator[float]:
+    """Yields the loss of each step."""
+    if len(text) < 2:
+        raise ValueError(f"expected a text of at least two bytes, got {len(text)}")
+    device, data = model.lm_head.device, torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    windows = data.unfold(0, min(tokens + 1, len(data)), 1)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.1)
+    for _ in range(steps):
+        rows = windows[torch.randint(len(windows), (batch,))].to(device, torch.int64)
+        with autocast(device):
+            loss = cross_entropy(model(rows[:, :-1], dropout=dropout).mT, rows[:, 1:])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        yield loss.item()
 
-    prompt = cp.array([list(b"The dragon hatched at dawn, and the first thing that it saw was")])
-    decoder = Decoder(Model(cp, Sizes()), prompt)
-    cp.cuda.Device().synchronize()
-    start = time.perf_counter()
-    tokens = cp.concatenate([decoder.step() for _ in range(count)], axis=1)[0].tolist()
-    print(f"{1e3 * (time.perf_counter() - start) / count:.2f} ms a token: {bytes(tokens)!r}")
+
+def sample(model: Model, prompt: bytes, count: int, top: int = 3) -> bytes:
+    """Each byte after the prompt takes the same time, since the state stands for all before it."""
+    if not prompt:
+        raise ValueError("expected a prompt of at least one byte")
+    device, state, drawn = model.lm_head.device, State([None] * model.layers), []
+    tokens = torch.tensor([list(prompt)], device=device)
+    for _ in range(count):
+        with torch.no_grad(), autocast(device):
+            logits, candidates = model(tokens, state)[:, -1].float().topk(top)
+        tokens = candidates.gather(1, logits.softmax(1).multinomial(1))
+        drawn.append(tokens)
+    return bytes(map(int, drawn))
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    on_gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    commands = parser.add_subparsers(dest="command", required=True)
+    training, sampling = commands.add_parser("train"), commands.add_parser("sample")
+    training.add_argument("text", nargs="*", type=Path, default=MANUAL)
+    sizes = {
+        "steps": (500, 100),
+        "batch": (32, 8),
+        "tokens": (512, 64),
+        "width": (256, 64),
+        "neurons": (2048, 256),
+    }
+    for name, (gpu, cpu) in sizes.items():
+        training.add_argument(f"--{name}", type=positive, default=gpu if on_gpu else cpu)
+    sampling.add_argument("prompt", nargs="?", default="The layer ")
+    sampling.add_argument("--count", type=positive, default=200)
+    for command in training, sampling:
+        command.add_argument("--weights", type=Path, default=Path("bdh.pt"))
+        command.add_argument("--layers", type=positive, default=LAYERS)
+    given, device = parser.parse_args(arguments), "cuda" if on_gpu else "cpu"
+
+    if given.command == "sample":
+        prompt = given.prompt.encode()
+        text = prompt + sample(load(given.weights, given.layers).to(device), prompt, given.count)
+        print(text.decode(errors="replace"))
+        return
+    if given.weights.exists() or not given.weights.parent.is_dir():
+        raise ValueError(f"{given.weights}: expected a new file in an existing folder (--weights)")
+    text = b"".join(path.read_bytes() for path in given.text)
+    model = Model(given.width, 4, given.neurons, given.layers).to(device)
+    for step, loss in enumerate(train(model, text, given.steps, given.batch, given.tokens), 1):
+        if step % 20 == 0 or step in (1, given.steps):
+            print(f"step {step}: loss {loss:.3f}", flush=True)
+    torch.save(model.state_dict(), given.weights)
+    print(f"saved {given.weights}")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dragonrt import bench as bench
     from dragonrt import lowbit as lowbit
+    from dragonrt.ops.bdh.layer import BDHLayer as BDHLayer
     from dragonrt.ops.gdn.backward.gradients import (
         gated_delta_rule_backward as gated_delta_rule_backward,
     )
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that `dragonrt --help` does not wait for NumPy.
 _EXPORTS = {
     "Arch": "runtime.arch",
+    "BDHLayer": "ops.bdh.layer",
     "CompileError": "runtime.errors",
     "DeltaLayer": "ops.gdn.layer.delta_layer",
     "GpuUnavailableError": "runtime.errors",

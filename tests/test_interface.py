@@ -36,6 +36,14 @@ ON_ARRAYS = {
         "x weight history * key_heads head_size eps=1e-05 bias=None cu_seqlens=None slots=None "
         "write_slots=None out=None stream=None"
     ),
+    "BDHLayer": "encoder encoder_v decoder * theta=65536.0",
+    "BDHLayer.forward": (
+        "x * rho=None position=None dropout=0.0 seed=None return_state=True out=None rho_out=None "
+        "stream=None"
+    ),
+    "BDHLayer.backward": (
+        "x grad_output * rho=None position=None dropout=0.0 seed=None grad_rho=None stream=None"
+    ),
     "DeltaLayer": (
         "conv_weight a_log dt_bias gamma * key_heads conv_bias=None gate='silu' eps=1e-06 "
         "beta_scale=1.0 lower_bound=None head_map='grouped' precision='highest' algorithm='auto'"

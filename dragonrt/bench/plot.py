@@ -58,7 +58,13 @@ _PER_PRODUCT = {
     "device time": _Measure("us_per_product", "µs a product", longer_is_faster=False),
     "host time": _Measure("host_ns_per_product", "ns a product", longer_is_faster=False),
 }
-_PREFERRED = {"gdn": _TOKENS, "layer": _TOKENS, "kda": _TOKENS, "decode": _BANDWIDTH}
+_PREFERRED = {
+    "gdn": _TOKENS,
+    "layer": _TOKENS,
+    "kda": _TOKENS,
+    "bdh": _TOKENS,
+    "decode": _BANDWIDTH,
+}
 
 
 class _Panel(NamedTuple):

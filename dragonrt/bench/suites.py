@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from dragonrt.bench import decode, dragon, gdn, graph, kda, layer, lowbit
+from dragonrt.bench import bdh, decode, dragon, gdn, graph, kda, layer, lowbit
 from dragonrt.bench.machine import choose_machine
 from dragonrt.bench.report import Report
 from dragonrt.bench.timing import LOWEST, Settings
@@ -18,6 +18,7 @@ _SUITES: dict[str, Callable[..., Suite]] = {
     "gdn": gdn.suite,
     "layer": layer.suite,
     "kda": kda.suite,
+    "bdh": bdh.suite,
     "recurrent": dragon.attention_suite,
     "decode": decode.suite,
     "rwkv8": dragon.rwkv8_suite,

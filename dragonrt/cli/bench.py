@@ -101,6 +101,12 @@ def _kda(common: Common, lengths: _Lengths = None) -> None:
     _run_one("kda", common, **({"lengths": lengths} if lengths else {}))
 
 
+@_command("bdh")
+def _bdh(common: Common) -> None:
+    """The Dragon Hatchling layer, forward and backward, and one token of it."""
+    _run_one("bdh", common)
+
+
 @_command("decode")
 def _decode(common: Common) -> None:
     """The decoding steps of the delta rule and of its layer, on float32 and bfloat16 pools."""

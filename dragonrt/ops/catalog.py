@@ -1,5 +1,6 @@
 """Every kernel, read off the scripts of example calls. A new family adds its own catalog here."""
 
+from dragonrt.ops.bdh import catalog as bdh
 from dragonrt.ops.gdn import catalog as gdn
 from dragonrt.ops.gdn.layer import catalog as gdn_layer
 from dragonrt.ops.lowbit import catalog as lowbit
@@ -9,7 +10,7 @@ from dragonrt.ops.rwkv8 import catalog as rwkv8
 from dragonrt.runtime.arch import Arch, Target
 from dragonrt.runtime.config import KernelConfig
 
-_FAMILIES = (gdn, gdn_layer, matmul, lowbit, recurrent, rwkv8)
+_FAMILIES = (gdn, gdn_layer, matmul, lowbit, recurrent, rwkv8, bdh)
 _SM_COUNT = 132  # an H100's
 
 

@@ -29,6 +29,7 @@ class Field(NamedTuple):
 
 I32, I64 = Field("i", 4, 4), Field("q", 8)
 F32, F64 = Field("f", 4, 4), Field("d", 8)  # a float also takes a Scalar
+WORD_SCALAR = Field("word", 8)  # takes a Scalar whose value is an integer from 0 to 2**64 - 1
 POINTER = Field("pointer", 8)  # takes a Layout
 TENSOR_MAP = Field("tensor map", 128, 64)
 
@@ -124,6 +125,9 @@ class Struct:
             elif type(x) is Packed:
                 holes.add_holes(offset, x)
                 given[field] = x.constant
+            elif kind is WORD_SCALAR:  # it is filled in like an address
+                addresses.append((offset // WORD, x.name, 0))
+                given[field] = b""
             elif kind is TENSOR_MAP:
                 holes.tensor_maps.append((offset // WORD, x))
                 given[field] = b""

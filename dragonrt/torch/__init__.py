@@ -10,6 +10,7 @@ except ModuleNotFoundError as error:
     message = f"dragonrt.torch needs PyTorch. Run {extra_command('torch')}"
     raise ModuleNotFoundError(message, name="torch") from None
 
+from dragonrt.torch.bdh import BDHLayer
 from dragonrt.torch.dragon import recurrent_attention, rwkv8
 from dragonrt.torch.fla import (
     chunk_gated_delta_rule,
@@ -25,6 +26,7 @@ from dragonrt.torch.patch import Patch, patch_transformers
 from dragonrt.torch.pool import StatePool
 
 __all__ = [
+    "BDHLayer",
     "DeltaLayer",
     "Patch",
     "StatePool",

@@ -71,6 +71,11 @@ struct View<Element, 1> {
 // A quad is four consecutive elements of a row.
 using Quad = Vector<float, 4>;
 
+DEVICE void add_scaled(Quad& sum, float factor, const Quad& x) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum.at[i] = fmaf(factor, x.at[i], sum.at[i]);
+}
+
 template <class Element>
 DEVICE Quad widen_quad(Vector<Element, 4> x) {
   return {widen(x.at[0]), widen(x.at[1]), widen(x.at[2]), widen(x.at[3])};

@@ -69,4 +69,15 @@ struct Blend {
 template <>
 inline constexpr bool kReadsC<Blend> = true;
 
+// c += sum. Unlike Blend's, its reads can be under way during the product.
+struct Accumulate : Fused<kC, kC>, Anywhere {
+  DEVICE Accumulate start(int, int) const { return {}; }
+
+  template <class Element>
+  DEVICE void operator()(int, int, Quads<Element>& x) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x.c.at[i] += x.sums.at[i];
+  }
+};
+
 }  // namespace matmul

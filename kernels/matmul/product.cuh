@@ -14,10 +14,12 @@
 // `epilogue.start(inner)` returns the store function, store(row of c, first column, row length,
 // sums), which finishes and stores a quad: the sums of four neighbouring columns. An epilogue may
 // also bring a scale for each row of c (kScalesRows), or for each term of a (kScalesTerms).
+// fused.cuh has a second kind of epilogue, for the tiled_* kernels.
 #pragma once
 
 #include "common/view.cuh"
 #include "common/warp.cuh"
+#include "matmul/fused.cuh"
 #include "ptx/math.cuh"
 
 namespace matmul {
@@ -170,6 +172,15 @@ struct Tile {
   // This reads the epilogue's scales from device memory, so call it after the PDL wait.
   DEVICE auto start_epilogue() const {
     return start_rows(call.epilogue, outer, inner, row, call.rows - row);
+  }
+
+  // The same holds for this.
+  DEVICE auto writer() const {
+    if constexpr (kFused<typename Config::Epilogue>) {
+      return FusedWriter<typename Config::Output, typename Config::Epilogue>(*this);
+    } else {
+      return writer(start_epilogue());
+    }
   }
 
   template <class Store>

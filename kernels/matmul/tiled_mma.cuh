@@ -108,7 +108,7 @@ DEVICE void run(const Call<Config>& call) {
   run_steps(tile, left, right, stage, multiply);
   ptx::allow_next_kernel();
 
-  const auto writer = tile.writer(tile.start_epilogue());
+  const auto writer = tile.writer();
 #pragma unroll
   for (int i = 0; i < kDown; ++i)
     shared.unloaders[warp].unload(sums[i], row + 16 * i, column, writer);

@@ -29,6 +29,8 @@ namespace matmul::tiled_wgmma {
 template <class Config>
 constexpr bool kLarge = Config::kColumns == 256;
 template <class Config>
+constexpr int kConsumerRegisters = kFused<typename Config::Epilogue> ? 232 : 224;
+template <class Config>
 constexpr int kConsumerWarps = Config::kRows / 16;
 template <class Config>
 constexpr int kThreads = 32 * (kConsumerWarps<Config> + (kLarge<Config> ? 4 : 1));
@@ -79,6 +81,8 @@ DEVICE void produce(const Call<Config>& call, Shared<Config>& shared, const ptx:
 template <class Config, class Sums>
 DEVICE void add_steps(Shared<Config>& shared, int warp, int steps, u32& count, Sums& sums) {
   ptx::pin(sums);
+  // A fused epilogue leaves no registers for the descriptors of several steps.
+#pragma unroll(kFused<typename Config::Epilogue> ? 1 : 4)
   for (int step = 0; step < steps; ++step, ++count) {
     const auto& stage = shared.stages[count % Config::kStages];
     const u64 a = stage.a[warp / 4].descriptor(), b = stage.b->descriptor();
@@ -106,12 +110,21 @@ DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) 
   for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
     const StepTile<Config> tile(call, index);
     ptx::wait_for_previous_kernel();
-    const auto store = tile.start_epilogue();
-    // These loads are under way during the products.
-    const common::Quad scales = shared.unloaders[warp].row_scales(store, 16 * warp);
-    ptx::Sums<ptx::SumOf<typename Config::Left>> sums[Config::kColumns / 16] = {};
-    add_steps(shared, warp, tile.steps, count, sums);
-    shared.unloaders[warp].unload(sums, 16 * warp, 0, tile.writer(store), scales);
+    auto& unloader = shared.unloaders[warp];
+    constexpr int kBlocks = Config::kColumns / 16;
+    ptx::Sums<ptx::SumOf<typename Config::Left>> sums[kBlocks] = {};
+    // In both cases, the epilogue's loads are under way during the products.
+    if constexpr (kFused<typename Config::Epilogue>) {
+      const auto writer = tile.writer();
+      const Unloader<float>::OldQuads<kBlocks, decltype(tile.writer())> old(16 * warp, 0, writer);
+      add_steps(shared, warp, tile.steps, count, sums);
+      unloader.unload(sums, 16 * warp, 0, writer, old);
+    } else {
+      const auto store = tile.start_epilogue();
+      const common::Quad scales = unloader.row_scales(store, 16 * warp);
+      add_steps(shared, warp, tile.steps, count, sums);
+      unloader.unload(sums, 16 * warp, 0, tile.writer(store), scales);
+    }
   }
 }
 
@@ -129,10 +142,10 @@ DEVICE void run_roles(const Call<Config>& call, const ptx::TensorMap& a, const p
   }
   __syncthreads();
   if (warp < kConsumerWarps<Config>) {
-    if constexpr (kLarge<Config>) ptx::grow_registers<224>();
+    if constexpr (kLarge<Config>) ptx::grow_registers<kConsumerRegisters<Config>>();
     consumer(shared, warp);
   } else {
-    if constexpr (kLarge<Config>) ptx::shrink_registers<56>();
+    if constexpr (kLarge<Config>) ptx::shrink_registers<504 - 2 * kConsumerRegisters<Config>>();
     if (threadIdx.x == 32 * kConsumerWarps<Config>) produce<Tile>(call, shared, a, b);
   }
 }

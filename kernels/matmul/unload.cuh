@@ -18,7 +18,7 @@ struct alignas(16) Unloader {
   DEVICE static common::Quad row_scales(const Store& store, int row) {
     common::Quad scales;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scales.at[i] = row_scale(store, row + common::lane() / 8 + 4 * i);
+    for (int i = 0; i < 4; ++i) scales.at[i] = row_scale(store, row + lane_row() + 4 * i);
     return scales;
   }
 
@@ -33,17 +33,10 @@ struct alignas(16) Unloader {
   template <int kBlocks, class Writer>
   DEVICE void unload(const ptx::Sums<Sum> (&blocks)[kBlocks], int row, int column,
                      const Writer& writer, const common::Quad& scales) {
-    const int first = common::lane() % 8 * 4, top = common::lane() / 8;
-    const auto quad = [&](int r) { return (const common::Vector<Sum, 4>&)at(r, first); };
+    const int first = lane_column(), top = lane_row();
 #pragma unroll
     for (int j = 0; j < kBlocks; j += 2) {
-#pragma unroll
-      for (int i = 0; i < 16; i += 2) {
-        const Sum* pair = &blocks[j + i / 8].value[i % 8];
-        Sum& target = at(common::fragment_row(i % 8), i / 8 * 16 + common::fragment_column(i % 8));
-        reinterpret_cast<common::Vector<Sum, 2>&>(target) = {pair[0], pair[1]};
-      }
-      __syncwarp();
+      exchange(blocks + j);
       const int n = column + 16 * j + first;
       if (writer.vectorized) {
         const common::Vector<Sum, 4> quads[4] = {quad(top), quad(top + 4), quad(top + 8),
@@ -57,7 +50,69 @@ struct alignas(16) Unloader {
     }
   }
 
+  // What a fused epilogue reads at the place of so many blocks.
+  template <int kBlocks, class Writer>
+  struct OldQuads {
+    typename Writer::Old at[kBlocks / 2][4];
+
+    DEVICE OldQuads(int row, int column, const Writer& writer) {
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocks; ++i) {
+        at[i / 4][i % 4] =
+            writer.read(row + lane_row() + i % 4 * 4, column + lane_column() + i / 4 * 32);
+      }
+    }
+  };
+
+  template <int kBlocks, class Element, class Epilogue>
+  DEVICE void unload(const ptx::Sums<Sum> (&blocks)[kBlocks], int row, int column,
+                     const FusedWriter<Element, Epilogue>& writer) {
+    unload(blocks, row, column, writer,
+           OldQuads<kBlocks, FusedWriter<Element, Epilogue>>(row, column, writer));
+  }
+
+  template <int kBlocks, class Writer>
+  DEVICE void unload(const ptx::Sums<Sum> (&blocks)[kBlocks], int row, int column,
+                     const Writer& writer, const OldQuads<kBlocks, Writer>& old) {
+    const int top = row + lane_row(), first = column + lane_column();
+    const decltype(writer.row(0)) rows[4] = {writer.row(top), writer.row(top + 4),
+                                             writer.row(top + 8), writer.row(top + 12)};
+    // What the columns need is loaded one step ahead.
+    auto next = writer.column(first);
+#pragma unroll
+    for (int j = 0; j < kBlocks; j += 2) {
+      const auto columns = next;
+      if (j + 2 < kBlocks) next = writer.column(first + 16 * (j + 2));
+      exchange(blocks + j);
+      common::Quad sums[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] = quad(lane_row() + 4 * i);
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        writer.write(top + 4 * i, first + 16 * j, sums[i], old.at[j / 2][i], rows[i], columns);
+    }
+  }
+
  private:
+  // After an exchange, the lane has its quad of every fourth row from this one on.
+  DEVICE static int lane_row() { return common::lane() / 8; }
+  DEVICE static int lane_column() { return common::lane() % 8 * 4; }
+  DEVICE common::Vector<Sum, 4> quad(int row) {
+    return (const common::Vector<Sum, 4>&)at(row, lane_column());
+  }
+
+  // Takes two blocks.
+  DEVICE void exchange(const ptx::Sums<Sum>* blocks) {
+#pragma unroll
+    for (int i = 0; i < 16; i += 2) {
+      const Sum* pair = &blocks[i / 8].value[i % 8];
+      Sum& target = at(common::fragment_row(i % 8), i / 8 * 16 + common::fragment_column(i % 8));
+      reinterpret_cast<common::Vector<Sum, 2>&>(target) = {pair[0], pair[1]};
+    }
+    __syncwarp();
+  }
+
   // Swizzled, to keep the stores of four rows in different banks.
   DEVICE Sum& at(int row, int column) { return buffer[row][column ^ row % 4 * 8]; }
 };

@@ -40,9 +40,4 @@ struct Ramp {
   DEVICE int operator()(int row) const { return first + step * row; }
 };
 
-DEVICE void add_scaled(Quad& sum, float factor, const Quad& x) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) sum.at[i] = fmaf(factor, x.at[i], sum.at[i]);
-}
-
 }  // namespace recurrent

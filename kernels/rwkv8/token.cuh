@@ -75,7 +75,7 @@ DEVICE void finish(const FinishCall<Config>& call) {
   if (lane() == 0) of_warp[threadIdx.x / 32] = total;
   __syncthreads();
   common::Quad context = {};
-  recurrent::add_scaled(context, 1.f / (common::sum_lanes(of_warp[lane()]) + kEpsilon), recalled);
+  add_scaled(context, 1.f / (common::sum_lanes(of_warp[lane()]) + kEpsilon), recalled);
   position.store(context);
 }
 

@@ -95,7 +95,10 @@ def test_bench_all_says_what_it_left_out(run, no_driver, monkeypatch):
     monkeypatch.setattr(suites, "CPU_SECONDS", 0)
     code, out, err = run("bench", "all", "--format", "json")
     ran = [report["suite"] for report in json.loads(out)]
-    assert (code, ran) == (0, ["gdn", "layer", "kda", "recurrent", "decode", "rwkv8", "lowbit"])
+    assert (code, ran) == (
+        0,
+        ["gdn", "layer", "kda", "bdh", "recurrent", "decode", "rwkv8", "lowbit"],
+    )
     assert "Leaving out the graph suite" in err
     assert err.count("Timing the NumPy implementations") == 1
 
@@ -105,7 +108,7 @@ def test_bench_all_writes_one_of_each_file(run, monkeypatch, tmp_path):
     folder = tmp_path / "new"
     options = "--format", "csv", "--output-dir", folder, "--plot", folder / "all.svg"
     code, out, _ = run("bench", "all", "--device", "cpu", *options)
-    ran = ["gdn", "layer", "kda", "recurrent", "decode", "rwkv8", "lowbit"]
+    ran = ["gdn", "layer", "kda", "bdh", "recurrent", "decode", "rwkv8", "lowbit"]
     assert (code, (folder / "summary.csv").read_text()) == (0, out)
     assert {row["suite"] for row in csv.DictReader(out.splitlines())} == set(ran)
     each = [Report.load(folder / suite).to_dict() for suite in ran]

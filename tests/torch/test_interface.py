@@ -16,7 +16,7 @@ ON_TENSORS = {
         name: re.sub(r" (stream|\w*out)=None", "", signature).removesuffix(" *")
         for name, signature in ON_ARRAYS.items()
         if re.fullmatch(
-            r"gated_delta_rule|recurrent_attention|rwkv8|(DeltaLayer|StatePool).*", name
+            r"gated_delta_rule|recurrent_attention|rwkv8|(BDHLayer|DeltaLayer|StatePool).*", name
         )
         and not name.endswith("backward")
     },

@@ -19,7 +19,7 @@ from dragonrt.ops.matmul.configs import (
     TiledWgmma,
     Types,
 )
-from dragonrt.ops.matmul.params import SCALE_TERMS
+from dragonrt.ops.matmul.params import SCALE_TERMS, FusedEpilogue
 from dragonrt.runtime.arch import HOPPER, Target
 from dragonrt.runtime.dtypes import FLOAT32, INT8
 from dragonrt.runtime.layout import Layout
@@ -98,7 +98,9 @@ def tensor_core_kernel(target: Target, types: Types, x: Operands) -> Tiled:
         and (not by_rows[1] or tileable(x.b.transposed()))
     ):
         if types.left == types.right != FLOAT32 and not (types.left == INT8 and any(by_rows)):
-            tile = x.largest_tile(_WGMMA_TILES, target.sm_count)
+            # Beside the widest tile's sums, the registers hold one array that is read ahead.
+            crowded = isinstance(types.epilogue, FusedEpilogue) and types.epilogue.reads > 1
+            tile = x.largest_tile(list(_WGMMA_TILES)[crowded:], target.sm_count)
             return TiledWgmma(*types, *tile, _WGMMA_TILES[tile], *by_rows)
         # Scaled terms are float32, whatever their type in memory.
         if types.right == INT8 and (types.left == FLOAT32 or types.epilogue is SCALE_TERMS):
@@ -146,7 +148,8 @@ def matmul_kernel(target: Target, types: Types, x: Operands) -> Tiled:
 def _loaded_kernel(kind: type[Loaded], target: Target, types: Types, x: Operands) -> Loaded:
     accesses = access(x.a), access(x.b)
     tile = x.largest_tile(_LOADED_TILES, target.sm_count)
-    # Loads of single elements, floats and limbs need the registers of two blocks; so does the
-    # compiler's schedule for cards after Hopper.
+    # Loads of single elements, floats, limbs and fused epilogues need the registers of two blocks;
+    # so does the compiler's schedule for cards after Hopper.
     lean = set(accesses) == {Access.VECTORS} and types.left == types.right != FLOAT32
+    lean = lean and not isinstance(types.epilogue, FusedEpilogue)
     return kind(*types, *tile, *accesses, 2 if lean and target.arch.number <= HOPPER else 1)

@@ -5,7 +5,13 @@ from enum import StrEnum
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
-from dragonrt.ops.matmul.params import KEEP, SCALE_TERMS, add_splits_call, product_call
+from dragonrt.ops.matmul.params import (
+    KEEP,
+    SCALE_TERMS,
+    add_splits_call,
+    apply_epilogue_call,
+    product_call,
+)
 from dragonrt.runtime.config import Parameters, PdlConfig
 from dragonrt.runtime.dtypes import BFLOAT16, INT8, DType
 from dragonrt.runtime.params import TENSOR_MAP, Struct
@@ -223,3 +229,14 @@ class AddSplits(PdlConfig):
     @property
     def parameters(self) -> Parameters:
         return (add_splits_call(self.epilogue),)
+
+
+@dataclass(frozen=True)
+class ApplyEpilogue(PdlConfig):
+    template = "matmul/apply_epilogue"
+    element: DType
+    epilogue: Struct
+
+    @property
+    def parameters(self) -> Parameters:
+        return (apply_epilogue_call(self.epilogue),)

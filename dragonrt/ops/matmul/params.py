@@ -2,12 +2,23 @@
 
 import functools
 
-from dragonrt.runtime.params import F32, I32, Struct, View
+from dragonrt.runtime.params import F32, I32, POINTER, Field, Struct, View
 
 KEEP = Struct("matmul::Keep")
 KEEP_LOWER = Struct("matmul::KeepLower")
 SCALE_TERMS = Struct("matmul::ScaleTerms", term_scales=View(2))
 BLEND = Struct("matmul::Blend", alpha=F32, beta=F32)
+
+
+class FusedEpilogue(Struct):
+    """One of kernels/matmul/fused.cuh, which reads so many arrays like c."""
+
+    def __init__(self, name: str, reads: int, /, **fields: Field | Struct) -> None:
+        super().__init__(name, **fields)
+        self.reads = reads
+
+
+ACCUMULATE = FusedEpilogue("matmul::Accumulate", 1)
 
 
 @functools.cache
@@ -37,6 +48,19 @@ def add_splits_call(epilogue: Struct) -> Struct:
         c=View(4),
         splits=I32,
         outers=I32,
+        inners=I32,
+        rows=I32,
+        columns=I32,
+        epilogue=epilogue,
+    )
+
+
+@functools.cache
+def apply_epilogue_call(epilogue: Struct) -> Struct:
+    return Struct(
+        "matmul::apply_epilogue::Call",
+        sums=POINTER,
+        c=View(5),
         inners=I32,
         rows=I32,
         columns=I32,

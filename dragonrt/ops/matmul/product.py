@@ -4,8 +4,14 @@ import dataclasses
 import functools
 
 from dragonrt.ops.matmul.choose import Operands
-from dragonrt.ops.matmul.configs import AddSplits, Box, Tiled
-from dragonrt.ops.matmul.params import KEEP, SCALE_TERMS, add_splits_call, product_call
+from dragonrt.ops.matmul.configs import AddSplits, ApplyEpilogue, Box, Tiled
+from dragonrt.ops.matmul.params import (
+    KEEP,
+    SCALE_TERMS,
+    add_splits_call,
+    apply_epilogue_call,
+    product_call,
+)
 from dragonrt.runtime.dtypes import FLOAT32, INT8, INT32
 from dragonrt.runtime.layout import ALIGNMENT, Layout
 from dragonrt.runtime.params import Packed, Struct, TensorMap
@@ -80,6 +86,15 @@ def split_product(
         epilogue=of_sum[1],
     )
     script.launch(add, ceil_div(parts.size // splits, 4 * add.threads), call)
+
+
+def apply_epilogue(script: Script, sums: Layout, c: Layout, kind: Struct, epilogue: Packed) -> None:
+    """A fused epilogue on sums that lie as c does, which is [outer, inner, row, column]."""
+    outers, inners, rows, columns = c.shape
+    call = apply_epilogue_call(kind)(
+        sums=sums, c=c.batched(), inners=inners, rows=rows, columns=columns, epilogue=epilogue
+    )
+    script.launch(ApplyEpilogue(c.dtype, kind), outers * inners * rows, call)
 
 
 @functools.cache

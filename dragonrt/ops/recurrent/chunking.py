@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.script import Moves
 
-_LONGEST_CHUNK = 512
+LONGEST_CHUNK = 512
 
 
 class Ramp(NamedTuple):
@@ -27,7 +27,7 @@ def to_end(tokens: int) -> Ramp:
 def chunk_length(tokens: int, channels: int, columns: int) -> int:
     """As long as keeps the chunk's square matrices small beside the call's own arrays."""
     affordable = math.isqrt(tokens * (channels + columns) // 6)
-    return min(_LONGEST_CHUNK, max(64, 1 << affordable.bit_length() >> 1))
+    return min(LONGEST_CHUNK, max(64, 1 << affordable.bit_length() >> 1))
 
 
 def chunks(tokens: int, length: int) -> Iterator[tuple[int, int]]:

@@ -70,7 +70,8 @@ def _sweep_kernel(steps: Steps, x: Arrays) -> Sweep | None:
     if tokens == 1:
         return OneToken(setting.element, vectorized)
     aligned = vectorized and channels % 8 == 0 and x.query.tileable and x.value.tileable
-    if not (aligned and steps.script.target.arch.features["wgmma"]) or tokens == 0:
+    on_wgmma = steps.script.target.arch.features["wgmma"] and setting.tensor_cores
+    if not (aligned and on_wgmma) or tokens == 0:
         return None
     short = tokens <= FusedChunk.tokens
     # bfloat16 is cheap enough to multiply that longer chunks, with fewer passes, win.

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from dragonrt.ops.matmul import choose
 from dragonrt.ops.matmul.choose import Operands
 from dragonrt.ops.matmul.configs import GRAM, Access, Loaded, Tiled, Types
-from dragonrt.ops.matmul.params import BLEND, KEEP, KEEP_LOWER
-from dragonrt.ops.matmul.product import product, split_count
+from dragonrt.ops.matmul.params import ACCUMULATE, BLEND, KEEP, KEEP_LOWER
+from dragonrt.ops.matmul.product import product, split_count, split_product
 from dragonrt.ops.params import any_floats
 from dragonrt.ops.recurrent import params
 from dragonrt.ops.recurrent.chunking import UNWEIGHED, Ramp
@@ -36,6 +36,7 @@ class Setting(NamedTuple):
     operand: DType  # what intermediates are stored as; they would outgrow float16
     limbs: int  # the bfloat16 numbers that an operand becomes, unless tensor cores take it as it is
     longest_sum: int  # tensor cores truncate as they accumulate, by about 3e-9 a term
+    tensor_cores: bool = True  # otherwise no operand is rounded, on any card
 
     @classmethod
     def of(cls, element: DType, precision: str, decay: Layout | None) -> "Setting":
@@ -92,13 +93,16 @@ class Steps:
     def multiply(self, a: Layout, b: Layout, out: Layout, *, add: bool = False) -> None:
         """out (+)= a b^T, summed over heads that out lacks."""
         heads = a.shape[1]
+        if add and out.dtype == BFLOAT16 and out.holds_quads:
+            self.product(a, b, out, ACCUMULATE, None)
+            return
         if heads <= _MOST_SUMMED_HEADS or not self.setting.exact or out.shape[1] > 1:
-            self._multiply(a, b, out, BLEND, _ADD if add else _STORE)
+            self.product(a, b, out, BLEND, _ADD if add else _STORE)
             return
         for first in range(0, heads, _MOST_SUMMED_HEADS):
             count = min(_MOST_SUMMED_HEADS, heads - first)
             left, right = a.sliced(1, first, count), b.sliced(1, first, count)
-            self._multiply(left, right, out, BLEND, _ADD if add or first else _STORE)
+            self.product(left, right, out, BLEND, _ADD if add or first else _STORE)
 
     def accumulator(self, out: Layout, *, wide: bool) -> Layout:
         """Where to add up out's terms. With `wide` that is float32, until `round_into`."""
@@ -120,7 +124,7 @@ class Steps:
         a, b = query.transposed(), self.operand(rows, ramp).transposed()
         if before:
             carry = params.CARRY(decay=self.setting.decay, tokens=tokens)
-            self._multiply(a, b, after, params.CARRY, carry)
+            self.product(a, b, after, params.CARRY, carry)
             return
         self.multiply(a, b, after)
         if after.name == SCRATCH:  # one more chunk would carry it on, and must not compile
@@ -166,12 +170,21 @@ class Steps:
         return parts
 
     def mask(
-        self, query: Layout, gradients: Layout | None = None, partials: Layout | None = None
+        self,
+        query: Layout,
+        gradients: Layout | None = None,
+        partials: Layout | None = None,
+        kept: Layout | None = None,
     ) -> list[Layout]:
-        """P of kernels/recurrent/mask.cuh and, given the parts of G v^T, W."""
-        (batch, heads, tokens, _), dots = query.shape, self.parts(query, query, lower=True)
-        dtype, wanted = self.setting.operand, 2 if gradients else 1
-        results = [self.scratch(dtype, *dots.shape[1:]) for _ in range(wanted)]
+        """P of kernels/recurrent/mask.cuh and, given the parts of G v^T, W.
+
+        Without a decay, a forward pass may leave P in `kept`, which spares the backward pass q q^T.
+        """
+        (batch, heads, tokens, _), dtype = query.shape, self.setting.operand
+        dots = kept.batched() if kept and gradients else self.parts(query, query, lower=True)
+        results = [kept if kept and not gradients else self.scratch(dtype, *dots.shape[1:])]
+        if gradients:
+            results.append(self.scratch(dtype, *dots.shape[1:]))
         squares = math.comb(ceil_div(tokens, Mask.side) + 1, 2)
         call = params.MASK(
             queries=dots,
@@ -207,16 +220,28 @@ class Steps:
         )
         self.script.launch(DecayGrad(x.dtype, y.dtype), batch * heads * blocks, call)
 
-    def _multiply(self, a: Layout, b: Layout, out: Layout, kind: Struct, epilogue: Packed) -> None:
+    def product(
+        self, a: Layout, b: Layout, out: Layout, kind: Struct, epilogue: Packed | None
+    ) -> None:
+        """`multiply` with any epilogue."""
         x = _over_heads(a, b) if out.shape[1] < a.shape[1] else _by_head(a, b)
         config = self._reuse(self._kernel(x, out.dtype, kind), x)
         product(self.script, config, x, out.ranked(5), epilogue)
+
+    def long_product(self, a: Layout, b: Layout, out: Layout) -> None:
+        """`multiply` for a sum that may be too long for one accumulator, or to fill the card."""
+        x = _over_heads(a, b) if out.shape[1] < a.shape[1] else _by_head(a, b)
+        x, inner = x._replace(may_split=True), self.script.nested()
+        config = self._kernel(x, out.dtype, BLEND)
+        splits = split_count(config, x, inner.target.sm_count, self.setting.longest_sum)
+        split_product(inner, config, x, out.ranked(4), _STORE, splits)
+        self.script.include(inner)
 
     def _kernel(self, x: Operands, output: DType, epilogue: Struct) -> Tiled:
         target, left, right = self.script.target, x.a.dtype, x.b.dtype
         limbs = 1 if left == right != FLOAT32 else self.setting.limbs
         types = Types(left, right, output, epilogue, limbs)
-        if target.arch.features["mma"]:
+        if target.arch.features["mma"] and self.setting.tensor_cores:
             return choose.tensor_core_kernel(target, types, x)
         return choose.multiply_add_kernel(target, types, x)
 

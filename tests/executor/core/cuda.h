@@ -62,6 +62,11 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
+inline void sine_and_cosine(double x, float* sine, float* cosine) {
+  *sine = sin(x), *cosine = cos(x);
+}
 // These are macros because the C library may declare the same names.
 #define __expf expf
+#define __sincosf sine_and_cosine
+#define sincospif(x, ...) sine_and_cosine(M_PI*(x), __VA_ARGS__)
 #define rsqrtf(x) (1.f / sqrtf(x))

@@ -1,9 +1,9 @@
-"""docs/bdh.py: decoding from the carried state agrees with reading the whole prefix again."""
+"""docs/bdh_lowbit.py: decoding from the state agrees with reading the whole prefix again."""
 
 import numpy as np
 import pytest
 
-from docs import bdh
+from docs import bdh_lowbit as bdh
 from dragonrt.reference.accuracy import errors
 
 SMALL = bdh.Sizes(width=32, heads=2, neurons=64, layers=2)

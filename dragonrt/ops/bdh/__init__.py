@@ -1,0 +1,1 @@
+"""The Dragon Hatchling layer; kernels/bdh/epilogue.cuh has its formulas."""

@@ -1,0 +1,63 @@
+"""The layer's attention, forward and backward.
+
+Training mostly has short sequences and no state. These are one chunk, whose scores P the backward
+pass can reuse, and whose dQ is a single product that can take an epilogue. All other calls go
+through the launches of `recurrent_attention`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from dragonrt.ops.bdh import kernels
+from dragonrt.ops.bdh.stages import Stages
+from dragonrt.ops.matmul.product import apply_epilogue
+from dragonrt.ops.recurrent import backward, forward, sweep
+from dragonrt.ops.recurrent.chunking import UNWEIGHED
+from dragonrt.ops.recurrent.steps import Steps
+from dragonrt.runtime.layout import Layout
+from dragonrt.runtime.script import SCRATCH
+
+
+def attend(
+    stages: Stages, query: Layout, context: Layout, rho_out: Layout | None, scores: Layout | None
+) -> None:
+    """A call of one chunk leaves P in `scores`, if that is given."""
+    if not stages.problem.is_one_chunk:
+        arrays = sweep.Arrays(query, stages.x, context, stages.problem.inputs.rho, rho_out)
+        _include(stages.exact_steps, forward.launch, arrays)
+        return
+    steps, value = stages.exact_steps.nested(), stages.for_each_head(stages.x)
+    (weights,) = steps.mask(query, kept=scores)
+    steps.multiply(weights, value.transposed(), context)
+    stages.script.include(steps.script)
+    if rho_out:
+        stages.exact_steps.advance(None, rho_out, query, value, UNWEIGHED)
+
+
+def attend_backward(
+    stages: Stages, x: backward.Arrays, scores: Layout | None, fired: Layout
+) -> None:
+    """Also turns the gate's share of dX, which lies in `fired`, into the gradient of x Ex."""
+    problem, kind = stages.problem, kernels.ENCODE_BACKWARD
+    epilogue = kind(angles=stages.angles(problem.batch, problem.tokens))
+    if x.grad_rho or not problem.is_one_chunk:
+        _include(stages.steps, backward.launch, x)
+        apply_epilogue(stages.script, x.query_gradient, fired, kind, epilogue)
+        return
+    steps = stages.steps.nested()
+    gradients = steps.parts(x.grad_context, stages.for_each_head(x.value), lower=True)
+    weights, mixing = steps.mask(x.query, gradients, kept=scores)
+    steps.multiply(weights.transposed(), x.grad_context.transposed(), x.value_gradient)
+    steps.product(mixing, x.query.transposed(), fired, kind, epilogue)
+    stages.script.include(steps.script)
+
+
+def _include(steps: Steps, launch: Callable[[Steps, Any], None], arrays: Any) -> None:
+    """Those launches move arrays by name from chunk to chunk, so scratch arrays need their own."""
+    own = {
+        f"attention {field}": x for field, x in arrays._asdict().items() if x and x.name == SCRATCH
+    }
+    named = {name.split()[1]: x._replace(name=name, offset=0) for name, x in own.items()}
+    inner = steps.nested()
+    launch(inner, arrays._replace(**named))
+    steps.script.include(inner.script, {name: (SCRATCH, x.offset) for name, x in own.items()})

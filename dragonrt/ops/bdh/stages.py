@@ -1,0 +1,129 @@
+"""The layer's products and norms, of which both passes are made.
+
+An array with a row for each head and token is [B,H,T,columns]. The heads come first in memory, so
+that a product with a weight can take the tokens of all batch rows as one matrix.
+"""
+
+from dragonrt.ops.bdh import kernels
+from dragonrt.ops.bdh.problem import Problem
+from dragonrt.ops.recurrent.steps import Setting, Steps
+from dragonrt.runtime.dtypes import FLOAT32, INT64
+from dragonrt.runtime.layout import Layout
+from dragonrt.runtime.params import Packed
+from dragonrt.runtime.script import Script
+from dragonrt.runtime.sizes import ceil_div, round_up
+
+
+def flat(x: Layout) -> Layout:
+    """From [B,H,T,columns] to [1,H,B*T,columns]."""
+    (batch, heads, tokens, columns), (by_row, by_head, by_token, by_column) = x.shape, x.strides
+    strides = 0, by_head, by_token if tokens > 1 else by_row, by_column
+    return x.view((1, heads, batch * tokens, columns), strides)
+
+
+class Stages:
+    """Each method adds its launches to `script`."""
+
+    def __init__(self, script: Script, problem: Problem) -> None:
+        self.script, self.problem, inputs = script, problem, problem.inputs
+        is_float32 = inputs.x.dtype == FLOAT32
+        setting = Setting.of(problem.operand, "highest" if is_float32 else "fast", None)
+        self.steps = Steps(script, setting)
+        # For all that leads to a ReLU. The rounding of limbs would flip it far more often than
+        # float32's own does, and each flip changes a gradient by a whole term.
+        self.exact_steps = Steps(script, setting._replace(tensor_cores=not is_float32))
+        self.x = self._operand(inputs.x).with_axis(1)
+        self.encoder = self._operand(inputs.encoder).batched()
+        self.encoder_v = self._operand(inputs.encoder_v).batched()
+        self.decoder = self._operand(problem.by_head(inputs.decoder)).batched()
+        self._write_rope_tables()
+
+    def new(self, columns: int, heads: int | None = None) -> Layout:
+        problem = self.problem
+        shape = heads or problem.heads, problem.batch, problem.tokens, columns
+        return self.script.scratch_rows(problem.operand, *shape).permuted(1, 0, 2, 3)
+
+    def for_each_head(self, x: Layout) -> Layout:
+        return x.shaped(x.shape[0], self.problem.heads, *x.shape[2:])
+
+    def angles(self, matrices: int, rows: int) -> Packed:
+        positions = self._positions.view((matrices, rows), (rows * INT64.itemsize, INT64.itemsize))
+        return kernels.ANGLES(positions=positions, frequencies=self._frequencies)
+
+    def encode(self) -> tuple[Layout, Layout]:
+        """X and Q."""
+        fired, query = self.new(self.problem.neurons), self.new(self.problem.neurons)
+        rows = self.for_each_head(flat(self.x))
+        epilogue = kernels.ENCODE(twin=query, angles=self.angles(1, rows.shape[2]))
+        self.exact_steps.product(
+            rows, self.encoder.transposed(), flat(fired), kernels.ENCODE, epilogue
+        )
+        return fired, query
+
+    def gate(self, context: Layout, fired: Layout, gated: Layout) -> Layout:
+        """Writes Y to `gated`, which may be X. Returns LN(a)."""
+        normalized, kind = (
+            self.new(self.problem.width),
+            kernels.GATES[self.problem.options.dropout > 0],
+        )
+        self.norm(context, normalized)
+        epilogue = kind(twin=fired, dropout=self.problem.dropout)
+        self.exact_steps.product(
+            flat(normalized), self.encoder_v.transposed(), flat(gated), kind, epilogue
+        )
+        return normalized
+
+    def decode(self, gated: Layout, given: Layout | None) -> Layout:
+        """z, as [B,1,T,D] in float32."""
+        update = (given or self.script.scratch(FLOAT32, *self.problem.inputs.x.shape)).with_axis(1)
+        self.steps.long_product(flat(gated), self.decoder.transposed(), flat(update))
+        return update
+
+    def norm(
+        self,
+        source: Layout,
+        out: Layout,
+        *,
+        x: Layout | None = None,
+        grad: Layout | None = None,
+        grad_x: Layout | None = None,
+    ) -> None:
+        """As kernels/bdh/norms.cuh has them."""
+        (batch, heads, tokens, width), given = source.shape, (x or source).dtype
+        config = kernels.Norms(source.dtype, given, out.dtype, width, bool(x), bool(grad))
+        rows = batch * heads * tokens
+        call = kernels.NORMS(
+            source=source,
+            x=x,
+            grad=grad,
+            out=out,
+            grad_x=grad_x,
+            rows=rows,
+            heads=heads,
+            tokens=tokens,
+        )
+        self.script.launch(config, ceil_div(rows, config.threads // 32), call)
+
+    def _operand(self, x: Layout) -> Layout:
+        """A stack of matrices that TMA can load, and that is also one matrix. It may be a copy."""
+        (matrices, rows, _), (by_matrix, by_row, _) = x.shape, x.strides
+        is_one = min(matrices, rows) <= 1 or by_matrix == rows * by_row
+        if x.dtype == self.problem.operand and x.tileable and is_one:
+            return x
+        copy = self.script.scratch_rows(self.problem.operand, *x.shape)
+        self.steps.weigh(x, copy.batched())
+        return copy
+
+    def _write_rope_tables(self) -> None:
+        problem, config = self.problem, kernels.RopeTables()
+        rows, pairs = problem.batch * problem.tokens, round_up(problem.neurons, 4) // 2
+        self._positions, self._frequencies = (self.script.scratch(INT64, n) for n in (rows, pairs))
+        call = kernels.ROPE_TABLES(
+            rope=problem.rope,
+            positions=self._positions,
+            frequencies=self._frequencies,
+            rows=rows,
+            tokens=problem.tokens,
+            pairs=pairs,
+        )
+        self.script.launch(config, ceil_div(max(rows, pairs), config.threads), call)

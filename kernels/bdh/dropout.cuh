@@ -1,0 +1,47 @@
+// The dropout mask, a function of the seed and an element's index. reference/bdh.py has the same.
+//
+// Seven rounds like Philox 2x32's (Salmon et al., 2011) give each neuron of a quad 16 random bits.
+// The counter is the quad's index and its token's, and the seed's two halves key the rounds in
+// turn.
+#pragma once
+
+#include "bdh/integers.cuh"
+#include "common/view.cuh"
+
+namespace bdh {
+
+struct Dropout {
+  Integers seed;
+  int threshold;  // a neuron is dropped if its bits are below this
+  int quads;      // of a head
+  float scale;    // 1 / (1 - probability)
+};
+
+// The mask of one head.
+class Mask {
+  const u64 keys;
+  const u32 threshold, first_quad;
+  const float scale;
+
+ public:
+  DEVICE Mask(const Dropout& dropout, int head)
+      : keys(dropout.seed[0] ^ 0x9e3779b97f4a7c15ull),  // so that the seed 0 leaves no fixed point
+        threshold(u32(dropout.threshold) << 16),
+        first_quad(head * dropout.quads),
+        scale(dropout.scale) {}
+
+  // The factors of the quad from `neuron` on. Tokens are counted through all batch rows.
+  DEVICE common::Quad factors(u32 token, u32 neuron) const {
+    u32 a = first_quad + neuron / 4, b = token;
+#pragma unroll
+    for (u32 round = 0; round < 7; ++round) {
+      const u64 product = u64(a) * 0xd256d193u;
+      a = u32(product >> 32) ^ b ^ u32(keys >> round % 2 * 32);
+      b = u32(product);
+    }
+    const auto factor = [&](u32 bits) { return bits < threshold ? 0.f : scale; };
+    return {factor(a << 16), factor(a), factor(b << 16), factor(b)};
+  }
+};
+
+}  // namespace bdh

@@ -1,0 +1,58 @@
+// A LayerNorm without weights over a row that one warp takes, and its gradient.
+//
+// A row is a function from a column to its float32 value, and is evaluated once for each sum. For a
+// row of a few hundred columns, the compiler loads each value once and keeps it in a register.
+#pragma once
+
+#include "common/warp.cuh"
+
+namespace bdh {
+
+constexpr float kEpsilon = 1e-5f;
+
+template <int kWidth, class Visit>
+DEVICE void each_column(Visit visit) {
+#pragma unroll 8
+  for (int first = 0; first < kWidth; first += 32) {
+    if (kWidth % 32 == 0 || first + common::lane() < kWidth) visit(first + common::lane());
+  }
+}
+
+template <int kWidth, class Row>
+DEVICE float mean_of(Row row) {
+  float sum = 0.f;
+  each_column<kWidth>([&](int i) { sum += row(i); });
+  return common::sum_lanes(sum) / kWidth;
+}
+
+// The normalised row.
+template <int kWidth, class Row>
+struct LayerNorm {
+  const Row row;
+  const float mean = mean_of<kWidth>(row);
+  const float scale =
+      rsqrtf(mean_of<kWidth>([&](int i) { return (row(i) - mean) * (row(i) - mean); }) + kEpsilon);
+
+  DEVICE float operator()(int i) const { return (row(i) - mean) * scale; }
+
+  // The gradient of `row`, from that of the normalised row.
+  template <class Gradient>
+  DEVICE auto backward(Gradient grad) const {
+    const float shift = mean_of<kWidth>(grad);
+    const float slope = mean_of<kWidth>([&](int i) { return grad(i) * (*this)(i); });
+    return [=, y = *this](int i) { return y.scale * (grad(i) - shift - slope * y(i)); };
+  }
+};
+
+template <int kWidth, class Row>
+DEVICE LayerNorm<kWidth, Row> layer_norm(Row row) {
+  return {row};
+}
+
+// The layer's last step, LN(x + normalised).
+template <int kWidth, class Row, class Normalized>
+DEVICE auto residual_norm(Row x, Normalized normalized) {
+  return layer_norm<kWidth>([=](int i) { return x(i) + normalized(i); });
+}
+
+}  // namespace bdh

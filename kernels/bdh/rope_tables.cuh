@@ -1,0 +1,27 @@
+// Lists each token's position and each pair's frequency, for the epilogues. A thread takes one of
+// each.
+#pragma once
+
+#include "bdh/rope.cuh"
+#include "ptx/pdl.cuh"
+
+namespace bdh::rope_tables {
+
+constexpr int kThreads = 256;
+
+struct Call {
+  Rope rope;
+  i64* positions;  // [batch * token]
+  u64* frequencies;
+  int rows, tokens, pairs;
+};
+
+DEVICE void run(const Call& call) {
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  const int i = blockIdx.x * kThreads + threadIdx.x;
+  if (i < call.rows) call.positions[i] = call.rope.positions[i / call.tokens] + i % call.tokens;
+  if (i < call.pairs) call.frequencies[i] = call.rope.frequency(i);
+}
+
+}  // namespace bdh::rope_tables
