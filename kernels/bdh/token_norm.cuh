@@ -33,9 +33,8 @@ DEVICE void run(const Call<Config>& call) {
   constexpr int kWidth = Config::kWidth;
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const int group = threadIdx.x / (kColumns / 4), quad = threadIdx.x % (kColumns / 4);
-  // The next kernel's prefetches then run beside the end of the previous one.
-  ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
 #pragma unroll 1
   for (int left = 0; left < kWidth; left += kColumns) {
     Quad sum = {};

@@ -220,8 +220,9 @@ DEVICE void run(const Call<Config>& call, const Scratch<Config>& scratch) {
   static_assert(Config::kStaged || Config::kTokenBlocks == 1);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  const Segment<Config> segment(call, scratch, blockIdx.x / call.value_heads,
-                                blockIdx.x % call.value_heads);
+  // From last to first, so that the scan finds its first chunks in L2.
+  const u32 entry = gridDim.x - 1 - blockIdx.x;
+  const Segment<Config> segment(call, scratch, entry / call.value_heads, entry % call.value_heads);
   if (segment.length == 0) return;
   const int j = common::warp();
   const auto q = segment.rows(segment.q(), j), k = segment.rows(segment.k(), j);

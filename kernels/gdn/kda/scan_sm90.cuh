@@ -34,7 +34,6 @@ constexpr int kBlocks = 2;
 constexpr u16 kBothBlocks = 0b11;
 constexpr int kColumns = 64, kConsumerWarps = 4, kThreads = 32 * (kConsumerWarps + 1);
 constexpr int kStages = 3;
-constexpr int kPrefetched = 2;  // chunks past the stages that L2 is asked for
 
 template <class Config>
 using Job = gdn::Job<Config, kColumns>;
@@ -120,10 +119,6 @@ DEVICE void produce(const Walk<Config, kPass>& walk, const TensorMaps& maps) {
       ptx::wait_stores_read();
     }
     if (loads) ptx::load_box(&shared.inputs[slot], input, window(step), shared.full[step]);
-    if (const int ahead = step + kPrefetched; ahead < walk.chunks) {
-      ptx::prefetch_to_l2(own_half(chunk(ahead)), kBytes / kBlocks);
-      ptx::prefetch_box(input, window(ahead));
-    }
   }
 }
 
