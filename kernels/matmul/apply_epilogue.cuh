@@ -37,18 +37,15 @@ DEVICE void run(const Call<Config>& call) {
   const common::VectorizedRow<const Element> row = {call.sums + (own - call.c.data)};
   for (int first = 4 * threadIdx.x; first < call.columns; first += 4 * kDepth * kThreads) {
     common::Quad sums[kDepth] = {};
-    typename Writer::Old old[kDepth];
+    typename Writer::template Old<1> old[kDepth];
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       const int n = first + 4 * i * kThreads;
       if (n < call.columns) sums[i] = common::load_quad(row, n, 0);
-      old[i] = writer.read(0, n);
+      old[i] = writer.template read<1>(0, n);
     }
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      const int n = first + 4 * i * kThreads;
-      writer.write(0, n, sums[i], old[i], writer.row(0), writer.column(n));
-    }
+    for (int i = 0; i < kDepth; ++i) writer.write(0, first + 4 * i * kThreads, sums[i], old[i]);
   }
 }
 

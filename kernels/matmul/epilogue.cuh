@@ -69,14 +69,15 @@ struct Blend {
 template <>
 inline constexpr bool kReadsC<Blend> = true;
 
-// c += sum. Unlike Blend's, its reads can be under way during the product.
-struct Accumulate : Fused<kC, kC>, Anywhere {
-  DEVICE Accumulate start(int, int) const { return {}; }
+// c = sum, or c += sum. For short sums into a 16-bit c, a fused epilogue is faster than Blend.
+template <bool kAdd>
+struct Store : Fused<kAdd ? kC : kNeither, kC>, Anywhere {
+  DEVICE Store start(int, int) const { return {}; }
 
   template <class Element>
   DEVICE void operator()(int, int, Quads<Element>& x) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) x.c.at[i] += x.sums.at[i];
+    for (int i = 0; i < 4; ++i) x.c.at[i] = kAdd ? x.c.at[i] + x.sums.at[i] : x.sums.at[i];
   }
 };
 

@@ -6,7 +6,8 @@
 //     column(n)             the same for the quad of columns from n on
 //     (row, column, quads)  turns the sums and the old values in `quads` into the new values
 //
-// The rows of c are dense and aligned, and are padded to whole quads. The product has one split.
+// The rows of c are dense and aligned, and are padded to a multiple of eight elements. The product
+// has one split.
 #pragma once
 
 #include "common/packed.cuh"
@@ -36,7 +37,6 @@ struct Quads {
 // Reads and writes the quads at a row and column of a tile, and ignores those outside c.
 template <class Element, class Epilogue>
 class FusedWriter {
-  using Stored = common::Packed<Element, 4>;
   using Function = decltype(Epilogue{}.start(0, 0));
 
   const Function function;
@@ -45,8 +45,10 @@ class FusedWriter {
   i64 to_twin = 0;
 
  public:
+  // At the place of so many neighbouring quads.
+  template <int kQuads>
   struct Old {
-    Stored c, twin;
+    common::Packed<Element, 4 * kQuads> c, twin;
   };
 
   template <class Tile>
@@ -64,35 +66,52 @@ class FusedWriter {
   DEVICE auto row(int r) const { return function.row(first_row + min(r, rows - 1)); }
   DEVICE auto column(int n) const { return function.column(first_column + (n < columns ? n : 0)); }
 
-  DEVICE Old read(int r, int n) const {
-    Old old = {};
-    if ((Epilogue::kReads & kC) && inside(r, n)) old.c = at(r, n, 0);
-    if ((Epilogue::kReads & kTwin) && inside(r, n)) old.twin = at(r, n, to_twin);
+  template <int kQuads>
+  DEVICE Old<kQuads> read(int r, int n) const {
+    Old<kQuads> old = {};
+    if ((Epilogue::kReads & kC) && inside(r, n)) old.c = at<kQuads>(r, n, 0);
+    if ((Epilogue::kReads & kTwin) && inside(r, n)) old.twin = at<kQuads>(r, n, to_twin);
     return old;
   }
 
-  template <class Row, class Column>
-  DEVICE void write(int r, int n, const common::Quad& sums, const Old& old, const Row& row,
-                    const Column& column) const {
-    Quads<Element> x = {sums, widened(old.c), widened(old.twin)};
-    function(row, column, x);
-    const Stored new_c = rounded(x.c), new_twin = rounded(x.twin);
-    if ((Epilogue::kWrites & kC) && inside(r, n)) at(r, n, 0) = new_c;
-    if ((Epilogue::kWrites & kTwin) && inside(r, n)) at(r, n, to_twin) = new_twin;
+  template <int kQuads, class Row, class Column>
+  DEVICE void write(int r, int n, const common::Quad (&sums)[kQuads], const Old<kQuads>& old,
+                    const Row& row, const Column (&columns)[kQuads]) const {
+    Quads<Element> x[kQuads];
+#pragma unroll
+    for (int q = 0; q < kQuads; ++q) {
+      x[q] = {sums[q], quad_of(old.c, q), quad_of(old.twin, q)};
+      function(row, columns[q], x[q]);
+    }
+    using Stored = decltype(old.c);
+    const Stored new_c = Stored::of([&](int i) { return x[i / 4].c.at[i % 4]; });
+    const Stored new_twin = Stored::of([&](int i) { return x[i / 4].twin.at[i % 4]; });
+    if ((Epilogue::kWrites & kC) && inside(r, n)) at<kQuads>(r, n, 0) = new_c;
+    if ((Epilogue::kWrites & kTwin) && inside(r, n)) at<kQuads>(r, n, to_twin) = new_twin;
+  }
+
+  DEVICE void write(int r, int n, const common::Quad& sums, const Old<1>& old) const {
+    const common::Quad all_sums[] = {sums};
+    const decltype(column(n)) columns[] = {column(n)};
+    write(r, n, all_sums, old, row(r), columns);
   }
 
   DEVICE void write(int r, int n, const common::Quad& sums) const {
-    write(r, n, sums, read(r, n), row(r), column(n));
+    write(r, n, sums, read<1>(r, n));
   }
 
  private:
   DEVICE bool inside(int r, int n) const { return r < rows && n < columns; }
-  DEVICE Stored& at(int r, int n, i64 offset) const {
-    return *(Stored*)((Element*)((char*)c[r].data + offset) + first_column + n);
+
+  template <int kQuads>
+  DEVICE auto& at(int r, int n, i64 offset) const {
+    Element* first = (Element*)((char*)c[r].data + offset) + first_column + n;
+    return *(common::Packed<Element, 4 * kQuads>*)first;
   }
-  DEVICE static common::Quad widened(const Stored& x) { return {x[0], x[1], x[2], x[3]}; }
-  DEVICE static Stored rounded(const common::Quad& x) {
-    return Stored::of([&](int i) { return x.at[i]; });
+
+  template <class Stored>
+  DEVICE static common::Quad quad_of(const Stored& x, int q) {
+    return {x[4 * q], x[4 * q + 1], x[4 * q + 2], x[4 * q + 3]};
   }
 };
 

@@ -16,9 +16,11 @@
 
 #include "common/ring.cuh"
 #include "common/tile.cuh"
+#include "matmul/fused_rows.cuh"
 #include "matmul/product.cuh"
 #include "matmul/tensor_map.cuh"
 #include "matmul/unload.cuh"
+#include "ptx/barrier.cuh"
 #include "ptx/pdl.cuh"
 #include "ptx/registers.cuh"
 
@@ -78,14 +80,18 @@ DEVICE void produce(const Call<Config>& call, Shared<Config>& shared, const ptx:
 }
 
 // Adds the producer's next `steps` steps to `sums`. `count` is the number of steps consumed so far.
-template <class Config, class Sums>
+// With kStaggered, the first warpgroup leads by as many steps as the stages allow. Where the sums
+// are short, each then multiplies while the other stores.
+template <bool kStaggered = false, class Config, class Sums>
 DEVICE void add_steps(Shared<Config>& shared, int warp, int steps, u32& count, Sums& sums) {
+  const int meeting_step = warp < 4 ? min(steps, +Config::kStages) - 1 : 0;
   ptx::pin(sums);
   // A fused epilogue leaves no registers for the descriptors of several steps.
 #pragma unroll(kFused<typename Config::Epilogue> ? 1 : 4)
   for (int step = 0; step < steps; ++step, ++count) {
     const auto& stage = shared.stages[count % Config::kStages];
     const u64 a = stage.a[warp / 4].descriptor(), b = stage.b->descriptor();
+    if (kStaggered && Config::kRows == 128 && step == meeting_step) ptx::sync_threads<1, 256>();
     shared.full.wait(count);
     ptx::wgmma_fence();
 #pragma unroll
@@ -116,9 +122,9 @@ DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) 
     // In both cases, the epilogue's loads are under way during the products.
     if constexpr (kFused<typename Config::Epilogue>) {
       const auto writer = tile.writer();
-      const Unloader<float>::OldQuads<kBlocks, decltype(tile.writer())> old(16 * warp, 0, writer);
-      add_steps(shared, warp, tile.steps, count, sums);
-      unloader.unload(sums, 16 * warp, 0, writer, old);
+      const FusedRows<kBlocks, decltype(tile.writer())> rows(writer, 16 * warp);
+      add_steps<true>(shared, warp, tile.steps, count, sums);
+      rows.write(sums, unloader);
     } else {
       const auto store = tile.start_epilogue();
       const common::Quad scales = unloader.row_scales(store, 16 * warp);

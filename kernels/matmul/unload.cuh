@@ -50,47 +50,20 @@ struct alignas(16) Unloader {
     }
   }
 
-  // What a fused epilogue reads at the place of so many blocks.
-  template <int kBlocks, class Writer>
-  struct OldQuads {
-    typename Writer::Old at[kBlocks / 2][4];
-
-    DEVICE OldQuads(int row, int column, const Writer& writer) {
-#pragma unroll
-      for (int i = 0; i < 2 * kBlocks; ++i) {
-        at[i / 4][i % 4] =
-            writer.read(row + lane_row() + i % 4 * 4, column + lane_column() + i / 4 * 32);
-      }
-    }
-  };
-
+  // The same for a fused epilogue.
   template <int kBlocks, class Element, class Epilogue>
   DEVICE void unload(const ptx::Sums<Sum> (&blocks)[kBlocks], int row, int column,
                      const FusedWriter<Element, Epilogue>& writer) {
-    unload(blocks, row, column, writer,
-           OldQuads<kBlocks, FusedWriter<Element, Epilogue>>(row, column, writer));
-  }
-
-  template <int kBlocks, class Writer>
-  DEVICE void unload(const ptx::Sums<Sum> (&blocks)[kBlocks], int row, int column,
-                     const Writer& writer, const OldQuads<kBlocks, Writer>& old) {
-    const int top = row + lane_row(), first = column + lane_column();
-    const decltype(writer.row(0)) rows[4] = {writer.row(top), writer.row(top + 4),
-                                             writer.row(top + 8), writer.row(top + 12)};
-    // What the columns need is loaded one step ahead.
-    auto next = writer.column(first);
 #pragma unroll
     for (int j = 0; j < kBlocks; j += 2) {
-      const auto columns = next;
-      if (j + 2 < kBlocks) next = writer.column(first + 16 * (j + 2));
+      const int top = row + lane_row(), n = column + 16 * j + lane_column();
+      decltype(writer.template read<1>(0, 0)) old[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) old[i] = writer.template read<1>(top + 4 * i, n);
       exchange(blocks + j);
-      common::Quad sums[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] = quad(lane_row() + 4 * i);
+      for (int i = 0; i < 4; ++i) writer.write(top + 4 * i, n, quad(lane_row() + 4 * i), old[i]);
       __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        writer.write(top + 4 * i, first + 16 * j, sums[i], old.at[j / 2][i], rows[i], columns);
     }
   }
 

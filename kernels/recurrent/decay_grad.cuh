@@ -49,13 +49,25 @@ DEVICE void accumulate(const Call<Config>& call) {
   float sum = 0.f;
   for (int row = slot * kWarps + common::warp(); row < call.rows; row += call.blocks * kWarps) {
     float dot = 0.f;
-    for (int first = 4 * lane(); first < call.columns; first += 4 * 32) {
-      const Quad y = common::load_quad(call.y[batch][head][row], first, call.columns);
-      for (int part = 0; part < call.parts; ++part) {
-        const Quad x = common::load_quad(call.x[part][batch][head][row], first, call.columns);
+    const auto add = [&](auto x_row, auto y_row, int first) {
+      const Quad x = common::load_quad(x_row, first, call.columns);
+      const Quad y = common::load_quad(y_row, first, call.columns);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) dot = fmaf(x.at[i], y.at[i], dot);
+      for (int i = 0; i < 4; ++i) dot = fmaf(x.at[i], y.at[i], dot);
+    };
+    const auto x = call.x[0][batch][head][row];
+    const auto y = call.y[batch][head][row];
+    int first = 4 * lane();
+    // Without the checks of each quad, four loads are under way at a time.
+    if (call.parts == 1 && x.allows_quads() && y.allows_quads()) {
+#pragma unroll 1
+      for (; first + 4 * 32 + 4 <= call.columns; first += 8 * 32) {
+        add(common::quads_of<true>(x), common::quads_of<true>(y), first);
+        add(common::quads_of<true>(x), common::quads_of<true>(y), first + 4 * 32);
       }
+    }
+    for (; first < call.columns; first += 4 * 32) {
+      for (int part = 0; part < call.parts; ++part) add(call.x[part][batch][head][row], y, first);
     }
     sum = fmaf(call.decay.derivative(head, call.ramp(row)), dot, sum);
   }

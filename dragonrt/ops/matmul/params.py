@@ -18,7 +18,8 @@ class FusedEpilogue(Struct):
         self.reads = reads
 
 
-ACCUMULATE = FusedEpilogue("matmul::Accumulate", 1)
+STORE = FusedEpilogue("matmul::Store<false>", 0)
+ADD = FusedEpilogue("matmul::Store<true>", 1)
 
 
 @functools.cache

@@ -141,13 +141,13 @@ def _chunk(
         # The query's gradient is large, so it is widened only where a term might leave its range.
         wide = steps.setting.element == FLOAT16 and bool(rho or later)
         total = steps.accumulator(x.query_gradient, wide=wide)
-        steps.multiply(mixing, query.transposed(), total)
+        steps.multiply_into_dense(mixing, query.transposed(), total)
         if joined:
-            steps.multiply(*joined, total, add=True)
+            steps.multiply_into_dense(*joined, total, add=True)
         if later and not joined:
-            steps.multiply(steps.operand(value, to_end(tokens)), later, total, add=True)
+            steps.multiply_into_dense(steps.operand(value, to_end(tokens)), later, total, add=True)
         if rho and not joined:
-            steps.multiply(steps.operand(grad, FROM_START), rho, total, add=True)
+            steps.multiply_into_dense(steps.operand(grad, FROM_START), rho, total, add=True)
         steps.round_into(total, x.query_gradient)
 
         total = steps.accumulator(x.value_gradient, wide=bool(later))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dragonrt.ops.matmul import choose
 from dragonrt.ops.matmul.choose import Operands
 from dragonrt.ops.matmul.configs import GRAM, Access, Loaded, Tiled, Types
-from dragonrt.ops.matmul.params import ACCUMULATE, BLEND, KEEP, KEEP_LOWER
+from dragonrt.ops.matmul.params import ADD, BLEND, KEEP, KEEP_LOWER, STORE
 from dragonrt.ops.matmul.product import product, split_count, split_product
 from dragonrt.ops.params import any_floats
 from dragonrt.ops.recurrent import params
@@ -26,7 +26,7 @@ from dragonrt.runtime.sizes import ceil_div, round_up
 # heads, and the bias of these 4,096 terms is an eighth of its error limit.
 _MOST_SUMMED_HEADS = 8
 _PART_OVERHEAD = 8  # the time to store and add up one part of a split sum, in steps of the sum
-_STORE, _ADD = BLEND(alpha=1, beta=0), BLEND(alpha=1, beta=1)
+_BLEND_STORE, _BLEND_ADD = BLEND(alpha=1, beta=0), BLEND(alpha=1, beta=1)
 
 
 class Setting(NamedTuple):
@@ -93,16 +93,20 @@ class Steps:
     def multiply(self, a: Layout, b: Layout, out: Layout, *, add: bool = False) -> None:
         """out (+)= a b^T, summed over heads that out lacks."""
         heads = a.shape[1]
-        if add and out.dtype == BFLOAT16 and out.holds_quads:
-            self.product(a, b, out, ACCUMULATE, None)
-            return
         if heads <= _MOST_SUMMED_HEADS or not self.setting.exact or out.shape[1] > 1:
-            self.product(a, b, out, BLEND, _ADD if add else _STORE)
+            self.product(a, b, out, BLEND, _BLEND_ADD if add else _BLEND_STORE)
             return
         for first in range(0, heads, _MOST_SUMMED_HEADS):
             count = min(_MOST_SUMMED_HEADS, heads - first)
             left, right = a.sliced(1, first, count), b.sliced(1, first, count)
-            self.product(left, right, out, BLEND, _ADD if add or first else _STORE)
+            self.product(left, right, out, BLEND, _BLEND_ADD if add or first else _BLEND_STORE)
+
+    def multiply_into_dense(self, a: Layout, b: Layout, out: Layout, *, add: bool = False) -> None:
+        """`multiply` for each head, into a part of a dense, aligned array."""
+        if out.dtype == BFLOAT16 and out.shape[3] % 8 == 0:
+            self.product(a, b, out, ADD if add else STORE, None)
+        else:
+            self.multiply(a, b, out, add=add)
 
     def accumulator(self, out: Layout, *, wide: bool) -> Layout:
         """Where to add up out's terms. With `wide` that is float32, until `round_into`."""
@@ -234,7 +238,7 @@ class Steps:
         x, inner = x._replace(may_split=True), self.script.nested()
         config = self._kernel(x, out.dtype, BLEND)
         splits = split_count(config, x, inner.target.sm_count, self.setting.longest_sum)
-        split_product(inner, config, x, out.ranked(4), _STORE, splits)
+        split_product(inner, config, x, out.ranked(4), _BLEND_STORE, splits)
         self.script.include(inner)
 
     def _kernel(self, x: Operands, output: DType, epilogue: Struct) -> Tiled:
