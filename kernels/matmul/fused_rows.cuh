@@ -6,6 +6,8 @@
 #pragma once
 
 #include "matmul/unload.cuh"
+#include "ptx/schedule.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace matmul {
 
@@ -15,6 +17,18 @@ class FusedRows {
   // The lane has every fourth row from `top` on, and eight of every 64 columns.
   const int top, left = lane() % 8 * 8;
   typename Writer::template Old<2> old[kBlocks / 4][4];
+  using Column = decltype(writer.column(0));
+
+  DEVICE Column column(const Column (&held)[2], int n, int quad) const {
+    if constexpr (sizeof(Column) == sizeof(int)) {
+      return writer.column(n + 4 * quad);  // which loads nothing
+    } else {
+      Column x = held[quad];
+#pragma unroll
+      for (auto& part : x.at) part = __shfl_sync(common::kAllLanes, part, n / 8);
+      return x;
+    }
+  }
 
  public:
   DEVICE FusedRows(const Writer& writer, int first_row)
@@ -25,16 +39,23 @@ class FusedRows {
   }
 
   DEVICE void write(const ptx::Accumulator (&blocks)[kBlocks], Unloader<float>& shared) const {
+    // The rows' addresses are computed anew, since the product leaves no registers to keep them in.
+    int top = this->top;
+    ptx::pin(top);
+    ptx::stop_reordering();  // or the old values are widened while the sums still fill the
+                             // registers
     // Swizzled, so that neither the pairs of four rows nor the quads of one meet in a bank.
     const auto at = [&](int row, int column) -> float& {
       return shared.buffer[2 * row + column / 32][column % 32 ^ row % 4 * 8 ^ column / 32 * 4];
     };
     const decltype(writer.row(0)) rows[4] = {writer.row(top), writer.row(top + 4),
                                              writer.row(top + 8), writer.row(top + 12)};
+    // A load would wait behind the stores, so all come first. Each lane loads for eight columns.
+    const Column held[2] = {writer.column(8 * lane()), writer.column(8 * lane() + 4)};
 #pragma unroll
     for (int j = 0; j < kBlocks; j += 4) {
       const int n = left + 16 * j;
-      const decltype(writer.column(0)) columns[2] = {writer.column(n), writer.column(n + 4)};
+      const Column columns[2] = {column(held, n, 0), column(held, n, 1)};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
 #pragma unroll

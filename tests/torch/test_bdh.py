@@ -1,7 +1,5 @@
 """`BDHLayer` on tensors, beside plain PyTorch."""
 
-import functools
-
 import numpy as np
 import pytest
 import torch
@@ -124,7 +122,9 @@ def test_the_seed_comes_from_pytorchs_generator(place):
 
 
 def test_checkpointing_repeats_the_mask(place):
-    checkpointed = functools.partial(torch.utils.checkpoint.checkpoint, ours, use_reentrant=False)
+    def checkpointed(x, **others):  # PyTorch saves the generators of positional arguments only
+        return torch.utils.checkpoint.checkpoint(ours, x, **others, use_reentrant=False)
+
     assert_identical(*(with_gradients(f, inputs(place), dropout=0.5) for f in (checkpointed, ours)))
 
 

@@ -58,7 +58,11 @@ def without_attention(model):
 
 @each_model
 def test_a_flattened_batch(place, name):
-    assert_apart(model_for_packing(name, place), ONE_ROW, place, *KINDS)
+    model = model_for_packing(name, place)
+    if name == "glm5_next" and VERSION < (5, 26):  # whose attention knows nothing of documents
+        assert_apart(without_attention(model), ONE_ROW, place, *KINDS, ignored="layers.1.self_attn")
+    else:
+        assert_apart(model, ONE_ROW, place, *KINDS)
 
 
 @each_model
@@ -73,20 +77,20 @@ def test_by_positions_alone_where_attention_reads_them(place, name):
 @each_model
 def test_by_indices_in_several_rows(name):
     model = without_attention(model_for_packing(name, "cpu"))
-    assert_apart(model, SEVERAL_ROWS, "cpu", "seq_idx", ignored="self_attn")
+    assert_apart(model, SEVERAL_ROWS, "cpu", "seq_idx", ignored="layers.1.self_attn")
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("rows", [ONE_ROW, SHORT, SEVERAL_ROWS], ids=["one", "short", "several"])
 def test_each_description_alone(place, kind, rows):
     model = without_attention(own_model(place=place))
-    assert_apart(model, rows, place, kind, ignored="self_attn")
+    assert_apart(model, rows, place, kind, ignored="layers.1.self_attn")
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])
 def test_beside_the_cache_that_a_model_makes_by_default(place, kind):
     model = without_attention(own_model(place=place))
-    assert_apart(model, SEVERAL_ROWS, place, kind, ignored="self_attn", use_cache=True)
+    assert_apart(model, SEVERAL_ROWS, place, kind, ignored="layers.1.self_attn", use_cache=True)
 
 
 def test_in_bfloat16(every_path):
