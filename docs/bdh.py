@@ -7,7 +7,7 @@ The weights have the names and shapes of Pathway's public model, so its `state_d
 """
 
 import argparse
-import pickle
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,16 +60,19 @@ class Model(torch.nn.Module):  # type: ignore[misc]
 
 
 def load(path: Path, layers: int = LAYERS) -> Model:
-    try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
-        raise ValueError(f"{path}: expected weights that torch.save has written") from error
+    with path.open("rb") as file:
+        try:
+            stored = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged file can raise almost anything
+            raise ValueError(f"{path}: expected weights that torch.save has written") from error
     # torch.compile puts this before the names. Pathway's model also stores rope's frequencies.
-    stored = stored if isinstance(stored, dict) else {}
-    weights = {name.removeprefix("_orig_mod."): x for name, x in stored.items()}
+    entries = stored.items() if isinstance(stored, dict) else ()
+    weights = {str(name).removeprefix("_orig_mod."): x for name, x in entries if torch.is_tensor(x)}
     names = "encoder", "encoder_v", "decoder", "embed.weight", "lm_head"
     if missing := [name for name in names if name not in weights]:
         raise ValueError(f"{path}: expected the weights of a Dragon Hatchling, found no {missing}")
+    if not all(weights[name].isfinite().all() for name in names):
+        raise ValueError(f"{path}: expected finite weights; its training may have diverged")
     try:
         heads, width, neurons = weights["encoder"].shape
         model = Model(width, heads, neurons, layers)
@@ -151,14 +154,15 @@ def main(arguments: list[str] | None = None) -> None:
         text = prompt + sample(load(given.weights, given.layers).to(device), prompt, given.count)
         print(text.decode(errors="replace"))
         return
-    if given.weights.exists() or not given.weights.parent.is_dir():
-        raise ValueError(f"{given.weights}: expected a new file in an existing folder (--weights)")
+    if given.weights.exists() or not os.access(f"{given.weights.parent}/", os.W_OK):
+        raise ValueError(f"{given.weights}: expected a new file in a writable folder (--weights)")
     text = b"".join(path.read_bytes() for path in given.text)
     model = Model(given.width, 4, given.neurons, given.layers).to(device)
     for step, loss in enumerate(train(model, text, given.steps, given.batch, given.tokens), 1):
         if step % 20 == 0 or step in (1, given.steps):
             print(f"step {step}: loss {loss:.3f}", flush=True)
-    torch.save(model.state_dict(), given.weights)
+    with given.weights.open("xb") as file:
+        torch.save(model.state_dict(), file)
     print(f"saved {given.weights}")
 
 

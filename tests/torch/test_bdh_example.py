@@ -77,15 +77,23 @@ def test_it_trains_on_any_bytes_saves_and_samples(tmp_path, monkeypatch, capsys)
     with pytest.raises(ValueError, match=r"bdh\.pt: expected a new file"):
         bdh.main(["train", *TINY])
     assert (tmp_path / "bdh.pt").read_bytes() == before
+    with pytest.raises(ValueError, match="in a writable folder"):
+        bdh.main(["train", "--weights", "short.txt/w.pt", *TINY])
 
 
 def test_files_that_it_cannot_use(tmp_path):
     path, weights = tmp_path / "w.pt", new_model().state_dict()
-    for content in b"", b"not weights":
+    torch.save(weights, path)
+    for content in b"", b"Jo", b"not weights", path.read_bytes()[:20000]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=r"w\.pt: expected weights that torch\.save"):
             bdh.load(path)
-    for stored, message in ([1], "found no"), (weights | {"decoder": torch.ones(3)}, "do not fit"):
+    for stored, message in (
+        ([1], "found no"),
+        (weights | {0: weights["encoder"], "encoder": [1]}, r"found no \['encoder'\]"),
+        (weights | {"decoder": torch.ones(3)}, "do not fit"),
+        (weights | {"decoder": torch.nan * weights["decoder"]}, "expected finite"),
+    ):
         torch.save(stored, path)
         with pytest.raises(ValueError, match=message):
             bdh.load(path)
