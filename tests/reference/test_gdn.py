@@ -12,8 +12,8 @@ from tests.ops.gdn.cases import inputs
 def test_two_tokens_by_hand(form):
     # S = (1, 2) -> delta = 0.5 (3 - 1) -> (2, 2) -> decayed (1, 1) -> delta = 2 (5 - 2) -> (7, 7)
     q, k = np.array([[[1.0, 1], [1, 2]], [[1, 0], [1, 1]]]).reshape(2, 1, 2, 1, 2)
-    v, g, beta = np.array([[3, 5], np.log([1, 0.5]), [0.5, 2]]).reshape(3, 1, 2, 1)
-    output, state = form(q, k, v[..., None], g, beta, np.array([1.0, 2]).reshape(1, 1, 2, 1))
+    v, g, beta = np.array([[3, 5], np.log([1, 0.5]), [0.5, 2]]).reshape(3, 1, 2, 1, 1)
+    output, state = form(q, k, v, g, beta, np.array([1.0, 2]).reshape(1, 1, 2, 1))
     np.testing.assert_allclose(output.ravel(), [4, 21])
     np.testing.assert_allclose(state.ravel(), [7, 7])
 
