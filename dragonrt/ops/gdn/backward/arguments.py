@@ -36,3 +36,4 @@ class Options(NamedTuple):
     precision: str = "highest"
     algorithm: str = "auto"
     normalize_qk: bool = False
+    split_sequence: bool = False

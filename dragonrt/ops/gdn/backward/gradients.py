@@ -44,6 +44,7 @@ def gated_delta_rule_backward(
     state_layout: str = "kv",
     precision: str = "highest",
     algorithm: str = "auto",
+    split_sequence: bool = False,
     stream: Stream = None,
 ) -> DeltaRuleGradients:
     """The gradients of `gated_delta_rule`'s (q, k, v, g, beta, initial_state), each like its input.
@@ -65,7 +66,7 @@ def gated_delta_rule_backward(
     """
     offsets = None if cu_seqlens is None else validate.index_array("cu_seqlens", cu_seqlens)
     arguments = q, k, v, g, beta, grad_output, initial_state, grad_state, offsets, scale
-    options = head_map, state_layout, precision, algorithm, bool(normalize_qk)
+    options = head_map, state_layout, precision, algorithm, bool(normalize_qk), bool(split_sequence)
     return DeltaRuleGradients(*DELTA_RULE_BACKWARD.run(arguments, options, stream))
 
 
@@ -78,7 +79,7 @@ class _Backward(Operation[Arguments, Options]):
         return list(map(like, (*x[:5], x.initial_state)))
 
     def check(self, x: Arguments, options: Options) -> None:
-        head_map, state_layout, precision, algorithm, _ = options
+        head_map, state_layout, precision, algorithm = options[:4]
         validate.options(head_map, precision, algorithm, state_layout)
         validate.rows(x.q, x.k, x.v, x.g, x.beta)
         validate.serves(algorithm, x.g)
