@@ -20,7 +20,8 @@ struct Dropout {
 // The mask of one head.
 class Mask {
   const u64 keys;
-  const u32 threshold, first_quad;
+  const u32 threshold;
+  u32 first_quad;
   const float scale;
 
  public:
@@ -30,8 +31,16 @@ class Mask {
         first_quad(head * dropout.quads),
         scale(dropout.scale) {}
 
-  // The factors of the quad from `neuron` on. Tokens are counted through all batch rows.
-  DEVICE common::Quad factors(u32 token, u32 neuron) const {
+  // Another head's, without loading the seed again.
+  DEVICE Mask of_head(const Dropout& dropout, int head) const {
+    Mask other = *this;
+    other.first_quad = head * dropout.quads;
+    return other;
+  }
+
+  // The bits of the quad from `neuron` on, a word for each pair. Tokens are counted through all
+  // batch rows.
+  DEVICE common::Vector<u32, 2> bits(u32 token, u32 neuron) const {
     u32 a = first_quad + neuron / 4, b = token;
 #pragma unroll
     for (u32 round = 0; round < 7; ++round) {
@@ -39,8 +48,17 @@ class Mask {
       a = u32(product >> 32) ^ b ^ u32(keys >> round % 2 * 32);
       b = u32(product);
     }
-    const auto factor = [&](u32 bits) { return bits < threshold ? 0.f : scale; };
-    return {factor(a << 16), factor(a), factor(b << 16), factor(b)};
+    return {a, b};
+  }
+
+  // The factor of neuron 0 or 1 of a pair.
+  DEVICE float factor(u32 pair_bits, int neuron) const {
+    return (neuron ? pair_bits : pair_bits << 16) < threshold ? 0.f : scale;
+  }
+
+  DEVICE common::Quad factors(u32 token, u32 neuron) const {
+    const auto [a, b] = bits(token, neuron).at;
+    return {factor(a, 0), factor(a, 1), factor(b, 0), factor(b, 1)};
   }
 };
 

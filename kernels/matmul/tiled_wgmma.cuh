@@ -59,31 +59,35 @@ DEVICE void load_operand(common::Tile (&tiles)[kTiles], const ptx::TensorMap& ma
   }
 }
 
+// Loads a tile's steps. `count` is the number of steps loaded so far.
+template <class Config, class Tile, class Stages>
+DEVICE void load_steps(const Call<Config>& call, const Tile& tile, Stages& shared,
+                       const ptx::TensorMap& a, const ptx::TensorMap& b, u32& count) {
+  for (int step = 0; step < tile.steps; ++step, ++count) {
+    auto& stage = shared.stages[count % Config::kStages];
+    const ptx::Coordinates left = corner_of<Config::kLeftByRows>(call.a, tile, tile.row, step);
+    const ptx::Coordinates right = corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
+    if (count == 0) start_loading(a, b);
+    shared.empty.wait_for_predecessor(count);
+    ptx::arrive_expecting(shared.full[count], sizeof(stage));
+    load_operand<Config::kLeftByRows>(stage.a, a, left, shared.full[count]);
+    load_operand<Config::kRightByRows>(stage.b, b, right, shared.full[count]);
+  }
+}
+
 template <class Tile, class Config>
 DEVICE void produce(const Call<Config>& call, Shared<Config>& shared, const ptx::TensorMap& a,
                     const ptx::TensorMap& b) {
   u32 count = 0;
-  for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
-    const Tile tile(call, index);
-    for (int step = 0; step < tile.steps; ++step, ++count) {
-      auto& stage = shared.stages[count % Config::kStages];
-      const ptx::Coordinates left = corner_of<Config::kLeftByRows>(call.a, tile, tile.row, step);
-      const ptx::Coordinates right =
-          corner_of<Config::kRightByRows>(call.b, tile, tile.column, step);
-      if (count == 0) start_loading(a, b);
-      shared.empty.wait_for_predecessor(count);
-      ptx::arrive_expecting(shared.full[count], sizeof(stage));
-      load_operand<Config::kLeftByRows>(stage.a, a, left, shared.full[count]);
-      load_operand<Config::kRightByRows>(stage.b, b, right, shared.full[count]);
-    }
-  }
+  for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x)
+    load_steps(call, Tile(call, index), shared, a, b, count);
 }
 
 // Adds the producer's next `steps` steps to `sums`. `count` is the number of steps consumed so far.
 // With kStaggered, the first warpgroup leads by as many steps as the stages allow. Where the sums
 // are short, each then multiplies while the other stores.
-template <bool kStaggered = false, class Config, class Sums>
-DEVICE void add_steps(Shared<Config>& shared, int warp, int steps, u32& count, Sums& sums) {
+template <class Config, bool kStaggered = false, class Stages, class Sums>
+DEVICE void add_steps(Stages& shared, int warp, int steps, u32& count, Sums& sums) {
   const int meeting_step = warp < 4 ? min(steps, +Config::kStages) - 1 : 0;
   ptx::pin(sums);
   // A fused epilogue leaves no registers for the descriptors of several steps.
@@ -123,22 +127,20 @@ DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) 
     if constexpr (kFused<typename Config::Epilogue>) {
       const auto writer = tile.writer();
       const FusedRows<kBlocks, decltype(tile.writer())> rows(writer, 16 * warp);
-      add_steps<true>(shared, warp, tile.steps, count, sums);
+      add_steps<Config, true>(shared, warp, tile.steps, count, sums);
       rows.write(sums, unloader);
     } else {
       const auto store = tile.start_epilogue();
       const common::Quad scales = unloader.row_scales(store, 16 * warp);
-      add_steps(shared, warp, tile.steps, count, sums);
+      add_steps<Config>(shared, warp, tile.steps, count, sums);
       unloader.unload(sums, 16 * warp, 0, tile.writer(store), scales);
     }
   }
 }
 
-// Initializes the barriers and starts the roles. The producer loads the steps of each Tile, and the
-// consumer warps call consumer(shared, warp).
-template <class Tile, class Config, class Consumer>
-DEVICE void run_roles(const Call<Config>& call, const ptx::TensorMap& a, const ptx::TensorMap& b,
-                      Consumer consumer) {
+// Initializes the barriers and starts the roles: producer(shared) and consumer(shared, warp).
+template <class Config, class Producer, class Consumer>
+DEVICE void run_roles(Producer producer, Consumer consumer) {
   auto& shared = ptx::shared_memory<Shared<Config>>();
   const int warp = common::warp();
   if (threadIdx.x < Config::kStages) {
@@ -152,14 +154,14 @@ DEVICE void run_roles(const Call<Config>& call, const ptx::TensorMap& a, const p
     consumer(shared, warp);
   } else {
     if constexpr (kLarge<Config>) ptx::shrink_registers<504 - 2 * kConsumerRegisters<Config>>();
-    if (threadIdx.x == 32 * kConsumerWarps<Config>) produce<Tile>(call, shared, a, b);
+    if (threadIdx.x == 32 * kConsumerWarps<Config>) producer(shared);
   }
 }
 
 template <class Config>
 DEVICE void run(const Call<Config>& call, const ptx::TensorMap& a, const ptx::TensorMap& b) {
-  run_roles<StepTile<Config>>(call, a, b,
-                              [&](auto& shared, int warp) { consume(call, shared, warp); });
+  run_roles<Config>([&](auto& shared) { produce<StepTile<Config>>(call, shared, a, b); },
+                    [&](auto& shared, int warp) { consume(call, shared, warp); });
 }
 
 }  // namespace matmul::tiled_wgmma

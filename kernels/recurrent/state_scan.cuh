@@ -68,7 +68,7 @@ DEVICE void scan_chunks(const matmul::Call<Config>& call,
 #pragma unroll
       for (auto& block : state)
         block = common::make_block([&](int e) { return decay * block.value[e]; });
-      matmul::tiled_wgmma::add_steps(shared, warp, ceil_div(tokens, 64), count, state);
+      matmul::tiled_wgmma::add_steps<Config>(shared, warp, ceil_div(tokens, 64), count, state);
     }
     if (ends.last.data) unloader.unload(state, 16 * warp, 0, tile.writer(round, ends.last));
   }
@@ -77,8 +77,9 @@ DEVICE void scan_chunks(const matmul::Call<Config>& call,
 template <class Config>
 DEVICE void run(const matmul::Call<Config>& call, const ptx::TensorMap& q,
                 const ptx::TensorMap& x) {
-  matmul::tiled_wgmma::run_roles<Tile<Config>>(
-      call, q, x, [&](auto& shared, int warp) { scan_chunks(call, shared, warp); });
+  matmul::tiled_wgmma::run_roles<Config>(
+      [&](auto& shared) { matmul::tiled_wgmma::produce<Tile<Config>>(call, shared, q, x); },
+      [&](auto& shared, int warp) { scan_chunks(call, shared, warp); });
 }
 
 }  // namespace recurrent::state_scan

@@ -27,7 +27,7 @@ def attend(
         _include(stages.exact_steps, forward.launch, arrays)
         return
     steps, value = stages.exact_steps.nested(), stages.for_each_head(stages.x)
-    (weights,) = steps.mask(query, kept=scores)
+    (weights,) = steps.mask(steps.dots(query)[0], stages.problem.tokens, kept=scores)
     steps.multiply(weights, value.transposed(), context)
     stages.script.include(steps.script)
     if rho_out:
@@ -46,7 +46,8 @@ def attend_backward(
         return
     steps = stages.steps.nested()
     gradients = steps.parts(x.grad_context, stages.for_each_head(x.value), lower=True)
-    weights, mixing = steps.mask(x.query, gradients, kept=scores)
+    dots = scores.batched() if scores else steps.dots(x.query)[0]
+    weights, mixing = steps.mask(dots, problem.tokens, gradients)
     steps.multiply(weights.transposed(), x.grad_context.transposed(), x.value_gradient)
     steps.product(mixing, x.query.transposed(), fired, kind, epilogue)
     stages.script.include(steps.script)

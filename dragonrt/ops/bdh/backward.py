@@ -72,8 +72,10 @@ class _Backward(Operation[Arguments, Options]):
             square = problem.saved[2]
             scores = square and script.scratch(square.dtype, *square.shape)
             attention.attend(stages, query, context, None, scores)
-        normalized = stages.gate(context, fired, gated)
-        update = x.update.with_axis(1) if x.update else stages.decode(gated, None)
+        normalized, update = stages.normalized(context), stages.update(x.update)
+        stages.gate(normalized, fired, gated)
+        if not x.update:
+            stages.decode(gated, update)
 
         # x's gradient is the sum of those through the residual, the attention's values and X.
         terms = script.scratch_rows(FLOAT32, 3, *update.shape)

@@ -20,13 +20,14 @@ def script(
     gradients: bool = False,
     state: bool = False,
     width: int = 256,
+    dropout: float = 0.0,
 ) -> Script:
     x, encoder = dense("x", (batch, tokens, width), element), dense("e", (4, width, 8192), element)
     decoder = dense("decoder", (4 * 8192, width), element)
     rho = dense("rho", (batch, 4, 8192, width), FLOAT32) if state else None
     given = {"x": x, "encoder": encoder, "encoder_v": encoder, "decoder": decoder, "rho": rho}
     numbers = {name: Scalar(name) for name in ("position", "seed")}
-    options = Options(dropout=0.1 * gradients, return_state=state)
+    options = Options(dropout=dropout, return_state=state)
     if gradients:
         return BDH_BACKWARD.script(target, options, **given, **numbers, grad_output=x)
     return BDH_FORWARD.script(target, options, **given, **numbers)
@@ -34,13 +35,14 @@ def script(
 
 def scripts(target: Target) -> Iterator[Script]:
     yield script(target, BFLOAT16, 32, 512)
-    yield script(target, BFLOAT16, 32, 512, gradients=True)
-    yield script(target, BFLOAT16, 8, 512, gradients=True, state=True)
+    yield script(target, BFLOAT16, 32, 512, gradients=True, dropout=0.1)
+    yield script(target, BFLOAT16, 8, 512, gradients=True, state=True, dropout=0.1)
     yield script(target, BFLOAT16, 1, 1, state=True)
     yield script(target, BFLOAT16, 8, 1, state=True)
     yield script(target, FLOAT16, 8, 1, state=True, width=1023)
     if target.arch.features["wgmma"]:
-        yield script(target, FLOAT32, 8, 512, gradients=True)
+        yield script(target, BFLOAT16, 1, 512, dropout=0.1)
+        yield script(target, FLOAT32, 8, 512, gradients=True, dropout=0.1)
 
 
 def choices(target: Target) -> dict[str, str]:

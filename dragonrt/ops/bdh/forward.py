@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dragonrt.ops.bdh import attention, token
+from dragonrt.ops.bdh import attention, gate_decode, token
 from dragonrt.ops.bdh.backward import BDH_BACKWARD
 from dragonrt.ops.bdh.problem import NUMBER_CHECKS, OnHost, Options, Problem, host_positions
 from dragonrt.ops.bdh.stages import Stages
@@ -62,8 +62,13 @@ class _Forward(Operation[Arguments, Options]):
         stages = Stages(script, problem)
         (fired, query), context = stages.encode(), x.context or stages.new(problem.width)
         attention.attend(stages, query, context, x.rho_out, x.scores)
-        stages.gate(context, fired, fired)
-        stages.norm(stages.decode(fired, x.update), x.out.with_axis(1), x=x.x.with_axis(1))
+        normalized, update = stages.normalized(context), stages.update(x.update)
+        if gate_decode.serves(stages):
+            gate_decode.launch(stages, normalized, fired, update)
+        else:
+            stages.gate(normalized, fired, fired)
+            stages.decode(fired, update)
+        stages.norm(update, x.out.with_axis(1), x=x.x.with_axis(1))
         if options.save:  # both passes' kernels then compile side by side
             later = BDH_BACKWARD.script(script.target, options, **x._asdict(), grad_output=x.out)
             for config in later.configs:

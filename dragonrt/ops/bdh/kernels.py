@@ -3,10 +3,21 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from dragonrt.ops.matmul.configs import Box, Tiled
 from dragonrt.ops.matmul.params import FusedEpilogue
-from dragonrt.runtime.config import PdlConfig
+from dragonrt.runtime.config import Parameters, PdlConfig
 from dragonrt.runtime.dtypes import DType
-from dragonrt.runtime.params import F32, F64, I32, I64, POINTER, WORD_SCALAR, Struct, View
+from dragonrt.runtime.params import (
+    F32,
+    F64,
+    I32,
+    I64,
+    POINTER,
+    TENSOR_MAP,
+    WORD_SCALAR,
+    Struct,
+    View,
+)
 from dragonrt.runtime.sizes import round_up
 
 INTEGERS = Struct("bdh::Integers", data=POINTER, stride=I64, bytes=I64, number=WORD_SCALAR)
@@ -21,6 +32,8 @@ GATES = [
 ]
 GATE_BACKWARD = FusedEpilogue("bdh::GateBackward", 2, twin=POINTER, dropout_scale=F32)
 ENCODE_BACKWARD = FusedEpilogue("bdh::EncodeBackward", 1, angles=ANGLES)
+
+GATE_MAPS = Struct("bdh::gate_decode::TensorMaps", normalized=TENSOR_MAP, encoder_v=TENSOR_MAP)
 
 ROPE_TABLES = Struct(
     "bdh::rope_tables::Call",
@@ -54,6 +67,20 @@ TOKEN = Struct(
 TOKEN_STATE = Struct("bdh::token::State", before=View(4), after=View(4), rope=ROPE)
 TOKEN_DECODER = Struct("bdh::token::Decoder", weight=View(3), dropout=DROPOUT)
 TOKEN_NORM = Struct("bdh::token_norm::Call", parts=View(3), x=View(2), out=View(2), count=I32)
+
+
+@dataclass(frozen=True)
+class GateDecode(Tiled):
+    template = "bdh/gate_decode"
+    threads = 384
+    step_terms = 64
+    boxes = Box(64, 128), Box(64, 64, by_rows=True)
+    shared_bytes = (8 + 2 * 6 + 2 * 4) * 64 * 128 + 1024
+    drops: bool
+
+    @property
+    def parameters(self) -> Parameters:
+        return *super().parameters, GATE_MAPS, DROPOUT
 
 
 @dataclass(frozen=True)

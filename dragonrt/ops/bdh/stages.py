@@ -60,24 +60,26 @@ class Stages:
         )
         return fired, query
 
-    def gate(self, context: Layout, fired: Layout, gated: Layout) -> Layout:
-        """Writes Y to `gated`, which may be X. Returns LN(a)."""
-        normalized, kind = (
-            self.new(self.problem.width),
-            kernels.GATES[self.problem.options.dropout > 0],
-        )
-        self.norm(context, normalized)
+    def normalized(self, context: Layout) -> Layout:
+        """LN(a)."""
+        result = self.new(self.problem.width)
+        self.norm(context, result)
+        return result
+
+    def gate(self, normalized: Layout, fired: Layout, gated: Layout) -> None:
+        """Writes Y to `gated`, which may be X."""
+        kind = kernels.GATES[self.problem.options.dropout > 0]
         epilogue = kind(twin=fired, dropout=self.problem.dropout)
         self.exact_steps.product(
             flat(normalized), self.encoder_v.transposed(), flat(gated), kind, epilogue
         )
-        return normalized
 
-    def decode(self, gated: Layout, given: Layout | None) -> Layout:
-        """z, as [B,1,T,D] in float32."""
-        update = (given or self.script.scratch(FLOAT32, *self.problem.inputs.x.shape)).with_axis(1)
+    def update(self, given: Layout | None) -> Layout:
+        """Where z lies, as [B,1,T,D] in float32."""
+        return (given or self.script.scratch(FLOAT32, *self.problem.inputs.x.shape)).with_axis(1)
+
+    def decode(self, gated: Layout, update: Layout) -> None:
         self.steps.long_product(flat(gated), self.decoder.transposed(), flat(update))
-        return update
 
     def norm(
         self,

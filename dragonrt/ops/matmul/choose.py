@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dragonrt.ops.matmul.configs import (
     GRAM,
+    GRAM_SECOND,
     Access,
     Loaded,
     MixedStrips,
@@ -124,6 +125,12 @@ def gram_serves(target: Target, a: Layout) -> bool:
     *_, rows, terms = a.shape
     fits = GRAM.columns - GRAM.rows < rows <= GRAM.columns and terms >= GRAM.columns
     return target.arch.features["wgmma"] and a.dtype == GRAM.left and tileable(a) and fits
+
+
+def gram_serves_second(b: Layout) -> bool:
+    """Whether GRAM can take a b^T too, and would use more than half of those tiles."""
+    wide = 2 * b.shape[3] > GRAM_SECOND.columns
+    return wide and b.dtype == GRAM.right and tileable(b.transposed())
 
 
 def multiply_add_kernel(target: Target, types: Types, x: Operands) -> Tiled:

@@ -13,7 +13,7 @@ from dragonrt.ops.matmul.params import (
     product_call,
 )
 from dragonrt.runtime.config import Parameters, PdlConfig
-from dragonrt.runtime.dtypes import BFLOAT16, INT8, DType
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, INT8, DType
 from dragonrt.runtime.params import TENSOR_MAP, Struct
 from dragonrt.runtime.sizes import round_up
 
@@ -156,6 +156,15 @@ class TiledWgmma(Staged):
 
 
 @dataclass(frozen=True)
+class TwoProducts(TiledWgmma):
+    template = "matmul/two_products"
+
+    @property
+    def parameters(self) -> Parameters:
+        return super().parameters * 2
+
+
+@dataclass(frozen=True)
 class MixedWgmma(Staged):
     template = "matmul/mixed_wgmma"
 
@@ -197,11 +206,15 @@ class MixedStrips(MixedWgmma):
 
 @dataclass(frozen=True)
 class Gram(Tiled):
-    """The lower triangle of a a^T, for `columns` rows or a few less."""
+    """The lower triangle of a a^T, for `columns` rows or a few less, and beside it a b^T."""
 
     template = "matmul/gram"
     threads = 384
     stages: int
+
+    @property
+    def parameters(self) -> Parameters:
+        return super().parameters * 2
 
     @property
     def step_terms(self) -> int:
@@ -217,6 +230,7 @@ class Gram(Tiled):
 
 
 GRAM = Gram(BFLOAT16, BFLOAT16, BFLOAT16, KEEP, limbs=1, rows=128, columns=512, stages=4)
+GRAM_SECOND = Tiled(BFLOAT16, BFLOAT16, FLOAT32, KEEP, limbs=1, rows=128, columns=256)
 
 
 @dataclass(frozen=True)

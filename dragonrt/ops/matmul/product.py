@@ -4,7 +4,15 @@ import dataclasses
 import functools
 
 from dragonrt.ops.matmul.choose import Operands
-from dragonrt.ops.matmul.configs import AddSplits, ApplyEpilogue, Box, Tiled
+from dragonrt.ops.matmul.configs import (
+    GRAM,
+    GRAM_SECOND,
+    AddSplits,
+    ApplyEpilogue,
+    Box,
+    Tiled,
+    TwoProducts,
+)
 from dragonrt.ops.matmul.params import (
     KEEP,
     SCALE_TERMS,
@@ -21,9 +29,25 @@ from dragonrt.runtime.sizes import ceil_div, round_up
 MAX_SIZE = 2**31 - 4096  # kernels count rows, columns, terms and tiles in 32 bits
 
 
-def product(script: Script, config: Tiled, x: Operands, c: Layout, epilogue: Packed | None) -> None:
-    """One launch. c is [split, outer, inner, row, column]."""
-    a, b, splits, boxes = x.a, x.b, c.shape[0], config.boxes
+def product(
+    script: Script,
+    config: Tiled,
+    x: Operands,
+    c: Layout,
+    epilogue: Packed | None,
+    *others: Packed | TensorMap | None,
+) -> None:
+    """One launch. c is [split, outer, inner, row, column]. `others` end the kernel's parameters."""
+    boxes, (call, tiles) = config.boxes, pack_product(config, x, c, epilogue)
+    blocks = min(tiles, script.target.sm_count) if boxes else tiles
+    script.launch(config, blocks, call, *map(tensor_map, (x.a, x.b), boxes), *others)
+
+
+def pack_product(
+    config: Tiled, x: Operands, c: Layout, epilogue: Packed | None
+) -> tuple[Packed, int]:
+    """The kernel's first parameter, and the number of its tiles."""
+    a, b, splits = x.a, x.b, c.shape[0]
     (outers, inners, addends, rows, terms), columns = a.shape, b.shape[3]
     tiles = splits * x.tiles(config.rows, config.columns)
     if max(outers, inners, addends, rows, columns, terms, tiles) > MAX_SIZE:
@@ -43,8 +67,30 @@ def product(script: Script, config: Tiled, x: Operands, c: Layout, epilogue: Pac
         tiles=tiles,
         epilogue=epilogue,
     )
-    blocks = min(tiles, script.target.sm_count) if boxes else tiles
-    script.launch(config, blocks, call, *map(_tensor_map, (a, b), boxes))
+    return call, tiles
+
+
+def gram(script: Script, a: Layout, c: Layout, second: tuple[Layout, Layout] | None = None) -> None:
+    """The lower triangle of a a^T. `second` is b and a float32 c for a b^T, with as many splits."""
+    (call, tiles), a_map = (
+        pack_product(GRAM, Operands(a, a, lower=True), c, None),
+        tensor_map(a, *GRAM.boxes),
+    )
+    # Without a second product the kernel gets one of no splits.
+    b, second_c = second or (a, c.sliced(0, 0, 0))
+    second_call, second_tiles = pack_product(GRAM_SECOND, Operands(a, b), second_c, None)
+    b_map = tensor_map(b, Box(64, 64, by_rows=True)) if second else a_map
+    blocks = min(tiles + second_tiles, script.target.sm_count)
+    script.launch(GRAM, blocks, call, a_map, second_call, b_map)
+
+
+def two_products(
+    script: Script, config: TwoProducts, first: Operands, second: Operands, c: Layout
+) -> None:
+    """c = their sum. The second's operands are dense along their terms."""
+    call, _ = pack_product(config, second, c, None)
+    maps = tensor_map(second.a, Box(64, config.rows)), tensor_map(second.b, Box(64, config.columns))
+    product(script, config, first, c, None, call, *maps)
 
 
 def split_count(config: Tiled, x: Operands, sm_count: int, longest_sum: int) -> int:
@@ -56,11 +102,17 @@ def split_count(config: Tiled, x: Operands, sm_count: int, longest_sum: int) -> 
 
 
 def split_product(
-    script: Script, config: Tiled, x: Operands, c: Layout, epilogue: Packed, splits: int
+    script: Script,
+    config: Tiled,
+    x: Operands,
+    c: Layout,
+    epilogue: Packed,
+    splits: int,
+    *others: Packed,
 ) -> None:
     """A product whose sum is cut into parts, which a second kernel adds up. c has no split axis."""
     if splits == 1:
-        product(script, config, x, c.batched(), epilogue)
+        product(script, config, x, c.batched(), epilogue, *others)
         return
     # The parts lie the way c does, so that adding them reads and writes whole cache lines.
     # Rows that have scales of their own must stay rows.
@@ -73,7 +125,8 @@ def split_product(
     own, keep = (config.epilogue, epilogue), (KEEP, None)
     of_parts, of_sum = (own, keep) if config.epilogue is SCALE_TERMS else (keep, own)
     stores_parts = dataclasses.replace(config, output=sums, epilogue=of_parts[0])
-    product(script, stores_parts, x, parts.transposed() if transposed else parts, of_parts[1])
+    target = parts.transposed() if transposed else parts
+    product(script, stores_parts, x, target, of_parts[1], *others)
     add = AddSplits(sums, config.output, of_sum[0])
     call = add_splits_call(add.epilogue)(
         parts=parts,
@@ -102,7 +155,7 @@ def _scales_rows(epilogue: Struct) -> bool:
     return any(name == "row_scales" for name, _, _ in epilogue.members())
 
 
-def _tensor_map(operand: Layout, box: Box) -> TensorMap:
+def tensor_map(operand: Layout, box: Box) -> TensorMap:
     """A broadcast axis has one entry in it, and an axis of one entry a stride that TMA accepts."""
     outers, inners, addends, lines, items = operand.shape
     by_outer, by_inner, by_addend, by_line, by_item = operand.strides

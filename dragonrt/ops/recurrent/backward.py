@@ -135,15 +135,26 @@ def _chunk(
     """
     query, value, grad, tokens = x.query, x.value, x.grad_context, x.query.shape[2]
     if tokens:
-        weights, mixing = steps.mask(query, steps.parts(grad, value, lower=True), partials)
         rho, later = x.rho and steps.operand(x.rho), x.grad_rho and steps.operand(x.grad_rho)
+        # Only the decay's gradient needs q rho.
+        recalled: Layout | None = None
+        sent: Layout | None
+        if joined and partials:
+            dots, both = steps.dots(query, joined[1])
+            assert both is not None
+            recalled, sent = _halves(both)
+        else:
+            dots, sent = steps.dots(query, later)
+        gradients = steps.parts(grad, value, lower=True)
+        weights, mixing = steps.mask(dots, tokens, gradients, partials)
 
         # The query's gradient is large, so it is widened only where a term might leave its range.
         wide = steps.setting.element == FLOAT16 and bool(rho or later)
         total = steps.accumulator(x.query_gradient, wide=wide)
-        steps.multiply_into_dense(mixing, query.transposed(), total)
         if joined:
-            steps.multiply_into_dense(*joined, total, add=True)
+            steps.multiply_twice((mixing, query.transposed()), joined, total)
+        else:
+            steps.multiply_into_dense(mixing, query.transposed(), total)
         if later and not joined:
             steps.multiply_into_dense(steps.operand(value, to_end(tokens)), later, total, add=True)
         if rho and not joined:
@@ -151,8 +162,7 @@ def _chunk(
         steps.round_into(total, x.query_gradient)
 
         total = steps.accumulator(x.value_gradient, wide=bool(later))
-        if later:
-            sent = steps.parts(query, later.transposed())
+        if sent:
             steps.weigh(sent, total, to_end(tokens))
             if partials:
                 steps.decay_grad(sent, value, to_end(tokens), partials)
@@ -160,7 +170,8 @@ def _chunk(
         steps.round_into(total, x.value_gradient)
 
         if rho and partials:
-            steps.decay_grad(steps.parts(query, rho.transposed()), grad, FROM_START, partials)
+            recalled = recalled or steps.parts(query, rho.transposed())
+            steps.decay_grad(recalled, grad, FROM_START, partials)
             if x.grad_rho:
                 steps.decay_grad(x.grad_rho, rho, Ramp(tokens), partials)
     if x.rho_gradient:

@@ -35,6 +35,7 @@ def scripts(target: Target) -> Iterator[Script]:
     yield script(target, BFLOAT16, 128)
     yield script(target, BFLOAT16, 512, gradients=True)
     if target.arch.features["wgmma"]:
+        yield script(target, BFLOAT16, 2048)
         yield script(target, BFLOAT16, 2048, gradients=True)
         # On other cards the forward pass has already shown float32's products.
         yield script(target, FLOAT32, 512, gradients=True)

@@ -58,7 +58,7 @@ def _all_chunks_at_once(steps: Steps, panels: Panels, x: Arrays) -> None:
 
     def read(inner: Steps, panel: Panel) -> None:
         query, value, context = [panel.rows(array, heads) for array in x[:3]]
-        _chunk(inner, None, Arrays(query, value, context, panel.states(kept), None))
+        _chunk(inner, None, Arrays(query, value, context, panel.states(kept), None), in_panel=True)
 
     panels.each(steps, read)
 
@@ -82,19 +82,19 @@ def _sweep_kernel(steps: Steps, x: Arrays) -> Sweep | None:
     return FusedChunk(setting.element, setting.limbs) if pays else None
 
 
-def _chunk(steps: Steps, kernel: Sweep | None, x: Arrays) -> None:
+def _chunk(steps: Steps, kernel: Sweep | None, x: Arrays, in_panel: bool = False) -> None:
     if kernel:
         first, second = sweep.calls(steps.script, steps.setting, kernel, x)
         steps.script.launch(kernel, *first)
         steps.script.launch(Finish(kernel.element), *second)
         return
     if tokens := x.query.shape[2]:
-        (weights,) = steps.mask(x.query)
-        context = steps.accumulator(x.context, wide=bool(x.state_in))
-        if x.state_in:
-            recalled = steps.parts(x.query, steps.operand(x.state_in).transposed())
-            steps.weigh(recalled, context, FROM_START)
-        steps.multiply(weights, x.value.transposed(), context, add=bool(x.state_in))
-        steps.round_into(context, x.context)
+        dots, recalled = steps.dots(x.query, x.state_in and steps.operand(x.state_in))
+        (weights,) = steps.mask(dots, tokens)
+        if recalled:
+            multiply = steps.multiply_onto_in_one_pass if in_panel else steps.multiply_onto
+            multiply(weights, x.value.transposed(), recalled, FROM_START, x.context)
+        else:
+            steps.multiply(weights, x.value.transposed(), x.context)
     if x.state_out:
         steps.advance(x.state_in, x.state_out, x.query, x.value, to_end(tokens))

@@ -1,11 +1,15 @@
 """The structures of the kernels in kernels/recurrent."""
 
+from dragonrt.ops.matmul.params import FusedEpilogue
 from dragonrt.ops.params import ANY_FLOATS
 from dragonrt.runtime.params import I32, I64, Struct, View
 
 DECAY = Struct("recurrent::Decay", heads=ANY_FLOATS)
 RAMP = Struct("recurrent::Ramp", first=I32, step=I32)
 
+ADD_PARTS = FusedEpilogue(
+    "recurrent::AddParts", 0, parts=View(5), decay=DECAY, ramp=RAMP, count=I32
+)
 CARRY = Struct("recurrent::Carry", decay=DECAY, tokens=I64)
 SCAN_ENDS = Struct(
     "recurrent::ScanEnds", first=View(4), last=View(4), decay=DECAY, chunk_tokens=I32, reverse=I32

@@ -5,13 +5,13 @@ Every array is a batch of matrices, [B,H,rows,columns].
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from dragonrt.ops.matmul import choose
 from dragonrt.ops.matmul.choose import Operands
-from dragonrt.ops.matmul.configs import GRAM, Access, Loaded, Tiled, Types
+from dragonrt.ops.matmul.configs import GRAM, GRAM_SECOND, Access, Loaded, Tiled, TwoProducts, Types
 from dragonrt.ops.matmul.params import ADD, BLEND, KEEP, KEEP_LOWER, STORE
-from dragonrt.ops.matmul.product import product, split_count, split_product
+from dragonrt.ops.matmul.product import gram, product, split_count, split_product, two_products
 from dragonrt.ops.params import any_floats
 from dragonrt.ops.recurrent import params
 from dragonrt.ops.recurrent.chunking import UNWEIGHED, Ramp
@@ -27,6 +27,8 @@ from dragonrt.runtime.sizes import ceil_div, round_up
 _MOST_SUMMED_HEADS = 8
 _PART_OVERHEAD = 8  # the time to store and add up one part of a split sum, in steps of the sum
 _BLEND_STORE, _BLEND_ADD = BLEND(alpha=1, beta=0), BLEND(alpha=1, beta=1)
+
+Pair: TypeAlias = tuple[Layout, Layout]  # a and b of a b^T
 
 
 class Setting(NamedTuple):
@@ -108,6 +110,37 @@ class Steps:
         else:
             self.multiply(a, b, out, add=add)
 
+    def multiply_twice(self, first: Pair, second: Pair, out: Layout) -> None:
+        """out = the sum of both a b^T, in bfloat16 on wgmma. The second pair has dense rows."""
+        x = _by_head(*first)
+        if out.shape[3] % 8:
+            self.multiply(*first, out)
+            self.multiply(*second, out, add=True)
+            return
+        config = self._reuse(_as(TwoProducts, self._kernel(x, out.dtype, STORE)), x)
+        assert isinstance(config, TwoProducts)
+        two_products(self.script, config, x, _by_head(*second), out.ranked(5))
+
+    def multiply_onto(self, a: Layout, b: Layout, parts: Layout, ramp: Ramp, out: Layout) -> None:
+        """out = a b^T + the weighed rows of `parts`, which are added in float32."""
+        total = self.accumulator(out, wide=True)
+        self.weigh(parts, total, ramp)
+        self.multiply(a, b, total, add=True)
+        self.round_into(total, out)
+
+    def multiply_onto_in_one_pass(
+        self, a: Layout, b: Layout, parts: Layout, ramp: Ramp, out: Layout
+    ) -> None:
+        """The same where there are few parts and tiles enough to fill the card."""
+        if out.shape[3] % 8 or not out.tileable:
+            self.multiply_onto(a, b, parts, ramp, out)
+            return
+        ramp_fields = params.RAMP(first=ramp.first, step=ramp.step)
+        epilogue = params.ADD_PARTS(
+            parts=parts, decay=self.setting.decay, ramp=ramp_fields, count=parts.shape[0]
+        )
+        self.product(a, b, out, params.ADD_PARTS, epilogue)
+
     def accumulator(self, out: Layout, *, wide: bool) -> Layout:
         """Where to add up out's terms. With `wide` that is float32, until `round_into`."""
         return self.scratch(FLOAT32, *out.shape) if wide and out.dtype != FLOAT32 else out
@@ -146,8 +179,7 @@ class Steps:
     ) -> None:
         """`advance` from end to end; `kept` [chunks,B,H,L,E] gets the state before each chunk."""
         x = _by_head(query.transposed(), weighed.transposed())
-        tiled = self._kernel(x, kept.dtype, params.SCAN_ENDS)
-        config = StateScan(*(getattr(tiled, field.name) for field in dataclasses.fields(tiled)))
+        config = _as(StateScan, self._kernel(x, kept.dtype, params.SCAN_ENDS))
         epilogue = params.SCAN_ENDS(
             first=ends[0],
             last=ends[1],
@@ -161,32 +193,47 @@ class Steps:
     def parts(self, a: Layout, b: Layout, *, lower: bool = False) -> Layout:
         """a b^T in parts, [splits,B,H,rows,columns]; with `lower`, as `mask` takes them."""
         x = _by_head(a, b, may_split=True, lower=lower)
-        dtype, rows, columns = FLOAT32, a.shape[2], b.shape[2]
-        if lower:
-            dtype = self.setting.operand
-            rows, columns = round_up(rows, Mask.side), round_up(columns, Mask.side)
-        config: Tiled = GRAM
-        if not (lower and a == b and choose.gram_serves(self.script.target, x.a)):
-            config = self._kernel(x, dtype, KEEP_LOWER if lower else KEEP)
-        config = self._reuse(config, x)
-        parts = self.scratch(dtype, self._split_count(config, x), *a.shape[:2], rows, columns)
+        dtype, epilogue = (self.setting.operand, KEEP_LOWER) if lower else (FLOAT32, KEEP)
+        config = self._reuse(self._kernel(x, dtype, epilogue), x)
+        parts = self._new_parts(x, self._split_count(config, x))
         product(self.script, config, x, parts, None)
         return parts
 
+    def dots(self, query: Layout, state: Layout | None = None) -> tuple[Layout, Layout | None]:
+        """The parts of q q^T for `mask`, and those of q state."""
+        x = _by_head(query, query, may_split=True, lower=True)
+        recall = state and _by_head(query, state.transposed())
+        like_gram = self._like.products[len(self.products)] is GRAM if self._like else None
+        if not (choose.gram_serves(self.script.target, x.a) if like_gram is None else like_gram):
+            dots = self.parts(query, query, lower=True)
+        elif recall and choose.gram_serves_second(recall.b):
+            self.products.append(GRAM)
+            splits = self._split_count(
+                GRAM, x, 1 + ceil_div(recall.b.shape[3], GRAM_SECOND.columns)
+            )
+            dots, recalled = self._new_parts(x, splits), self._new_parts(recall, splits)
+            gram(self.script, x.a, dots, (recall.b, recalled))
+            return dots, recalled
+        else:
+            self.products.append(GRAM)
+            dots = self._new_parts(x, self._split_count(GRAM, x))
+            gram(self.script, x.a, dots)
+        return dots, state and self.parts(query, state.transposed())
+
     def mask(
         self,
-        query: Layout,
+        dots: Layout,
+        tokens: int,
         gradients: Layout | None = None,
         partials: Layout | None = None,
         kept: Layout | None = None,
     ) -> list[Layout]:
         """P of kernels/recurrent/mask.cuh and, given the parts of G v^T, W.
 
-        Without a decay, a forward pass may leave P in `kept`, which spares the backward pass q q^T.
+        Without a decay, a forward pass may leave P in `kept`, as the backward pass's `dots`.
         """
-        (batch, heads, tokens, _), dtype = query.shape, self.setting.operand
-        dots = kept.batched() if kept and gradients else self.parts(query, query, lower=True)
-        results = [kept if kept and not gradients else self.scratch(dtype, *dots.shape[1:])]
+        (batch, heads), dtype = dots.shape[1:3], self.setting.operand
+        results = [kept or self.scratch(dtype, *dots.shape[1:])]
         if gradients:
             results.append(self.scratch(dtype, *dots.shape[1:]))
         squares = math.comb(ceil_div(tokens, Mask.side) + 1, 2)
@@ -260,8 +307,19 @@ class Steps:
         self.products.append(config)
         return config
 
-    def _split_count(self, config: Tiled, x: Operands) -> int:
-        """`split_count` or, if that leaves much of the last wave idle, a few more."""
+    def _new_parts(self, x: Operands, splits: int) -> Layout:
+        shape, dtype = (x.a.shape[3], x.b.shape[3]), FLOAT32
+        if x.lower:
+            shape, dtype = (round_up(shape[0], Mask.side),) * 2, self.setting.operand
+        return self.scratch(dtype, splits, *x.a.shape[:2], *shape)
+
+    def _split_count(self, config: Tiled, x: Operands, products: int = 1) -> int:
+        """`split_count` or, if that leaves much of the last wave idle, a few more.
+
+        The launch has so many `products` like x.
+        """
+        if products > 1:
+            x = x._replace(a=x.a.view((products * x.a.shape[0], *x.a.shape[1:]), x.a.strides))
         sm_count, steps = self.script.target.sm_count, ceil_div(x.a.shape[4], config.step_terms)
         least, choices = split_count(config, x, sm_count, self.setting.longest_sum), steps // 32
         if choices < 2:
@@ -272,6 +330,11 @@ class Steps:
             return ceil_div(splits * tiles, resident) * (ceil_div(steps, splits) + _PART_OVERHEAD)
 
         return min(range(least, least + min(3, choices)), key=cost)
+
+
+def _as(kind: type[Tiled], tiled: Tiled) -> Tiled:
+    """Another kernel on the same main loop, with the same tiles."""
+    return kind(*(getattr(tiled, field.name) for field in dataclasses.fields(tiled)))
 
 
 def _by_head(a: Layout, b: Layout, may_split: bool = False, lower: bool = False) -> Operands:

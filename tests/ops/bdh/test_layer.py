@@ -78,6 +78,20 @@ def test_other_sizes(backend, dtype, sizes, tokens):
     check(backend, inputs(1, tokens, dtype, sizes, states=tokens == 1), position=5)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "tokens", "options"),
+    [
+        (Sizes(200, 3, 138), 75, DROPOUT),
+        more(Sizes(129, 2, 2), 330, {}),
+        more(Sizes(256, 3, 2752), 40, DROPOUT),  # a sum in parts, which start within a head
+    ],
+    ids=str,
+)
+def test_the_gate_and_the_decoder_as_one_kernel(backend, sizes, tokens, options):
+    x = inputs(2, tokens, sizes=sizes)
+    assert_close(forward(backend, x, **options), x.expected(**options), output_limit(BFLOAT16))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("batch", "tokens", "states"), [(4, 512, False), (1, 2500, True), (9, 1, True)]

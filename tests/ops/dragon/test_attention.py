@@ -78,6 +78,20 @@ def test_the_longest_chunks(backend, backward, shape):
     check(backend, ATTENTION, x, backward, **({} if backward else {"return_state": False}))
 
 
+@pytest.mark.parametrize(
+    ("shape", "backward"),
+    [
+        (LONG._replace(embedding=136), False),
+        more(Shape(1, 2, 600, 2376, 264, BFLOAT16), True),
+    ],
+    ids=str,
+)
+def test_the_longest_chunks_with_a_wide_state(backend, shape, backward):
+    x = ATTENTION.random(np, shape) | {"decay": np.full(shape.heads, 0.999, FLOAT32)}
+    x["query"] = (x["query"].astype(FLOAT32) - 0.5).astype(shape.dtype)
+    check(backend, ATTENTION, x, backward)
+
+
 @both_ways
 @pytest.mark.parametrize(
     ("shape", "missing"),

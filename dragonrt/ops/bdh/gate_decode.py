@@ -1,0 +1,38 @@
+"""The forward pass's gate and decoder as one product, kernels/bdh/gate_decode.cuh."""
+
+from dragonrt.ops.bdh import kernels
+from dragonrt.ops.bdh.stages import Stages, flat
+from dragonrt.ops.matmul.choose import Operands
+from dragonrt.ops.matmul.configs import Box
+from dragonrt.ops.matmul.params import BLEND
+from dragonrt.ops.matmul.product import split_count, split_product, tensor_map
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
+from dragonrt.runtime.layout import Layout
+
+_TOKENS, _WIDTH = 128, 256  # of a block
+
+
+def serves(stages: Stages) -> bool:
+    """Whether it can run, and fills more than half of a block's tokens and columns."""
+    problem = stages.problem
+    return (
+        stages.script.target.arch.features["wgmma"]
+        and problem.operand == BFLOAT16
+        and _WIDTH // 2 < problem.width <= _WIDTH
+        and problem.batch * problem.tokens > _TOKENS // 2
+    )
+
+
+def launch(stages: Stages, normalized: Layout, fired: Layout, update: Layout) -> None:
+    problem = stages.problem
+    types, drops = (BFLOAT16, BFLOAT16, FLOAT32, BLEND, 1), problem.options.dropout > 0
+    config, script = kernels.GateDecode(*types, _TOKENS, _WIDTH, drops), stages.script.nested()
+    x = Operands(flat(fired).batched(), stages.decoder.transposed().batched(), may_split=True)
+    maps = kernels.GATE_MAPS(
+        normalized=tensor_map(flat(normalized).batched(), Box(64, 64)),
+        encoder_v=tensor_map(stages.encoder_v.batched(), Box(64, _WIDTH)),
+    )
+    splits = split_count(config, x, script.target.sm_count, stages.steps.setting.longest_sum)
+    store = BLEND(alpha=1, beta=0)
+    split_product(script, config, x, flat(update), store, splits, maps, problem.dropout)
+    stages.script.include(script)
