@@ -20,38 +20,9 @@ def by_heads(inputs: Tensors, grad_output: torch.Tensor) -> Tensors:
 
 
 def by_tokens(inputs: Tensors, grad_output: torch.Tensor) -> Tensors:
-    """The same for this rank's tokens. The state travels forwards, and its gradient back."""
-    rank, last = dist.get_rank(), dist.get_world_size() - 1
-    q, _, v, _, _ = inputs
-    state = q.new_zeros(len(q), v.shape[2], q.shape[3], v.shape[3], dtype=torch.float32)
-    if rank > 0:
-        receive(state, rank - 1)
-    output, final = dragonrt.torch.gated_delta_rule(
-        *inputs, initial_state=state.requires_grad_(), normalize_qk=True
-    )
-    grad_final = torch.zeros_like(final)
-    if rank < last:
-        send(final.detach(), rank + 1)
-        receive(grad_final, rank + 1)
-    grad_state, *gradients = torch.autograd.grad(
-        [output, final], [state, *inputs], [grad_output, grad_final]
-    )
-    if rank > 0:
-        send(grad_state, rank - 1)
-    return [output, *gradients]
-
-
-def send(x: torch.Tensor, rank: int) -> None:
-    dist.send(_for_backend(x), rank)
-
-
-def receive(x: torch.Tensor, rank: int) -> None:
-    dist.recv(staged := _for_backend(x), rank)
-    x.copy_(staged)
-
-
-def _for_backend(x: torch.Tensor) -> torch.Tensor:
-    return x.cpu() if dist.get_backend() == "gloo" else x
+    """The same for this rank's tokens. All ranks compute at once."""
+    output, _ = dragonrt.torch.gated_delta_rule(*inputs, normalize_qk=True, group=dist.group.WORLD)
+    return [output, *torch.autograd.grad(output, inputs, grad_output)]
 
 
 def share(x: torch.Tensor, axis: int) -> torch.Tensor:

@@ -22,7 +22,9 @@ ON_ARRAYS = {
         f"q k v g beta * {_GDN} split_sequence=False return_state=True out=None state_out=None "
         "stream=None"
     ),
-    "gated_delta_rule_backward": f"q k v g beta grad_output * grad_state=None {_GDN} stream=None",
+    "gated_delta_rule_backward": (
+        f"q k v g beta grad_output * grad_state=None {_GDN} split_sequence=False stream=None"
+    ),
     "gated_delta_rule_step": (
         "q k v g beta state * slots=None write_slots=None a_log=None dt_bias=None z=None "
         "gamma=None eps=1e-06 gate='silu' scale=None normalize_qk=False head_map='grouped' "
@@ -49,16 +51,17 @@ ON_ARRAYS = {
         "beta_scale=1.0 lower_bound=None head_map='grouped' precision='highest' algorithm='auto'"
     ),
     "DeltaLayer.forward": (
-        "x a b z * cu_seqlens=None history=None initial_state=None return_state=True out=None "
-        "stream=None"
+        "x a b z * cu_seqlens=None history=None initial_state=None split_sequence=False "
+        "return_state=True out=None stream=None"
     ),
     "DeltaLayer.backward": (
         "x a b z grad_output * cu_seqlens=None history=None initial_state=None grad_history=None "
-        "grad_state=None stream=None"
+        "grad_state=None split_sequence=False stream=None"
     ),
     "DeltaLayer.new_pool": "size * dtype='float32' stream=None",
     "DeltaLayer.prefill": (
-        "x a b z pool * slots=None cu_seqlens=None write_slots=None fresh=None out=None stream=None"
+        "x a b z pool * slots=None cu_seqlens=None write_slots=None fresh=None "
+        "split_sequence=False out=None stream=None"
     ),
     "DeltaLayer.step": "x a b z pool * slots=None write_slots=None out=None stream=None",
     "StatePool": "history state * state_layout='kv'",

@@ -14,7 +14,7 @@ from dragonrt.reference.gdn_layer import Gradients, Terms
 
 _ROUNDINGS = 2  # the layer may err twice as much as the rule alone, since it rounds h and o
 _GATES = "a", "b", "a_log", "dt_bias"
-_CALL_KEYWORDS = "cu_seqlens", "return_state", "out", "stream"
+_CALL_KEYWORDS = "cu_seqlens", "split_sequence", "return_state", "out", "stream"
 
 
 class Geometry(NamedTuple):

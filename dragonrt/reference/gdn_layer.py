@@ -70,9 +70,7 @@ class Layer(NamedTuple):
         history: Array = None,
         initial_state: Array = None,
     ) -> Forward:
-        h, history = gdn_parts.conv(self._convolution, x, history, cu_seqlens, self.dtype)
-        weights = self.a_log, self.dt_bias
-        g, beta = gdn_parts.gates(a, b, *weights, self.dtype, self.beta_scale, self.lower_bound)
+        h, g, beta, history = self.before_rule(x, a, b, history, cu_seqlens)
         o, state = gdn.gated_delta_rule(
             *self.split(h), g, beta, **self._rule(initial_state, cu_seqlens)
         )
@@ -126,6 +124,15 @@ class Layer(NamedTuple):
             history=None if history is None else grad_past,
             initial_state=grad_initial,
         )
+
+    def before_rule(
+        self, x: Array, a: Array, b: Array, history: Array, cu_seqlens: Any
+    ) -> tuple[Array, Array, Array, Array]:
+        """h, g, beta and the new history."""
+        h, history = gdn_parts.conv(self._convolution, x, history, cu_seqlens, self.dtype)
+        weights = self.a_log, self.dt_bias
+        g, beta = gdn_parts.gates(a, b, *weights, self.dtype, self.beta_scale, self.lower_bound)
+        return h, g, beta, history
 
     def split(self, h: Array) -> tuple[Array, Array, Array]:
         """q, k and v."""

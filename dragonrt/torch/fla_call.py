@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 
 from dragonrt.runtime import checks
 from dragonrt.torch.arguments import check_others, check_tensors, offsets_tensor, promoted
-from dragonrt.torch.gdn import OPERATOR
+from dragonrt.torch.gdn_operators import RULE
 
 Result: TypeAlias = tuple[torch.Tensor, torch.Tensor | None]
 
@@ -19,7 +19,7 @@ _RENAMED = "`transpose_state_layout` is deprecated and renamed to `state_v_first
 
 # Options that would change the result, and what to do in their place.
 _REFUSED = {
-    "cp_context": "hand the state from rank to rank, as docs/pytorch.md shows",
+    "cp_context": "pass a group to dragonrt.torch.gated_delta_rule",
     "return_intermediate_states": "call it on pieces of the sequence",
     "head_first": "transpose the inputs to [B,T,H,...]",
     "gk": "fused_recurrent_kda takes a decay for each key channel",
@@ -101,7 +101,7 @@ def run(
     if mixed:
         q, k, v = promoted(q, k, v)
     layout = "vk" if state_v_first or transpose_state_layout else "kv"
-    output, state = OPERATOR.call(
+    output, state = RULE.call(
         *(q, k, v, g, beta, initial_state, cu_seqlens, scale, "grouped", layout, "highest"),
         *(algorithm, bool(normalize_qk), False, bool(output_final_state)),
     )

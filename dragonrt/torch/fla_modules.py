@@ -16,7 +16,7 @@ _gated_norm = recurrence("rms_norm_gated", GATED_NORM, GATED_NORM_BACKWARD, "gra
 
 # Options that would change the result, and what to do in their place.
 _REFUSED = {
-    "cp_context": "hand the final state from rank to rank",
+    "cp_context": "pass a group to dragonrt.torch.DeltaLayer.forward",
     "seq_idx": "pass the sequences' offsets as cu_seqlens",
 }
 

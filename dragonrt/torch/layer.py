@@ -1,14 +1,13 @@
 """`dragonrt.torch.DeltaLayer`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from dragonrt.ops.gdn.layer.backward import LAYER_BACKWARD
 from dragonrt.ops.gdn.layer.delta_layer import LayerDefinition, LayerResult
 from dragonrt.ops.gdn.layer.prefill import LAYER_PREFILL
 from dragonrt.ops.gdn.layer.step import LAYER_STEP
-from dragonrt.ops.gdn.layer.training import TRAINING_FORWARD
 from dragonrt.ops.gdn.pool import either
 from dragonrt.ops.gdn.pool.state_pool import arguments_of, with_log
 from dragonrt.torch.arguments import (
@@ -18,12 +17,11 @@ from dragonrt.torch.arguments import (
     offsets_tensor,
     wants_gradients,
 )
-from dragonrt.torch.operators import Operator, recurrence
+from dragonrt.torch.gdn_operators import LAYER
+from dragonrt.torch.operators import Operator
 from dragonrt.torch.pool import StatePool
+from dragonrt.torch.ranks.layer import layer_on_ranks
 
-_forward = recurrence(
-    "delta_layer", TRAINING_FORWARD, LAYER_BACKWARD, "grad_output", "grad_history", "grad_state"
-)
 _prefill = Operator("delta_layer_prefill", LAYER_PREFILL)
 _step = Operator("delta_layer_step", LAYER_STEP)
 
@@ -47,21 +45,32 @@ class DeltaLayer(LayerDefinition):
         cu_seqlens: torch.Tensor | Sequence[int] | None = None,
         history: torch.Tensor | None = None,
         initial_state: torch.Tensor | None = None,
+        split_sequence: bool = False,
         return_state: bool = True,
+        group: "torch.distributed.ProcessGroup | None" = None,
     ) -> LayerResult:
         """From x [B,T,C], a, b [B,T,Hv] and z [B,T,Hv,V] to (output, history, state).
 
         It is differentiable in every input, weight and state, through all three results. Autocast
         casts x and z.
+
+        With a `group`, rank r passes the r-th consecutive piece of the tokens, and `cu_seqlens` has
+        the offsets in the whole. No history or state then goes in, and those returned are None.
         """
-        weight, bias, a_log, dt_bias, gamma = self.weights
-        weights = {"conv_weight": weight, "a_log": a_log, "dt_bias": dt_bias, "gamma": gamma}
-        states = {"history": history, "initial_state": initial_state}
-        check_tensors({"x": x, "a": a, "b": b, "z": z, **weights}, conv_bias=bias, **states)
-        x, z = cast(autocast_type(x), x, z)
-        tensors = x, a, b, z, *self.weights, history, initial_state
-        options = *self._options, bool(return_state), wants_gradients(*tensors), ""
-        return LayerResult(*_forward.call(*tensors, offsets_tensor(cu_seqlens), *options)[:3])
+
+        def checked(cu_seqlens: object = None) -> tuple[Any, ...]:
+            weight, bias, a_log, dt_bias, gamma = self.weights
+            weights = {"conv_weight": weight, "a_log": a_log, "dt_bias": dt_bias, "gamma": gamma}
+            states = {"history": history, "initial_state": initial_state}
+            check_tensors({"x": x, "a": a, "b": b, "z": z, **weights}, conv_bias=bias, **states)
+            cast_x, cast_z = cast(autocast_type(x), x, z)
+            tensors = cast_x, a, b, cast_z, *self.weights, history, initial_state
+            flags = bool(split_sequence), bool(return_state), wants_gradients(*tensors)
+            return *tensors, offsets_tensor(cu_seqlens), *self._options, *flags, ""
+
+        if group is not None:
+            return LayerResult(layer_on_ranks(group, x, checked, cu_seqlens), None, None)
+        return LayerResult(*LAYER.call(*checked(cu_seqlens))[:3])
 
     def new_pool(self, size: int, *, dtype: torch.dtype | str = "float32") -> StatePool:
         """A zeroed pool where the weights are, with P = `size` states [P,Hv,K,V] of `dtype`."""
@@ -91,11 +100,12 @@ class DeltaLayer(LayerDefinition):
         cu_seqlens: torch.Tensor | Sequence[int] | None = None,
         write_slots: torch.Tensor | None = None,
         fresh: torch.Tensor | None = None,
+        split_sequence: bool = False,
     ) -> torch.Tensor:
         """`forward` without gradients, each sequence from its slot of `slots` [N] and into it."""
         (arrays, format), (x, z) = arguments_of(pool), _activations(x, z)
         tensors = x, a, b, z, *self.weights, *arrays, slots, write_slots, fresh
-        options = *self._options, True, False, format
+        options = *self._options, bool(split_sequence), True, False, format
         return _prefill.untracked(*tensors, offsets_tensor(cu_seqlens), *options)
 
     def step(
@@ -112,7 +122,7 @@ class DeltaLayer(LayerDefinition):
         """The same for x [B,T,C] with up to 8 tokens a row, in float32."""
         (arrays, format), (x, z) = arguments_of(pool), _activations(x, z)
         tensors = x, a, b, z, *self.weights, *arrays, slots, write_slots
-        return _step.untracked(*tensors, *self._options, True, False, format)
+        return _step.untracked(*tensors, *self._options, False, True, False, format)
 
 
 def _activations(x: torch.Tensor, z: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -45,10 +45,10 @@ class Operator:
         self.fields = [*(slot.field for slot in self._inputs), *operation.options._fields]
         _LIBRARY.define(name + self._schema(), tags=(torch.Tag.pt2_compliant_tag,))
         self.overload: Kernel = getattr(torch.ops.dragonrt, name).default
-        self._direct = _never_compiled(self._kernel)
+        self._direct = never_compiled(self._kernel)
         for key in ("CPU", "CUDA"):
             _LIBRARY.impl(name, self._direct, key)
-        _LIBRARY.impl(name, _never_compiled(self._with_autograd), "Autograd")
+        _LIBRARY.impl(name, never_compiled(self._with_autograd), "Autograd")
         torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
         self._tracked: Any = type(f"Dragonrt_{name}_", (torch.autograd.Function,), methods)
@@ -75,6 +75,11 @@ class Operator:
                 check_tensors({slot.name: x})
         with _below_autograd():
             return self.overload(*arguments)
+
+    def plan(self, *arguments: Any) -> None:
+        """Checks and compiles a call, and launches nothing."""
+        count = len(self._inputs)
+        self.operation._look_up(arguments[:count], arguments[count:], device.READERS)  # noqa: SLF001
 
     def _schema(self) -> str:
         arguments, results = [], []
@@ -156,7 +161,9 @@ def _returned(results: list[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results) or None
 
 
-def _never_compiled(kernel: Kernel) -> Kernel:
+def never_compiled(kernel: Kernel) -> Kernel:
+    """`torch.compile` does not trace it, and breaks its graph around a call of it."""
+
     def plain(*arguments: Any) -> Any:
         return kernel(*arguments)
 

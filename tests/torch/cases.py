@@ -85,12 +85,12 @@ def _layer_formula(
 
 def _layer(
     x, a, b, z, conv_weight, a_log, dt_bias, gamma, history=None, initial_state=None,
-    cu_seqlens=None, return_state=True, **options,
+    cu_seqlens=None, return_state=True, group=None, **options,
 ):  # fmt: skip
     weights = conv_weight, a_log, dt_bias, gamma
     layer = dragonrt.torch.DeltaLayer(*weights, key_heads=KEY_HEADS, **options)
     states = {"history": history, "initial_state": initial_state, "return_state": return_state}
-    return layer.forward(x, a, b, z, cu_seqlens=cu_seqlens, **states)
+    return layer.forward(x, a, b, z, cu_seqlens=cu_seqlens, group=group, **states)
 
 
 def _attention(query, value, decay=None, rho=0):

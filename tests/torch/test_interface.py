@@ -23,7 +23,14 @@ ON_TENSORS = {
     "lowrank_projection": f"x {_QUANTISED}",
     "decoder_tail": f"y {_QUANTISED}",
 }
-SIGNATURES = ON_TENSORS | {"patch_transformers": "", "Patch": "", "Patch.undo": ""}
+ON_TENSORS |= {
+    name: f"{ON_TENSORS[name]} group=None" for name in ("gated_delta_rule", "DeltaLayer.forward")
+}
+SIGNATURES = ON_TENSORS | {
+    "patch_transformers": "* split_sequence=False",
+    "Patch": "",
+    "Patch.undo": "",
+}
 DROP_INS = {
     "chunk_gated_delta_rule",
     "fused_recurrent_gated_delta_rule",

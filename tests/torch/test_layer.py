@@ -297,3 +297,14 @@ def test_serving_names_an_argument_that_is_no_tensor():
     inputs, layer, pool, slots = serving("cpu")
     with pytest.raises(TypeError, match="slots: expected a tensor, got list"):
         layer.step(*(inputs[name][:, :1] for name in "xabz"), pool, slots=slots.tolist())
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_split_sequence_reaches_a_prefill(allowed):
+    x, a, b, z, weight, _, *weights = list(LAYER.inputs("cpu").values())[:9]
+    layer = DeltaLayer(weight, *weights, key_heads=KEY_HEADS)
+    with Calls() as calls:
+        layer.prefill(x, a, b, z, layer.new_pool(2), split_sequence=allowed)
+    ((operator, arguments),) = calls.ours()
+    names = [argument.name for argument in operator._schema.arguments]
+    assert arguments[names.index("split_sequence")] == allowed

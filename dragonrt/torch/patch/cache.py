@@ -48,6 +48,7 @@ def run(
     cache: Any,
     index: int,
     taps: int,
+    split_sequence: bool,
 ) -> torch.Tensor:
     x, entry = inputs[0], cache.layers[index]
     tokens, history, state = x.shape[1], None, None
@@ -65,13 +66,15 @@ def run(
                 "a cache that records its past for a rollback takes no packed documents"
             )
         kept = min(tokens, getattr(entry, "recurrent_states_to_keep", 0))
-        output, state = _keeping_states(layer, inputs, history, state, kept)
+        output, state = _keeping_states(layer, inputs, history, state, kept, split_sequence)
         latest = x.mT
     elif offsets is None:
-        output, _, state = layer.forward(*inputs, history=history, initial_state=state)
+        output, _, state = layer.forward(
+            *inputs, history=history, initial_state=state, split_sequence=split_sequence
+        )
         latest = x[:, -taps:].mT  # the cache would copy all that it is given
     else:
-        output, history, state = _packed(layer, inputs, offsets, history, state)
+        output, history, state = _packed(layer, inputs, offsets, history, state, split_sequence)
         latest = pad(history, (1, 0))
     cache.update_conv_state(latest, index, conv_kernel_size=taps)
     cache.update_recurrent_state(state, index)
@@ -91,6 +94,7 @@ def _keeping_states(
     history: torch.Tensor | None,
     state: torch.Tensor | None,
     kept: int,
+    split_sequence: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | list[torch.Tensor]]:
     """The output, and the states that a rollback of up to `kept` tokens may return to."""
     first = inputs[0].shape[1] - kept
@@ -103,7 +107,9 @@ def _keeping_states(
             or x.shape[1] != 1
             or wants_gradients(x, a, b, z, history, state, *layer.weights)
         ):
-            output, history, state = layer.forward(x, a, b, z, history=history, initial_state=state)
+            output, history, state = layer.forward(
+                x, a, b, z, history=history, initial_state=state, split_sequence=split_sequence
+            )
         else:
             state = state.clone()
             output = layer.step(x, a, b, z, StatePool(history, state))
@@ -118,6 +124,7 @@ def _packed(
     offsets: torch.Tensor,
     history: torch.Tensor | None,
     state: torch.Tensor | None,
+    split_sequence: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """A row's first document continues its entry, and its last one is left there."""
     batch, tokens = inputs[0].shape[:2]
@@ -129,7 +136,11 @@ def _packed(
             for y in (history, state)
         )
     output, history, state = layer.forward(
-        *documents.in_one_row(inputs), cu_seqlens=offsets, history=history, initial_state=state
+        *documents.in_one_row(inputs),
+        cu_seqlens=offsets,
+        history=history,
+        initial_state=state,
+        split_sequence=split_sequence,
     )
     last = documents.containing(offsets, starts + tokens - 1)
     return output, history[last], state[last]

@@ -15,7 +15,7 @@ _OLDEST = 5, 17
 _NEEDS = "patch_transformers needs transformers {}.{} or later".format(*_OLDEST)
 _INSTALL = 'Run pip install "transformers>={}.{},<6"'.format(*_OLDEST)
 
-_open_patches: set["Patch"] = set()
+_open_patches: dict["Patch", bool] = {}  # whether each allows a split
 _installed: set[str] = set()
 _methods, _warnings = ExitStack(), ExitStack()
 
@@ -30,8 +30,9 @@ class Patch:
 
     def undo(self) -> None:
         """The models are as before once every patch is undone. Undoing twice is harmless."""
-        _open_patches.discard(self)
+        _open_patches.pop(self, None)
         if _open_patches:
+            SWITCH.split_sequence = any(_open_patches.values())
             return
         SWITCH.on = False
         _warnings.close()
@@ -45,11 +46,13 @@ class Patch:
         self.undo()
 
 
-def patch_transformers() -> Patch:
+def patch_transformers(*, split_sequence: bool = False) -> Patch:
     """Makes the delta-rule layers of transformers run on `DeltaLayer`, between their projections.
 
     It holds for the whole process, and for models that exist already. It needs transformers 5.17
     or later, and warns of any such layer that it does not know.
+
+    `split_sequence` is that of `DeltaLayer.forward`. It holds while any open patch asks for it.
     """
     found = _modeling_modules()
     if not _open_patches:
@@ -59,8 +62,8 @@ def patch_transformers() -> Patch:
         _install(name, found[name])
     patch = Patch()
     patch.models = tuple(found)
-    _open_patches.add(patch)
-    SWITCH.on = True
+    _open_patches[patch] = bool(split_sequence)
+    SWITCH.on, SWITCH.split_sequence = True, any(_open_patches.values())
     return patch
 
 

@@ -23,6 +23,7 @@ Method: TypeAlias = Callable[..., Any]
 class Switch:
     def __init__(self) -> None:
         self.on = False
+        self.split_sequence = False  # outlasts the last patch, for the passes below
         # One that outlives its forward pass is held by a checkpoint, which will run layers again.
         self.passes: weakref.WeakSet[documents.Documents] = weakref.WeakSet()
 
@@ -60,7 +61,7 @@ def _layer_method(original: Method, model: Model) -> Method:
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         if _is_patched(keywords):
             if self.activation in mixer.ACTIVATIONS:
-                return mixer.forward(model, self, *arguments, **keywords)
+                return mixer.forward(model, SWITCH.split_sequence, self, *arguments, **keywords)
             unknown.warn(type(self), f"has the activation {self.activation!r}, not SiLU")
         return original(self, *arguments, **keywords)
 

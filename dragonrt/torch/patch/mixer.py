@@ -16,6 +16,7 @@ ACTIVATIONS = "silu", "swish"  # those that may follow the convolution
 
 def forward(
     model: Model,
+    split_sequence: bool,
     module: Any,
     /,
     hidden_states: torch.Tensor,
@@ -38,7 +39,9 @@ def forward(
         getattr(part, ACCELERATE_HOOK).pre_forward(part)
     try:
         inputs = model.project(module, hidden_states)
-        output = _between_projections(model, module, conv, norm, inputs, offsets, cache)
+        output = _between_projections(
+            model, module, conv, norm, inputs, offsets, cache, split_sequence
+        )
     finally:
         for part in hooked:
             getattr(part, ACCELERATE_HOOK).post_forward(part, ())
@@ -53,6 +56,7 @@ def _between_projections(
     inputs: Projected,
     offsets: torch.Tensor | None,
     cache: Any,
+    split_sequence: bool,
 ) -> torch.Tensor:
     """Returns [B,T,Hv*V]."""
     # These are read anew, since sharding and offloading replace the weights between calls.
@@ -77,10 +81,11 @@ def _between_projections(
     x, a, b, z = inputs
     inputs = x, a, b, z.unflatten(2, (b.shape[2], -1))
     if cache is not None:
-        output = cached.run(
-            layer, inputs, offsets, cache, module.layer_idx, module.conv_kernel_size
-        )
+        index, taps = module.layer_idx, module.conv_kernel_size
+        output = cached.run(layer, inputs, offsets, cache, index, taps, split_sequence)
     else:
         rows = inputs if offsets is None else documents.in_one_row(inputs)
-        output = layer.forward(*rows, cu_seqlens=offsets, return_state=False).output
+        output = layer.forward(
+            *rows, cu_seqlens=offsets, split_sequence=split_sequence, return_state=False
+        ).output
     return output.view(z.shape)

@@ -14,7 +14,7 @@ import transformers
 
 from dragonrt.torch import patch_transformers
 from dragonrt.torch.patch.models import MODELS
-from tests.torch.cases import assert_identical, error
+from tests.torch.cases import Calls, assert_identical, error
 from tests.torch.patch import models
 from tests.torch.patch.models import logits_of, new_model, operators_of, prompt, small_model
 
@@ -136,3 +136,24 @@ def test_without_transformers(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ModuleNotFoundError, match=r"needs transformers 5\.17"):
         patch_transformers()
+
+
+def test_split_sequence_holds_while_a_patch_asks_for_it():
+    model, tokens = small_model(), prompt("cpu", 9, 1)
+    packed = models.packing([[4, 5]], "cpu", "cu_seq_lens_q")
+
+    def allowed():
+        """By each pass of the layers: in training, and into a cache with and without packing."""
+        with Calls() as calls:
+            logits = logits_of(model, tokens)
+            torch.autograd.grad(logits.sum(), model.get_input_embeddings().weight)
+            for keywords in {}, packed:
+                logits_of(model, tokens, use_cache=True, **keywords)
+        names = [[x.name for x in operator._schema.arguments] for operator, _ in calls.ours()]
+        pairs = zip(calls.ours(), names, strict=True)
+        return [arguments[own.index("split_sequence")] for (_, arguments), own in pairs]
+
+    with patch_transformers():
+        with patch_transformers(split_sequence=True), patch_transformers():
+            assert allowed() == [True] * 8
+        assert allowed() == [False] * 8

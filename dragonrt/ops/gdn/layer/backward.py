@@ -146,7 +146,12 @@ def _through_rule(
     given = *inputs, grad_o, x.initial_state, x.grad_state
     found = *grad, x.initial_state_gradient
     options = problem.options
-    rule_options = rule.Options(options.head_map, "kv", options.precision, options.algorithm)
+    rule_options = rule.Options(
+        head_map=options.head_map,
+        precision=options.precision,
+        algorithm=options.algorithm,
+        split_sequence=options.split_sequence,
+    )
     inner = script.nested()
     backward(
         inner,

@@ -118,6 +118,7 @@ class DeltaLayer(LayerDefinition):
         cu_seqlens: Array = None,
         history: Array = None,
         initial_state: Array = None,
+        split_sequence: bool = False,
         return_state: bool = True,
         out: Array = None,
         stream: Stream = None,
@@ -130,13 +131,14 @@ class DeltaLayer(LayerDefinition):
             cu_seqlens: as in `gated_delta_rule`. No tap crosses from one sequence into the next.
             history: [N,C,W-1], the inputs before x, oldest first; zeros by default.
             initial_state: float32 [N,Hv,K,V]; zeros by default.
+            split_sequence: as in `gated_delta_rule`, for long sequences with few heads.
             return_state: if false, the new history and state are None.
             out: an array to write the output to.
             stream: CuPy's current stream by default. The call only enqueues.
         """
         offsets = validate.index_array("cu_seqlens", cu_seqlens)
         arguments = x, a, b, z, *self.weights, history, initial_state, offsets, out
-        options = *self._options, bool(return_state)
+        options = *self._options, bool(split_sequence), bool(return_state)
         return LayerResult(*LAYER_FORWARD.run(arguments, options, stream)[:3])
 
     def backward(
@@ -152,6 +154,7 @@ class DeltaLayer(LayerDefinition):
         initial_state: Array = None,
         grad_history: Array = None,
         grad_state: Array = None,
+        split_sequence: bool = False,
         stream: Stream = None,
     ) -> Gradients:
         """The gradients of `forward`'s inputs, weights and states, each like its array or None.
@@ -162,7 +165,8 @@ class DeltaLayer(LayerDefinition):
         offsets = validate.index_array("cu_seqlens", cu_seqlens)
         inputs = x, a, b, z, *self.weights, history, initial_state, offsets
         arguments = *inputs, grad_output, grad_history, grad_state
-        return Gradients(*LAYER_BACKWARD.run(arguments, self._options, stream))
+        options = *self._options, bool(split_sequence)
+        return Gradients(*LAYER_BACKWARD.run(arguments, options, stream))
 
     def new_pool(self, size: int, *, dtype: Any = "float32", stream: Stream = None) -> StatePool:
         """A zeroed pool where the weights are, with P = `size` states [P,Hv,K,V] of `dtype`.
@@ -190,6 +194,7 @@ class DeltaLayer(LayerDefinition):
         cu_seqlens: Array = None,
         write_slots: Array = None,
         fresh: Array = None,
+        split_sequence: bool = False,
         out: Array = None,
         stream: Stream = None,
     ) -> Array:
@@ -203,7 +208,8 @@ class DeltaLayer(LayerDefinition):
         arrays, format = arguments_of(pool)
         offsets = validate.index_array("cu_seqlens", cu_seqlens)
         arguments = x, a, b, z, *self.weights, *arrays, slots, write_slots, fresh, offsets, out
-        return LAYER_PREFILL.run(arguments, (*self._options, True, False, format), stream)[0]
+        options = *self._options, bool(split_sequence), True, False, format
+        return LAYER_PREFILL.run(arguments, options, stream)[0]
 
     def step(
         self,
@@ -227,4 +233,4 @@ class DeltaLayer(LayerDefinition):
         """
         arrays, format = arguments_of(pool)
         arguments = x, a, b, z, *self.weights, *arrays, slots, write_slots, out
-        return LAYER_STEP.run(arguments, (*self._options, True, False, format), stream)[0]
+        return LAYER_STEP.run(arguments, (*self._options, False, True, False, format), stream)[0]

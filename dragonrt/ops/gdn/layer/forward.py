@@ -54,15 +54,22 @@ class RuleInputs(NamedTuple):
     beta: Layout
 
 
+def gate_blocks(
+    script: Script, problem: Problem, sequences: Sequences, g: Layout, beta: Layout
+) -> gates.Blocks:
+    """Those that the convolution must lend to compute g and beta."""
+    if not problem.by_channel:
+        return gates.forward(problem.logits, sequences, g, beta)
+    channel_gates.forward(script, problem.logits, sequences, g, beta)
+    return gates.Blocks()
+
+
 def _gates(
     script: Script, problem: Problem, sequences: Sequences
 ) -> tuple[Layout, Layout, gates.Blocks]:
-    """g and beta, and the blocks that the convolution must lend to compute them."""
+    """g and beta in scratch memory, and their blocks."""
     g, beta = (script.scratch(FLOAT32, *x.shape) for x in (problem.inputs.a, problem.inputs.b))
-    if not problem.by_channel:
-        return g, beta, gates.forward(problem.logits, sequences, g, beta)
-    channel_gates.forward(script, problem.logits, sequences, g, beta)
-    return g, beta, gates.Blocks()
+    return g, beta, gate_blocks(script, problem, sequences, g, beta)
 
 
 def convolve(
@@ -96,6 +103,19 @@ def convolve_beside(
     return RuleInputs(*problem.split(qk, v), g, beta)
 
 
+def rule_design(script: Script, problem: Problem, sequences: Sequences) -> choose.Design:
+    options, heads = problem.options, sequences.number * problem.heads
+    return choose.design(
+        script.target,
+        problem.inputs.x.dtype,
+        (problem.key_size, problem.value_size),
+        options.algorithm,
+        options.precision,
+        by_channel=problem.by_channel,
+        may_split=(heads, sequences.tokens) if options.split_sequence else None,
+    )
+
+
 def run_rule(
     script: Script,
     problem: Problem,
@@ -109,17 +129,8 @@ def run_rule(
     rule = Rule(
         *arrays, sequences, problem.scale, False, options.head_map == "cyclic", routes=routes
     )
-    sizes = problem.key_size, problem.value_size
-    design = choose.design(
-        script.target,
-        o.dtype,
-        sizes,
-        options.algorithm,
-        options.precision,
-        by_channel=problem.by_channel,
-    )
     inner = script.nested()
-    forward(inner, design, rule, options.precision)
+    forward(inner, rule_design(script, problem, sequences), rule, options.precision)
     script.include(inner)
 
 

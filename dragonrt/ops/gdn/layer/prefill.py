@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dragonrt.ops.gdn import validate
-from dragonrt.ops.gdn.layer.forward import convolve, room_for_o, run_rule
+from dragonrt.ops.gdn.layer.forward import convolve, room_for_o, rule_design, run_rule
 from dragonrt.ops.gdn.layer.problem import Options, Problem, on_host
 from dragonrt.ops.gdn.pool import either
 from dragonrt.ops.gdn.pool.route import route, zero_padding
@@ -68,20 +68,22 @@ class _Prefill(Operation[Arguments, Options]):
         pool = either.pool_of(x.history, x.state, options.pool_format)
         problem = Problem(x[:9], options, x.cu_seqlens)
         sequences = find_sequences(script, x.cu_seqlens, x.out)
-        history, copies = (
-            script.scratch(FLOAT32, *problem.history_shape),
-            _copies(script, pool, problem),
-        )
+        # Routes give a sequence one state, and a split one has a state for each piece. It has few
+        # heads, so that copying its states costs little.
+        routed = rule_design(script, problem, sequences).cut is None
+        current, writable = (pool.current_states, pool.writable_states) if routed else (None, None)
+        history = script.scratch(FLOAT32, *problem.history_shape)
+        copies = _copies(script, pool, problem, needed=not current)
         routes = route(script, pool, copies, x.slots, x.write_slots, x.fresh)
-        pool.read(script, routes.sources, history, None if pool.current_states else copies, True)
+        pool.read(script, routes.sources, history, None if current else copies, routed)
 
-        problem = Problem((*x[:9], history, pool.current_states or copies), options, x.cu_seqlens)
+        problem = Problem((*x[:9], history, current or copies), options, x.cu_seqlens)
         given, o = convolve(script, problem, sequences, history), room_for_o(script, x.out)
-        state_out = pool.writable_states or copies
-        run_rule(script, problem, sequences, given, o, state_out, routes.states)
+        state_out = writable or copies
+        run_rule(script, problem, sequences, given, o, state_out, routes.states if routed else None)
         norm_gate(script, o, problem.norm, sequences, x.out)
 
-        pool.write(script, routes.targets, history, None if pool.writable_states else copies)
+        pool.write(script, routes.targets, history, None if writable else copies)
         if x.slots:
             zero_padding(script, pool, x.slots, sequences, x.out)
 
@@ -91,10 +93,10 @@ class _Prefill(Operation[Arguments, Options]):
         return [reference.prefill(layer, x[:4], either.on_host(x, options.pool_format), *given)]
 
 
-def _copies(script: Script, pool: either.Pool, problem: Problem) -> Layout:
+def _copies(script: Script, pool: either.Pool, problem: Problem, needed: bool) -> Layout:
     """Float32 states, one for each sequence, whose dense axis is the pool's."""
     count, heads, rows, columns = problem.state_shape
-    if pool.current_states:  # they take no memory, since the rule works in the pool
+    if not needed:  # they take no memory, since the rule works in the pool
         return script.scratch(FLOAT32, count, 0)
     if abs(pool.states.strides[2]) < abs(pool.states.strides[3]):
         return script.scratch(FLOAT32, count, heads, columns, rows).transposed()

@@ -25,6 +25,7 @@ class Options(NamedTuple):
     head_map: str = "grouped"
     precision: str = "highest"
     algorithm: str = "auto"
+    split_sequence: bool = False
     # Only the forward pass reads these.
     return_state: bool = True
     save: bool = False  # it also returns what spares the backward pass a recomputation
