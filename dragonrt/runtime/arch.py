@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -73,6 +73,14 @@ class Target(NamedTuple):
 
     arch: Arch
     sm_count: int
+    count_clusters: Callable[[], int] | None = None  # asks the card
+
+    def clusters_of_four(self) -> int:
+        """How many run at once on 9.0, at one block an SM.
+
+        A cluster lies within one GPC, and cards of one model differ in their GPCs' sizes.
+        """
+        return self.count_clusters() if self.count_clusters else self.sm_count // 4
 
 
 def parse(spelling: str | int | Arch, source: str = "arch") -> Arch:

@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from dragonrt.runtime import cupy_module, driver, recording
+from dragonrt.runtime.arch import HOPPER
 from dragonrt.runtime.device import Device, Function, LaunchSizes
 from dragonrt.runtime.dtypes import DType
 from dragonrt.runtime.install import require_cupy
 from dragonrt.runtime.layout import Array, Shape
 from dragonrt.runtime.params import TensorMapShape
 from dragonrt.runtime.recording import RECORDINGS
-from dragonrt.runtime.render import Program
+from dragonrt.runtime.render import Program, render_text
 from dragonrt.runtime.streams import LEGACY_STREAM, Stream, stream_handle
+
+_CLUSTER_PROBE = 'extern "C" __global__ void __cluster_dims__(4, 1, 1) cluster_probe(int) {}'
 
 
 class _Handle:
@@ -175,6 +178,17 @@ class CupyDevice(Device):
 
     def tensor_map(self, address: int, shape: TensorMapShape) -> "array[int]":
         return self._tensor_map(address, shape)
+
+    def clusters_of_four(self) -> int:
+        return self._clusters_of_four
+
+    @functools.cached_property
+    def _clusters_of_four(self) -> int:
+        """The driver tells only for a given kernel, so this compiles an empty one."""
+        (probe,) = self.functions(render_text(_CLUSTER_PROBE, HOPPER, {})).values()
+        assert isinstance(probe, cupy_module.CupyFunction)
+        with self.current():
+            return probe.resident_clusters(4)
 
     def load(self, program: Program) -> dict[str, Function]:
         with self.current(), driver.beside_captures():

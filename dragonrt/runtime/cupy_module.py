@@ -55,6 +55,12 @@ class CupyFunction(Function):
         vars(call)["buffer"] = buffer  # the table points into it
         return call
 
+    def resident_clusters(self, size: int) -> int:
+        """For a kernel with clusters of this size, whose blocks take all of the shared memory."""
+        shared_bytes = self._kernel.max_dynamic_shared_size_bytes
+        config = _pack_config(size, 1, 1, 32, 1, 1, shared_bytes, 0, 0, 0)
+        return driver.resident_clusters(self._handle, config)
+
     def failure(self, status: int) -> RuntimeError:
         return RuntimeError(f"{self.name}: launch failed with {driver.error_name(status)}")
 

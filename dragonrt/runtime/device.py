@@ -97,7 +97,10 @@ class Device(ABC):
 
     @property
     def target(self) -> Target:
-        return Target(self.arch, self.sm_count)
+        return Target(self.arch, self.sm_count, self.clusters_of_four)
+
+    def clusters_of_four(self) -> int:
+        return self.sm_count // 4
 
     def check_runs(self, arch: Arch) -> None:
         if not arch.runs_on(self.capability):

@@ -80,6 +80,13 @@ def launch_function() -> Callable[..., int]:
     return _library().cuLaunchKernelEx
 
 
+def resident_clusters(function: Any, config: bytes) -> int:
+    count = ctypes.c_int()
+    status = _library().cuOccupancyMaxActiveClusters(ctypes.byref(count), function, config)
+    _check(status, "counting clusters")
+    return count.value
+
+
 def error_name(status: int) -> str:
     name = ctypes.c_char_p()
     _library().cuGetErrorName(status, ctypes.byref(name))

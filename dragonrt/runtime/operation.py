@@ -42,7 +42,7 @@ class Operation(Declaration[Arguments, Options]):
         readers: Readers = READERS,
     ) -> list[Array]:
         """Both tuples are in the order of their declarations. The results may be left out."""
-        plan, values = self._look_up(arguments, options, readers)
+        plan, values = self.look_up(arguments, options, readers)
         device = plan.device
         if RECORDINGS:
             keep_alive(arguments)
@@ -60,10 +60,10 @@ class Operation(Declaration[Arguments, Options]):
 
         None on the host, and for another library's arrays, which may move to other memory.
         """
-        plan, values = self._look_up(arguments, options, READERS)
+        plan, values = self.look_up(arguments, options, READERS)
         return plan.repeater(values)
 
-    def _look_up(
+    def look_up(
         self, arguments: Sequence[Any], options: tuple[Any, ...], readers: Readers
     ) -> tuple[Plan, Values]:
         """The call's plan, and its addresses and numbers, all of them checked."""

@@ -65,6 +65,9 @@ class TorchDevice(Device):
     def tensor_map(self, address: int, shape: TensorMapShape) -> "array[int]":
         return self.card.tensor_map(address, shape)
 
+    def clusters_of_four(self) -> int:
+        return self.card.clusters_of_four()
+
     def load(self, program: Program) -> dict[str, Function]:
         return self.card.functions(program)
 

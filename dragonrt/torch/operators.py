@@ -79,7 +79,7 @@ class Operator:
     def plan(self, *arguments: Any) -> None:
         """Checks and compiles a call, and launches nothing."""
         count = len(self._inputs)
-        self.operation._look_up(arguments[:count], arguments[count:], device.READERS)  # noqa: SLF001
+        self.operation.look_up(arguments[:count], arguments[count:], device.READERS)
 
     def _schema(self) -> str:
         arguments, results = [], []

@@ -22,9 +22,9 @@
 // The scan is the consumer, and the roles from prepare to broadcast form a producer group. The
 // cluster's two groups take alternate chunks. T and P do not depend on S, so they are computed
 // beside the scan, up to three chunks ahead, and never leave the cluster. The producers take
-// tensor-core time from the scan, so if the card has SMs to spare, both groups move to a third
-// block, the producer block, which runs nothing else. sm90/shared.cuh lists who arrives at and
-// waits on each barrier.
+// tensor-core time from the scan, so if the card has SMs to spare, each group moves to a
+// producer block of its own. Still more SMs take pieces with lead-ins (sm90/job.cuh).
+// sm90/shared.cuh lists who arrives at and waits on each barrier.
 //
 // The roles' loops together have 1,600 instructions, or 1,950 with norms. Near 2,000 they begin to
 // evict each other from the instruction cache, so none is unrolled further than it must be.
@@ -71,13 +71,13 @@ DEVICE void run(const Call<Config>& call, const Schedule& schedule, const ptx::T
   ptx::allow_next_kernel();
 
   const bool is_producer_block = Cluster::is_producer_block();
-  if (warpgroup == 0 && !is_producer_block) {
+  if (warpgroup == 0) {
     ptx::grow_registers<kHasGains<Config> ? 240 : 232>();
-    scan<Scan<Config>>(jobs, shared, warp);
-  } else if (warpgroup <= 1) {
+    if (!is_producer_block) scan<Scan<Config>>(jobs, shared, warp);
+  } else if (warpgroup == 1) {
     ptx::grow_registers<160>();
-    const int group = Config::kHasProducerBlock ? warpgroup % 2 : Cluster::rank();
-    if (Cluster::hosts(group)) Preparation<Config>(call, shared, group, warp).run();
+    const int group = Cluster::rank() % kProducerGroups;
+    if (Cluster::hosts(group)) Preparation<Config>(jobs, shared, group, warp).run();
   } else if (warpgroup == 2) {
     ptx::shrink_registers<kHasGains<Config> ? 72 : 80>();
     // Warps 6 and 7 invert, since they share their schedulers with the preparing warps that have

@@ -1,84 +1,138 @@
-// Finds the initial state of each piece of a split sequence.
+// Finds the states between the pieces of a split sequence.
 //
-// The rule is affine in the state: a piece turns S into A S + B. Pass::kTransitions of chunk_mma
-// has found B by starting from zero, and A by starting from the identity with V = 0.
+// The rule is affine in the state: a piece turns S into A S + B, and in reverse dS into A^T dS + B.
+// Scans have found B by starting from zero, and A by starting from the identity with V = 0. This
+// turns each B into the state after its piece.
 //
-// A block owns eight value columns of one head and walks the pieces in order. Each lane holds four
-// rows. For A S, each warp multiplies 16 of A's columns into partial sums for all eight value
-// columns. After a block barrier, warp w adds up the partial sums of value column w. All arithmetic
-// is float32.
+// A block owns 16 value columns of one head and walks the pieces in order. Warp w computes keys 16w
+// to 16w + 15 of each state, and gives them to the others through shared memory. Sums are float32.
+// The state enters them exactly, as three bfloat16 limbs, and A as two.
+//
+// A comes through shared memory, a few steps ahead. Plain loads would be limited by L1, of which
+// the scans leave little.
 #pragma once
 
+#include "common/block.cuh"
+#include "common/ring.cuh"
 #include "common/view.cuh"
-#include "common/warp.cuh"
+#include "ptx/bulk_copy.cuh"
 #include "ptx/pdl.cuh"
-#include "ptx/shared.cuh"
+#include "ptx/tma.cuh"
 
 namespace gdn::join_pieces {
 
+using common::Accumulator;
+using common::lane;
 using common::Quad;
 
-constexpr int kSize = 128, kWarps = 8, kThreads = 32 * kWarps;
-constexpr int kColumns = kWarps, kTerms = kSize / kWarps;
+constexpr int kSize = 128, kWarps = kSize / 16, kThreads = 32 * kWarps;
+constexpr int kStages = 3;
 
-// A state, stored [value, key].
+// A state, [value, key]. A is stored as the state that it is of the identity.
 struct Matrix {
-  Quad columns[kSize][kSize / 4];
+  float at[kSize][kSize];
 };
 
 struct Call {
-  const Matrix* transitions;  // [sequence, piece except the last, B then A, head]
-  Matrix* starts;             // [sequence, piece, head]; that of piece 0 is an input
-  int heads, pieces;
+  common::View<const Matrix, 3> linear;  // [sequence, step, head]
+  common::View<Matrix, 3> states;        // the state before the first step, and then each step's B
+  int heads, steps;
+};
+
+// Each lane of warp 0 loads four rows. The padding spreads the lanes' later reads over the banks.
+struct Staged {
+  struct alignas(16) FourRows {
+    float at[4][kSize], padding[8];
+  } groups[kSize / 4];
+
+  DEVICE const float& at(int row, int column) const { return groups[row / 4].at[row % 4][column]; }
+
+  DEVICE void start_loading(const Matrix& source, ptx::Mbarrier& full) {
+    ptx::arrive_expecting(full, sizeof(FourRows::at));
+    ptx::load_bytes(groups[lane()].at, source.at[4 * lane()], sizeof(FourRows::at), full);
+  }
 };
 
 struct Shared {
-  Quad state[kColumns][32];
-  Quad partials[kWarps][kColumns][32];
+  Staged linear[kStages];
+  common::Block<3> state[2][kWarps][32];  // in turns, so that a step needs only one barrier
+  common::BarrierRing<kStages> full;
 };
 
-DEVICE void multiply(Shared& shared, const Quad (&linear)[kTerms], int warp) {
-#pragma unroll 2
-  for (int column = 0; column < kColumns; ++column) {
-    Quad sum = {};
+// So that loads are wide, places i and i + 8 along a block's keys stand for keys 2i and 2i + 1. A
+// lane's four columns are then a quad of keys, and its two rows a pair.
+DEVICE int key_in_quad(int element) { return element % 2 * 2 + element / 4; }
+
+// Both rows of the lane's quads, as a block.
+DEVICE Accumulator block_of(const Quad& upper, const Quad& lower) {
+  return common::make_block(
+      [&](int e) { return (common::row_slot(e) ? lower : upper).at[key_in_quad(e)]; });
+}
+
+// The warp's 16 rows of A, or of A^T.
+template <bool kReverse>
+DEVICE void load_rows(Accumulator (&blocks)[kWarps], const Staged& linear) {
+  const int row = 16 * common::warp() + lane() / 4 * 2;
 #pragma unroll
-    for (int n = 0; n < kTerms; ++n) {
-      const float x = shared.state[column][kTerms / 4 * warp + n / 4].at[n % 4];
+  for (int j = 0; j < kWarps; ++j) {
+    const int column = 16 * j + lane() % 4 * 4;
+    Quad rows[2];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sum.at[i] = fmaf(linear[n].at[i], x, sum.at[i]);
+    for (int i = 0; i < (kReverse ? 2 : 4); ++i) {
+      if constexpr (kReverse) {
+        rows[i] = (const Quad&)linear.at(row + i, column);
+      } else {
+        const auto pair = (const common::Vector<float, 2>&)linear.at(column + i, row);
+        rows[0].at[i] = pair.at[0], rows[1].at[i] = pair.at[1];
+      }
     }
-    shared.partials[warp][column][common::lane()] = sum;
+    blocks[j] = block_of(rows[0], rows[1]);
   }
 }
 
+template <bool kReverse>
 DEVICE void run(const Call& call) {
-  constexpr int kSlabs = kSize / kColumns;
   Shared& shared = ptx::shared_memory<Shared>();
-  const int lane = common::lane(), warp = threadIdx.x / 32;
-  const int column = blockIdx.x % kSlabs * kColumns + warp, head = blockIdx.x / kSlabs % call.heads;
-  const i64 sequence = blockIdx.x / kSlabs / call.heads;
-  const Matrix* transition =
-      call.transitions + sequence * 2 * (call.pieces - 1) * call.heads + head;
-  Matrix* start = call.starts + sequence * call.pieces * call.heads + head;
+  const int head = blockIdx.x / kWarps % call.heads, sequence = blockIdx.x / kWarps / call.heads;
+  const auto quad = [&](int step, int row_slot) -> Quad& {
+    const int value = blockIdx.x % kWarps * 16 + lane() / 4 + 8 * row_slot;
+    return (Quad&)call.states[sequence][step][head].at[value][16 * common::warp() + lane() % 4 * 4];
+  };
+  const auto start_loading = [&](int step) {
+    if (step < call.steps && common::warp() == 0)
+      shared.linear[step % kStages].start_loading(call.linear[sequence][step][head],
+                                                  shared.full[step]);
+  };
+  if (threadIdx.x < kStages) ptx::mbarrier_init(shared.full[threadIdx.x], 32);
+  ptx::fence_async_proxy();
+  __syncthreads();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
+  for (int step = 0; step < kStages; ++step) start_loading(step);
 
-  Quad state = start->columns[column][lane];
-  for (int piece = 1; piece < call.pieces; ++piece, transition += 2 * call.heads) {
-    Quad linear[kTerms];
+  const auto load_state = [&](int step) { return block_of(quad(step, 0), quad(step, 1)); };
+  Accumulator state = load_state(0), constant = load_state(1);
+  for (int step = 0; step < call.steps; ++step) {
+    auto& before = shared.state[step % 2];
+    before[common::warp()][lane()] = common::Block<3>::of(state);
+    state = constant;
+    if (step + 1 < call.steps) constant = load_state(step + 2);
+
+    Accumulator linear[kWarps];
+    common::Block<2> limbs[kWarps];
+    shared.full.wait(step);
+    load_rows<kReverse>(linear, shared.linear[step % kStages]);
 #pragma unroll
-    for (int n = 0; n < kTerms; ++n)
-      linear[n] = transition[call.heads].columns[kTerms * warp + n][lane];
-    shared.state[warp][lane] = state;
-    state = transition->columns[column][lane];
+    for (int j = 0; j < kWarps; ++j) limbs[j] = common::Block<2>::of(linear[j]);
     __syncthreads();
-    multiply(shared, linear, warp);
-    __syncthreads();
+    start_loading(step + kStages);
 #pragma unroll
-    for (int i = 0; i < 4 * kWarps; ++i)
-      state.at[i % 4] += shared.partials[i / 4][warp][lane].at[i % 4];
-    start += call.heads;
-    start->columns[column][lane] = state;
+    for (int j = 0; j < kWarps; ++j) state = common::product(before[j][lane()], limbs[j], state);
+
+    Quad after[2];
+#pragma unroll
+    for (int e = 0; e < 8; ++e) after[common::row_slot(e)].at[key_in_quad(e)] = state.value[e];
+    quad(step + 1, 0) = after[0], quad(step + 1, 1) = after[1];
   }
 }
 

@@ -53,8 +53,11 @@ def forward_script(target: Target, x: Example, **more: Any) -> Script:
     return delta_rule.DELTA_RULE.script(target, options, **x.arrays() | arrays)
 
 
-def backward_script(target: Target, x: Example, algorithm: str = "auto") -> Script:
-    arrays, options = x.arrays(), backward.Options(algorithm=algorithm, normalize_qk=x.normalize)
+def backward_script(
+    target: Target, x: Example, algorithm: str = "auto", split: bool = False
+) -> Script:
+    options = backward.Options(algorithm=algorithm, normalize_qk=x.normalize, split_sequence=split)
+    arrays = x.arrays()
     return DELTA_RULE_BACKWARD.script(target, options, **arrays, grad_output=arrays["v"])
 
 
@@ -69,9 +72,10 @@ def _forwards(target: Target) -> Iterator[Script]:
         for sizes in (64, 64), (96, 192), (45, 70):
             yield forward_script(target, Example(BFLOAT16, *sizes))
     if target.arch.features["wgmma"]:
-        yield forward_script(target, plain._replace(heads=4, tokens=2**15), split_sequence=True)
-        for x in (plain, _EXAMPLES[2]):
-            yield forward_script(target, x._replace(heads=4))
+        for by_channel in False, True:
+            long = plain._replace(heads=4, tokens=2**15, by_channel=by_channel)
+            yield forward_script(target, long, split_sequence=True)
+            yield backward_script(target, long, split=True)
         yield forward_script(
             target, wide._replace(normalize=True), q=_misaligned(wide.arrays()["q"])
         )

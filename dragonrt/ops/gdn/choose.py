@@ -7,27 +7,19 @@ so that a sequence has the same bits at any length and in any batch.
 from enum import Enum, auto
 from typing import NamedTuple
 
+from dragonrt.ops.gdn.cuts import BackwardCut, Cut, best_backward_cut, best_cut
 from dragonrt.runtime.arch import Arch, Target
-from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
-from dragonrt.runtime.sizes import ceil_div
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 
 ALGORITHMS = ("token_pipe", "token_warp", "token_fast", "chunk_fma", "chunk_mma")
 SM80_CHUNK = 32
 SM90_HEAD_SIZE = 128
 SM90_CHUNK = 64
 SM90_CONSUMER_BLOCKS = 2  # of a cluster, which scans one head at a time
-SEQUENCE_PARTS = 64  # the sm90 kernel measures its share of a sequence in 64ths
 
 # Shorter keys all resemble each other, which costs accuracy on tensor cores unless they get a
 # second limb. With shorter values, preparing the chunks costs more than the tensor cores save.
 LEAST_TENSOR_CORE_HEAD = 32
-
-# A split's times on an H100. The unit is a chunk of an unsplit sequence, which always has a
-# producer block where a split is possible.
-_SPLIT_CHUNK_TIME = 1.25
-_JOIN_TIME_PER_PIECE = 1
-_EXTRA_LAUNCHES_TIME = 34
-_TRANSITION_OVER_OUTPUT = 0.7  # the time of a transition's job, over that of its tokens' output
 
 
 class Kernels(Enum):
@@ -37,17 +29,11 @@ class Kernels(Enum):
     SM90_FP32 = auto()  # wgmma on float32 rows, forward only
 
 
-class Cut(NamedTuple):
-    """A sequence as a prefix and equal pieces; see forward/split.py."""
-
-    prefix: int  # in 64ths
-    pieces: int
-
-
 class Design(NamedTuple):
     kernels: Kernels
     algorithm: str
     cut: Cut | None = None
+    backward_cut: BackwardCut | None = None
 
 
 def design(
@@ -73,12 +59,13 @@ def design(
         return Design(Kernels.MULTIPLY_ADD, algorithm)
     if reason:
         raise ValueError(f"algorithm: 'chunk_mma' cannot serve this call: {reason}")
-    if by_channel:
-        on_wgmma = _fits_sm90(arch, head_sizes) and element == BFLOAT16
-        return Design(Kernels.SM90 if on_wgmma else Kernels.SM80, algorithm)
-    if not _fits_sm90(arch, head_sizes) or (backward and element == FLOAT32):
+    types = (BFLOAT16,) if by_channel else (BFLOAT16, FLOAT16) if backward else (element,)
+    if not _fits_sm90(arch, head_sizes) or element not in types:
         return Design(Kernels.SM80, algorithm)
-    cut = best_cut(target.sm_count, *may_split) if may_split else None
+    if backward:
+        backward_cut = best_backward_cut(target.sm_count, *may_split) if may_split else None
+        return Design(Kernels.SM90, algorithm, backward_cut=backward_cut)
+    cut = best_cut(target.sm_count, *may_split, leads_in=not by_channel) if may_split else None
     # Only the 16-bit kernel can split a sequence, which gains more than the rounded copies cost.
     if element == FLOAT32 and not (cut and precision == "fast"):
         return Design(Kernels.SM90_FP32, algorithm)
@@ -107,28 +94,3 @@ def obstacle(
 
 def _fits_sm90(arch: Arch, head_sizes: tuple[int, int]) -> bool:
     return head_sizes == (SM90_HEAD_SIZE, SM90_HEAD_SIZE) and arch.features["wgmma"]
-
-
-def resident_clusters(sm_count: int) -> int:
-    """How many clusters of the sm90 kernel run at once. They take its jobs in turn."""
-    return max(1, sm_count // SM90_CONSUMER_BLOCKS)
-
-
-def transition_jobs(heads: int, pieces: int) -> int:
-    """Each piece but the last has a transition, S -> A S + B, and A and B are a job each."""
-    return 2 * (pieces - 1) * heads
-
-
-def best_cut(sm_count: int, heads: int, tokens: int) -> Cut | None:
-    """None if unsplit sequences are faster. `heads` are counted over all sequences."""
-    clusters, chunks = resident_clusters(sm_count), ceil_div(tokens, SM90_CHUNK)
-    best, least_time = None, float(chunks)
-    for pieces in range(2, clusters // heads + 1 if heads else 0):
-        # The prefix lasts as long as the transitions take on the clusters that it leaves idle.
-        rounds = ceil_div(transition_jobs(heads, pieces), clusters - heads)
-        prefix = _TRANSITION_OVER_OUTPUT * rounds  # in pieces
-        scanning = _SPLIT_CHUNK_TIME * chunks * (prefix + 1) / (prefix + pieces)
-        time = scanning + _JOIN_TIME_PER_PIECE * pieces + _EXTRA_LAUNCHES_TIME
-        if time < least_time:
-            best, least_time = Cut(int(SEQUENCE_PARTS * prefix / (prefix + pieces)), pieces), time
-    return best

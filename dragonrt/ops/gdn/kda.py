@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from dragonrt.ops.gdn.pieces import PIECES
 from dragonrt.ops.gdn.problem import CALL_BY_CHANNEL, Problem
 from dragonrt.ops.gdn.sequences import CHUNK_INDEX
 from dragonrt.runtime.config import Parameters
-from dragonrt.runtime.params import POINTER, TENSOR_MAP, Struct, View
+from dragonrt.runtime.params import I32, POINTER, TENSOR_MAP, Struct, View
 from dragonrt.runtime.sizes import ceil_div, round_up
 
 SEGMENT = 64
@@ -20,6 +21,9 @@ GRADIENTS = Struct(
 )
 TENSOR_MAPS = Struct(
     "gdn::kda::scan_sm90::TensorMaps", v=TENSOR_MAP, grad_out=TENSOR_MAP, result=TENSOR_MAP
+)
+SCHEDULE = Struct(
+    "gdn::kda::scan_sm90::Schedule", pieces=PIECES, reverse_blocks=I32, concurrent=I32
 )
 SCAN_CALLS = "calls[0]", "calls[1]"
 # By whether the kernel runs the backward pass.
@@ -171,10 +175,11 @@ class ScanSm90(Shape):
     parts: ClassVar[int] = 2
     backward: bool
     tiled_output: bool  # TMA stores it; otherwise the threads do, element by element
+    transitions: bool
 
     @property
     def parameters(self) -> Parameters:
-        return TENSOR_MAPS, SCANS[self.backward], SCRATCH
+        return TENSOR_MAPS, SCANS[self.backward], SCRATCH, SCHEDULE
 
     @property
     def shared_bytes(self) -> int:

@@ -40,10 +40,14 @@ using common::ColumnValues;
 using common::ColumnVector;
 
 enum class Pass {
-  kOutput,   // forwards, for O
-  kErrors,   // forwards, for E and the checkpoints of S
-  kReverse,  // backwards, for Z, dV = beta Z, and the checkpoints of dS
+  kOutput,       // forwards, for O
+  kErrors,       // forwards, for E and the checkpoints of S
+  kReverse,      // backwards, for Z, dV = beta Z, and the checkpoints of dS
+  kTransitions,  // forwards, for what a piece of a split sequence does to the state
 };
+
+template <Pass kPass>
+constexpr bool kReadsQueries = kPass == Pass::kOutput || kPass == Pass::kReverse;
 
 // A matrix with a row for each token of a chunk, which has kTokenBlocks blocks of 16 tokens.
 template <class Config, int kColumnBlocks, int kTokenBlocks = Config::kTokenBlocks>
@@ -67,12 +71,12 @@ struct PreparedChunk {
   ChunkMatrix<Config, kKeyBlocks<Config>> key_in, key_out;
   ColumnVector<16 * kKeyBlocks<Config>> decay;  // e^c_last
   ColumnVector<16 * Config::kTokenBlocks> beta;
-  // These come last, because Pass::kErrors does not load them.
+  // These come last, because only the passes that read queries load them.
   ChunkMatrix<Config, kKeyBlocks<Config>> query_in;
   ChunkMatrix<Config, Config::kTokenBlocks> p;
 
   template <Pass kPass>
-  static constexpr int kUnusedBytes = kPass == Pass::kErrors ? sizeof(query_in) + sizeof(p) : 0;
+  static constexpr int kUnusedBytes = kReadsQueries<kPass> ? 0 : sizeof(query_in) + sizeof(p);
 };
 
 // Multiply-adds take far longer than their loads, and the oldest cards have little shared memory.
@@ -120,16 +124,16 @@ struct PassTag {
   static constexpr Pass kValue = kPass;
 };
 
-// Calls scan(tag of the block's pass, its call, the block's index within that pass). The first half
-// of a backward grid runs in reverse, which takes longer and so should start first.
+// Calls scan(tag of the block's pass, its call, the block's index within that pass). The first
+// blocks of a backward grid run in reverse, which takes longer and so should start first.
 template <class Config, class Scan>
-DEVICE void run_own_pass(const Scans<Config>& scans, Scan scan) {
+DEVICE void run_own_pass(const Scans<Config>& scans, u32 reverse_blocks, Scan scan) {
   if constexpr (!Config::kBackward) {
     scan(PassTag<Pass::kOutput>{}, scans.calls[0], blockIdx.x);
-  } else if (const u32 half = gridDim.x / 2; blockIdx.x < half) {
+  } else if (blockIdx.x < reverse_blocks) {
     scan(PassTag<Pass::kReverse>{}, scans.calls[1], blockIdx.x);
   } else {
-    scan(PassTag<Pass::kErrors>{}, scans.calls[0], blockIdx.x - half);
+    scan(PassTag<Pass::kErrors>{}, scans.calls[0], blockIdx.x - reverse_blocks);
   }
 }
 

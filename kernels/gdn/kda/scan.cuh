@@ -152,7 +152,7 @@ template <class Config>
 DEVICE void run(const Scans<Config>& scans, const Scratch<Config>& scratch) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  run_own_pass(scans, [&](auto pass, const Call<Config>& call, u32 index) {
+  run_own_pass(scans, gridDim.x / 2, [&](auto pass, const Call<Config>& call, u32 index) {
     Scan<Config, decltype(pass)::kValue>(call, scratch, index).run();
   });
 }

@@ -1,8 +1,8 @@
 // The passes of chunk.cuh on wgmma and TMA, in chunks of 64 tokens, for bfloat16 heads of 128. The
 // two passes of the backward pass share a launch, so that they run side by side.
 //
-// A cluster of two blocks owns one head of one sequence, and each block 64 of its value columns.
-// Both need the same chunks, so each loads half of them for both.
+// A cluster of two blocks owns one head of one sequence or piece, and each block 64 of its value
+// columns. Both need the same chunks, so each loads half of them for both.
 //
 //     warps 0-3   consumer   holds S or dS transposed, 16 columns a warp, and walks the chunks
 //     warp 4      producer   loads the chunks and V or dO, and stores O or dV
@@ -19,6 +19,7 @@
 
 #include "common/ring.cuh"
 #include "gdn/kda/chunk.cuh"
+#include "gdn/pieces.cuh"
 #include "gdn/segments/slab.cuh"
 #include "gdn/sm90/window.cuh"
 #include "ptx/barrier.cuh"
@@ -35,8 +36,20 @@ constexpr u16 kBothBlocks = 0b11;
 constexpr int kColumns = 64, kConsumerWarps = 4, kThreads = 32 * (kConsumerWarps + 1);
 constexpr int kStages = 3;
 
-template <class Config>
-using Job = gdn::Job<Config, kColumns>;
+struct Schedule {
+  Pieces pieces;
+  int reverse_blocks;
+  // If set, the launch runs beside the previous one, and waits for it only before it ends.
+  int concurrent;
+};
+
+template <class Config, Pass kPass>
+struct Job : PieceJob<Config, kColumns, kPass == Pass::kTransitions> {
+  DEVICE Job(const Call<Config>& call, const Pieces& pieces, u32 block)
+      : Job::PieceJob(call, pieces, block / kBlocks, block % kBlocks * kColumns) {
+    this->cut(pieces.begin_of(this->piece), pieces.end_of(this->piece));
+  }
+};
 
 template <class Config>
 struct Shared {
@@ -54,10 +67,11 @@ struct TensorMaps {
 // A job's chunks, in the order of its pass.
 template <class Config, Pass kPass>
 struct Walk {
-  const Job<Config> job;
+  const Job<Config, kPass> job;
   const Scratch<Config>& scratch;
   const int chunks = ceil_div(job.length, kSegment);
-  const i64 first_entry = scratch.first_entry(job);
+  const i64 first_entry =
+      scratch.first_entry(job) + i64(job.skipped / kSegment) * job.call.value_heads;
 
   DEVICE int chunk_at(int step) const { return kPass == Pass::kReverse ? chunks - 1 - step : step; }
   DEVICE i64 entry_at(int step) const {
@@ -81,12 +95,12 @@ DEVICE void load_triangle(Triangle& target, const Triangle& source, ptx::Mbarrie
 template <class Config, Pass kPass>
 DEVICE void produce(const Walk<Config, kPass>& walk, const TensorMaps& maps) {
   using Chunk = PreparedChunk<Config>;
-  constexpr int kTriangles = kPass == Pass::kErrors ? 1 : 2;
+  constexpr int kTriangles = 1 + kReadsQueries<kPass>;
   // Of all that lies between G and P.
   constexpr int kBytes =
       sizeof(Chunk) - Chunk::template kUnusedBytes<kPass> - kTriangles * sizeof(Triangle);
   auto& shared = ptx::shared_memory<Shared<Config>>();
-  const Job<Config>& job = walk.job;
+  const auto& job = walk.job;
   const ptx::TensorMap& input = kPass == Pass::kReverse ? maps.grad_out : maps.v;
   const auto window = [&](int step) {
     const int first = kSegment * walk.chunk_at(step);
@@ -113,12 +127,16 @@ DEVICE void produce(const Walk<Config, kPass>& walk, const TensorMaps& maps) {
       load_triangle(target.g, chunk(step).g, shared.full[step]);
       if (kTriangles == 2) load_triangle(target.p, chunk(step).p, shared.full[step]);
     }
-    if (kPass != Pass::kErrors && Config::kTiledOutput && step >= kStages) {
+    if (kReadsQueries<kPass> && Config::kTiledOutput && step >= kStages) {
       ptx::fence_async_proxy();
       ptx::store_box(maps.result, window(step - kStages), &shared.inputs[slot]);
       ptx::wait_stores_read();
     }
-    if (loads) ptx::load_box(&shared.inputs[slot], input, window(step), shared.full[step]);
+    if (loads) {
+      const ptx::Coordinates corner =
+          job.is_linear_part ? sm90::window(0, 0, 0, 0, 0) : window(step);
+      sm90::load_window(shared.inputs[slot], input, corner, shared.full[step]);
+    }
   }
 }
 
@@ -126,10 +144,11 @@ template <class Config, Pass kPass>
 class Consumer {
   using Block = typename Config::Block;
   static constexpr bool kReverse = kPass == Pass::kReverse;
+  static constexpr bool kSaves = kReverse || kPass == Pass::kErrors;
 
   Shared<Config>& shared = ptx::shared_memory<Shared<Config>>();
   const Walk<Config, kPass>& walk;
-  const Job<Config>& job = walk.job;
+  const Job<Config, kPass>& job = walk.job;
   const int warp = common::warp(), slab = job.first_column / 16 + warp;
   Accumulator state[kKeyBlocks<Config>] = {};
 
@@ -137,9 +156,9 @@ class Consumer {
   DEVICE explicit Consumer(const Walk<Config, kPass>& walk) : walk(walk) {}
 
   DEVICE void run() {
-    each_state_element<Config, false>(state, states_in(job.call, job.sequence), job.sequence,
-                                      job.head, slab,
+    each_state_element<Config, false>(state, job.initial_state(), slab,
                                       [](float stored, float& held) { held = stored; });
+    if (job.is_linear_part) start_from_identity();
 #pragma unroll 1
     for (int step = 0; step < walk.chunks; ++step) {
       advance(step, shared.prepared[u32(step) % kStages], shared.inputs[u32(step) % kStages]);
@@ -147,12 +166,20 @@ class Consumer {
       ptx::arrive(shared.empty[step], lane() == 0);
       ptx::arrive_at(rank() ^ 1, shared.empty[step], lane() == 0);
     }
-    each_state_element<Config, false>(state, states_out(job.call, job.sequence), job.sequence,
-                                      job.head, slab,
+    each_state_element<Config, false>(state, job.final_state(kReverse), slab,
                                       [](float& stored, float held) { stored = held; });
   }
 
  private:
+  DEVICE void start_from_identity() {
+#pragma unroll
+    for (int i = 0; i < kKeyBlocks<Config>; ++i) {
+      state[i] = make_block([&](int e) {
+        return float(i == slab && channel_at(fragment_column(e)) == fragment_row(e));
+      });
+    }
+  }
+
   DEVICE void advance(int step, const PreparedChunk<Config>& prepared, common::Tile& tile) {
     const auto full = shared.full.try_wait(step);
     Operand rounded_state[kKeyBlocks<Config>], input[kChunks], delta[kChunks];
@@ -173,7 +200,7 @@ class Consumer {
       ptx::pin(input);
       start_product<true>(x, input, prepared.p);
     }
-    if constexpr (kPass != Pass::kOutput) save_checkpoint(step, rounded_state);
+    if constexpr (kSaves) save_checkpoint(step, rounded_state);
 
     finish<0>(x);
     // v and what the state recalls may nearly cancel, so they are added before they are rounded.
@@ -193,7 +220,7 @@ class Consumer {
     ptx::pin(state);
     if constexpr (kReverse) start_product<true>(state, input, prepared.query_in);
 
-    finish<kPass != Pass::kErrors>(x);
+    finish<kReadsQueries<kPass>>(x);
     round_blocks<BFloat16>(delta, times_beta);
     if constexpr (kPass == Pass::kOutput) start_product<false>(output, delta, prepared.p);
     start_product<true>(state, delta, kReverse ? prepared.key_in : prepared.key_out);
@@ -203,7 +230,7 @@ class Consumer {
       Operand rounded[kChunks];
       round_blocks<BFloat16>(rounded, [&](int j, int e) { return output[j].value[e]; });
       store_result(step, rounded, tile);
-    } else {
+    } else if constexpr (kSaves) {
       save_tokens(step, x, input);
       if constexpr (kReverse) store_result(step, delta, tile);
     }
@@ -250,8 +277,8 @@ class Consumer {
 };
 
 template <class Config>
-DEVICE void run(const Scans<Config>& scans, const Scratch<Config>& scratch,
-                const TensorMaps& maps) {
+DEVICE void run(const Scans<Config>& scans, const Scratch<Config>& scratch, const TensorMaps& maps,
+                const Schedule& schedule) {
   auto& shared = ptx::shared_memory<Shared<Config>>();
   if (threadIdx.x < kStages) {
     ptx::mbarrier_init(shared.full[threadIdx.x], 1);
@@ -266,19 +293,28 @@ DEVICE void run(const Scans<Config>& scans, const Scratch<Config>& scratch,
   ptx::fence_async_proxy();
   __syncthreads();
   ptx::cluster_sync();
-  ptx::wait_for_previous_kernel();
+  schedule.concurrent ? ptx::run_beside_previous_kernel() : ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  run_own_pass(scans, [&](auto pass, const Call<Config>& call, u32 index) {
-    const Walk<Config, decltype(pass)::kValue> walk{Job<Config>(call, index), scratch};
+  const auto scan = [&](auto tag, const Call<Config>& call, u32 block) {
+    constexpr Pass kPass = decltype(tag)::kValue;
+    const Walk<Config, kPass> walk{Job<Config, kPass>(call, schedule.pieces, block), scratch};
     if (common::warp() < kConsumerWarps) {
       Consumer(walk).run();
     } else if (ptx::is_elected()) {
       produce(walk, maps);
     }
-  });
+  };
+  if constexpr (Config::kTransitions) {
+    scan(PassTag<Pass::kTransitions>{}, scans.calls[0], blockIdx.x);
+  } else {
+    run_own_pass(scans, schedule.reverse_blocks, scan);
+  }
   // Neither block may exit while the other can still access its shared memory.
   __syncwarp();
   ptx::cluster_sync();
+  // A concurrent launch must outlast the previous one, so that the next kernel's wait covers both.
+  // One block sees to that, and the others make room for those that have yet to start.
+  if (blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
 }
 
 }  // namespace gdn::kda::scan_sm90

@@ -8,13 +8,13 @@ namespace gdn::segments {
 
 // Calls visit(stored, held) for the thread's elements of a head's state. The keys are permuted as
 // by channel_at, and so are the values if kPermuted is set.
-template <class Config, bool kPermuted = true, class States, class Visit>
-DEVICE void each_state_element(Accumulator (&state)[kKeyBlocks<Config>], const States& states,
-                               int sequence, int head, int slab, Visit visit) {
-  if (!states.data) return;
+template <class Config, bool kPermuted, class Float, class Visit>
+DEVICE void each_state_element(Accumulator (&state)[kKeyBlocks<Config>], View<Float, 2> stored,
+                               int slab, Visit visit) {
+  if (!stored.data) return;
   const int column = 16 * slab + (kPermuted ? channel_at(fragment_row(0)) : fragment_row(0));
   const int first = lane() % 4 * 4;
-  auto row = states[sequence][head][first];
+  auto row = stored[first];
   row.data = &row[column];
 #pragma unroll
   for (int n = 0; n < 4 * kKeyBlocks<Config>; ++n) {
@@ -25,9 +25,16 @@ DEVICE void each_state_element(Accumulator (&state)[kKeyBlocks<Config>], const S
       const int offset = kPermuted ? r : 4 * r;
       if (inside && column + offset < Config::kValueSize) visit(row[offset], state[i].value[e + r]);
     }
-    ptx::walk(row.data, (slot == 3 ? 13 : 1) * states.stride[2]);
+    ptx::walk(row.data, (slot == 3 ? 13 : 1) * stored.stride[0]);
     if (kKeyBlocks<Config> > 12 && n % 16 == 15) ptx::stop_reordering();
   }
+}
+
+template <class Config, class Float, class Visit>
+DEVICE void each_state_element(Accumulator (&state)[kKeyBlocks<Config>],
+                               const View<Float, 4>& states, int sequence, int head, int slab,
+                               Visit visit) {
+  if (states.data) each_state_element<Config, true>(state, states[sequence][head], slab, visit);
 }
 
 // One chunk of v or dO in shared memory.

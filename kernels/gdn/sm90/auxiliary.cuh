@@ -12,12 +12,13 @@ template <class Config>
 constexpr bool kNormalizesQueries = Config::kNormalize && kReadsQueries<Config>;
 
 // Each lane finds the norm of one query in this half of the chunk. This runs while the preparing
-// warpgroup waits for its wgmma.
+// warpgroup waits for its wgmma. In a lead-in it only keeps the barrier's phases in step.
 template <class Config>
 DEVICE void compute_query_norms(const Call<Config>& call, Shared<Config>& shared, u32 item,
-                                int half) {
+                                int half, bool leads_in) {
   if constexpr (kMeasuresQueries<Config>) {
-    ProducerShared& producer = shared.producer(item % kProducerGroups);
+    ProducerShared& producer = shared.producer;
+    if (leads_in) return arrive_as_warp(producer.query_norms_full[item / kProducerGroups]);
     Stage& stage = shared.stage(item);
     const int t = 32 * half + lane();
     float sums[4] = {};
@@ -41,9 +42,9 @@ DEVICE void compute_query_norms(const Call<Config>& call, Shared<Config>& shared
 
 template <class Config>
 DEVICE void invert_blocks(const Jobs<Config>& jobs, Shared<Config>& shared, int group) {
-  ProducerShared& producer = shared.producer(group);
-  each_own_chunk(jobs, group, [&](const Job<Config>&, int, u32 item) {
-    compute_query_norms(jobs.call, shared, item, 0);
+  ProducerShared& producer = shared.producer;
+  each_own_chunk(jobs, group, [&](const Job<Config>& job, int step, u32 item) {
+    compute_query_norms(jobs.call, shared, item, 0, job.leads_in(step));
     producer.n_full.wait(item / kProducerGroups);
     invert_diagonal(shared.stage(item).t, producer.diagonal);
     // The fence also covers the preparing warpgroup's stores of N, which its wgmma reads next.
@@ -83,7 +84,7 @@ struct Gates {
   template <class Config>
   DEVICE void store_factors(const Call<Config>& call, Shared<Config>& shared, u32 item) const {
     constexpr bool kReverse = Config::kPass == Pass::kReverse;
-    ProducerShared& producer = shared.producer(item % kProducerGroups);
+    ProducerShared& producer = shared.producer;
     Norms& norms = producer.norms_of(item);
     Factors& factors = shared.factors_of(item);
     if constexpr (kMeasuresQueries<Config>) producer.query_norms_full.wait(item / kProducerGroups);
@@ -154,13 +155,15 @@ struct Gates {
 // proxy fence would wait for them, so this warp issues no fence.
 template <class Config>
 DEVICE void load_gates(const Jobs<Config>& jobs, Shared<Config>& shared, int group) {
-  ProducerShared& producer = shared.producer(group);
+  ProducerShared& producer = shared.producer;
+  const LeadIn<Config> lead_in = jobs.lead_in();
   Gates previous = {};
   u32 item = group;
   // Hands over the gates of `item`. Before that it computes the query norms of the group's previous
   // chunk, and afterwards that chunk's factors.
   const auto hand_over = [&](bool is_finished, auto store) {
-    if (item >= kProducerGroups) compute_query_norms(jobs.call, shared, item - kProducerGroups, 1);
+    if (const u32 earlier = item - kProducerGroups; item >= kProducerGroups)
+      compute_query_norms(jobs.call, shared, earlier, 1, lead_in.has(earlier));
     producer.n_full.wait_for_predecessor(item / kProducerGroups);
     store();
     if (lane() == 0) producer.is_finished = is_finished;

@@ -33,6 +33,7 @@ struct Chain {
   Accumulator chain_sum[4] = {};  // the result of the recall, and then of the solve
   PassGains<Config> gains;
   float* const output_scales;
+  const bool resumes;
 
   DEVICE Chain(const Job<Config>& job, const Schedule& schedule, Shared<Config>& shared, int warp,
                TransposedState& state)
@@ -40,7 +41,8 @@ struct Chain {
         shared(shared),
         warp(warp),
         state(state),
-        output_scales((float*)schedule.checkpoints) {
+        output_scales((float*)schedule.checkpoints),
+        resumes(schedule.resumes) {
     const i64 segment =
         ChunkIndex<kSegment>::first_of(job.call, job.sequence) + job.skipped / kSegment;
     checkpoints =
@@ -50,7 +52,7 @@ struct Chain {
   DEVICE void start_first_recall(u32 item) {
     if constexpr (kHasGains<Config>) {
       // A launch that continues a sequence takes over the gain, so that the cut changes no bit.
-      const bool continues = Config::kPass == Pass::kErrors && job.skipped > 0;
+      const bool continues = Config::kPass == Pass::kErrors && resumes && job.skipped > 0;
       gains.state = continues ? inverse_of_power(record_of(0).sizes.inverse_state_gain)
                               : gain_for(common::largest(state));
       scale_state(gains.state);
@@ -204,10 +206,14 @@ DEVICE void scan(const Jobs<Config>& jobs, Shared<Config>& shared, int warp) {
     if (job.chunks > 0) {
       Scan pass(job, jobs.schedule, shared, warp, handover.state);
       pass.begin(item);
+      int step = 0;
+      const auto next = [&] { return item + (step + 1 < job.chunks); };
+      if constexpr (Config::kLeadsIn) {
 #pragma unroll 1
-      for (int step = 0; step < job.chunks; ++step, ++item) {
-        pass.step(item, item + (step + 1 < job.chunks), job.chunk_at(step));
+        for (; step < job.lead_in; ++step, ++item) pass.advance_state(item, next(), [] {});
       }
+#pragma unroll 1
+      for (; step < job.chunks; ++step, ++item) pass.step(item, next(), job.chunk_at(step));
       pass.end();
     }
     handover.end(job);

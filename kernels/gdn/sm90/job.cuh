@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/tile.cuh"
-#include "gdn/call.cuh"
 #include "gdn/chunk_index.cuh"
 #include "gdn/gains.cuh"
+#include "gdn/pieces.cuh"
 
 namespace gdn::sm90 {
 
@@ -51,68 +51,74 @@ struct Schedule {
   // Config::kScaledOutput, the inverse gains of one sequence's output: [chunk, head, columns / 16].
   void* checkpoints;
   int jobs;
-  // The launch covers [begin/64, end/64) of each sequence, in `pieces` equal parts.
-  int pieces;
-  int begin, end;
+  Pieces pieces;
+  // With Config::kLeadsIn the pieces are unequal, and byte i says at how many 64ths piece i ends.
+  u32 ends;
   // If set, the launch runs beside the previous one, and waits for it only before it ends.
   int concurrent;
+  int resumes;  // a piece's first state is the one at which an earlier launch stopped
 };
 
 // Which block of the cluster does what. Each consumer block hosts one producer group, unless
-// Config::kHasProducerBlock adds a third block that hosts both.
+// Config::kHasProducerBlocks adds a block for each group.
 template <class Config>
 struct Cluster {
-  static constexpr int kSize = kConsumerBlocks + Config::kHasProducerBlock,
-                       kProducerRank = kConsumerBlocks;
+  static constexpr int kFirstHost = Config::kHasProducerBlocks ? kConsumerBlocks : 0;
+  static constexpr int kSize = kFirstHost + kProducerGroups;
 
   DEVICE static u32 index() { return blockIdx.x / kSize; }
   DEVICE static u32 count() { return gridDim.x / kSize; }
   DEVICE static int rank() { return blockIdx.x % kSize; }
   DEVICE static bool is_producer_block() {
-    return Config::kHasProducerBlock && rank() == kProducerRank;
+    return Config::kHasProducerBlocks && rank() >= kConsumerBlocks;
   }
-  DEVICE static int host_of(u32 group) { return Config::kHasProducerBlock ? kProducerRank : group; }
+  DEVICE static int host_of(u32 group) { return kFirstHost + group; }
   DEVICE static bool hosts(u32 group) { return host_of(group) == rank(); }
 };
 
-// A cluster's work on one head of one piece of a sequence. The head varies fastest with the index.
+// A cluster's work on one head of one piece of a sequence.
+//
+// With Config::kLeadsIn, a job finds its piece's first state itself: it scans all earlier tokens as
+// a lead-in, without their outputs. That is quicker than a whole scan, and gives the same bits.
 template <class Config>
-struct Job : gdn::Job<Config, kHeadSize / kConsumerBlocks> {
-  using Base = gdn::Job<Config, kHeadSize / kConsumerBlocks>;
-  static constexpr bool kTransitions = Config::kPass == Pass::kTransitions;
-
-  int skipped, chunks;  // the sequence's tokens before this job, and the job's own chunks
-  int slot;             // indexes state_in, and with kTransitions state_out too
-  bool is_last_piece;
-
-  // kTransitions has two jobs for each piece but the last: one finds B, the other A.
-  DEVICE static int slots_per_sequence(const Schedule& schedule) {
-    return kTransitions ? 2 * (schedule.pieces - 1) : schedule.pieces;
-  }
+struct Job : PieceJob<Config, kHeadSize / kConsumerBlocks, Config::kPass == Pass::kTransitions> {
+  int chunks;
+  int lead_in = 0;  // how many of them
 
   DEVICE Job(const Call<Config>& call, const Schedule& schedule, u32 index)
-      : Base(call, index / call.value_heads / slots_per_sequence(schedule),
-             index % call.value_heads, Cluster<Config>::rank() * kHeadSize / kConsumerBlocks),
-        slot(index / call.value_heads) {
-    const int piece = slot % u32(slots_per_sequence(schedule)) / (kTransitions ? 2 : 1);
-    is_last_piece = piece == schedule.pieces - 1;
-    // A sequence is cut at whole chunks, or at whole segments in the pass that stores S for each.
-    constexpr int kGrain = Config::kPass == Pass::kErrors ? kSegment : kChunk;
-    const u32 sequence_length = this->length, grains = ceil_div(sequence_length, kGrain);
-    const u32 begin = grains * schedule.begin / 64, end = grains * schedule.end / 64;
-    const u32 each = ceil_div(end - begin, schedule.pieces), first = min(begin + piece * each, end);
-    skipped = min(first * kGrain, sequence_length);
-    this->first_token += skipped;
-    this->length = min(min(first + each, end) * kGrain, sequence_length) - skipped;
+      : Job::PieceJob(call, schedule.pieces, index,
+                      Cluster<Config>::rank() * kHeadSize / kConsumerBlocks) {
+    static_assert(kGrain % kSegment == 0);
+    const int piece = this->piece;
+    if constexpr (Config::kLeadsIn) {
+      const auto place = [&](u32 bytes) { return (bytes >> 8 * piece & 0xff) * (kWhole / 64); };
+      lead_in = ceil_div(this->tokens_before(place(schedule.ends << 8)), kChunk);
+      this->cut(0, place(schedule.ends));
+    } else {
+      this->cut(schedule.pieces.begin_of(piece), schedule.pieces.end_of(piece));
+    }
     chunks = ceil_div(this->length, kChunk);
   }
 
-  // Whether this job finds A, a piece's linear part, by starting from the identity with V = 0.
-  DEVICE bool is_linear_part() const { return kTransitions && slot % 2; }
+  DEVICE bool leads_in(int step) const { return Config::kLeadsIn && step < lead_in; }
 
   DEVICE int chunk_at(int step) const {
     return Config::kPass == Pass::kReverse ? chunks - 1 - step : step;
   }
+};
+
+// Tells the chunks of a lead-in, which need neither Q nor P and store nothing, from the others. A
+// launch with lead-ins gives each cluster one job, so the chunks' items say which they are.
+template <class Config>
+class LeadIn {
+  const u32 chunks;
+
+ public:
+  DEVICE LeadIn(const Call<Config>& call, const Schedule& schedule)
+      : chunks(Config::kLeadsIn ? Job<Config>(call, schedule, Cluster<Config>::index()).lead_in
+                                : 0) {}
+
+  DEVICE bool has(u32 item) const { return Config::kLeadsIn && item < chunks; }
 };
 
 // The clusters are persistent and take the jobs round-robin, so a job's first chunks are loaded and
@@ -121,6 +127,8 @@ template <class Config>
 struct Jobs {
   const Call<Config>& call;
   const Schedule& schedule;
+
+  DEVICE LeadIn<Config> lead_in() const { return {call, schedule}; }
 
   // Calls work(job, item), where `item` counts the chunks of the cluster's earlier jobs.
   template <class Work>

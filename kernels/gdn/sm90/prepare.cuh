@@ -21,12 +21,13 @@ class Preparation {
   static constexpr bool kReverse = Config::kPass == Pass::kReverse;
   // K [K; Q]^T stalls the scan less if it is issued in three bursts, but a producer group that also
   // normalises has no time for the pauses.
-  static constexpr int kBurst = kQueries && !Config::kNormalize ? 3 : 8;
+  static constexpr int kBurst = Config::kNormalize ? 8 : 3;
 
   Shared<Config>& shared;
   ProducerShared& producer;
   const int group, warp, row = 16 * warp + fragment_row(0);
   const float scale;
+  const LeadIn<Config> lead_in;
 
   // e^(c_t - c_s) times the factors of token s, which are earlier_beta and 1 / |k_s|. Entries with
   // t < s hold garbage.
@@ -35,12 +36,13 @@ class Preparation {
   TokenValues later_beta;               // beta_t, used only in reverse
 
  public:
-  DEVICE Preparation(const Call<Config>& call, Shared<Config>& shared, int group, int warp)
+  DEVICE Preparation(const Jobs<Config>& jobs, Shared<Config>& shared, int group, int warp)
       : shared(shared),
-        producer(shared.producer(group)),
+        producer(shared.producer),
         group(group),
         warp(warp),
-        scale(query_scale_of(call)) {}
+        scale(query_scale_of(jobs.call)),
+        lead_in(jobs.lead_in()) {}
 
   // T has to wait for the invert warp, so P and the next chunk's decays are computed meanwhile.
   DEVICE void run() {
@@ -58,14 +60,7 @@ class Preparation {
         }
         if (!exists) break;
       }
-      Accumulator products[kQueries ? 8 : 4];  // K K^T, then K Q^T
-      multiply(item, products);
-      store_n(item, products);
-      arrive_as_warp(producer.n_full[0]);
-      if constexpr (kQueries) {
-        store_p(item, products + 4);
-        arrive_as_warp(producer.p_full[item / kProducerGroups]);
-      }
+      lead_in.has(item) ? store_n_and_p<false>(item) : store_n_and_p<kQueries>(item);
       if constexpr (!kGatesFirst) {
         more = take_gates(item + kProducerGroups);
         store_t(item);
@@ -75,10 +70,17 @@ class Preparation {
   }
 
  private:
-  DEVICE void sync_warps() const {
-    Config::kHasProducerBlock&& group ? ptx::sync_threads<2, kWarpgroup>()
-                                      : ptx::sync_threads<1, kWarpgroup>();
+  template <bool kWithP>
+  DEVICE void store_n_and_p(u32 item) {
+    Accumulator products[kWithP ? 8 : 4];  // K K^T, then K Q^T
+    multiply(item, products);
+    store_n(item, products);
+    arrive_as_warp(producer.n_full[0]);
+    if constexpr (kWithP) store_p(item, products + 4);
+    if constexpr (kQueries) arrive_as_warp(producer.p_full[item / kProducerGroups]);
   }
+
+  DEVICE static void sync_warps() { ptx::sync_threads<1, kWarpgroup>(); }
 
   DEVICE RowValues of_rows(PerToken& vector) const { return {vector[row], vector[row + 8]}; }
 
@@ -126,7 +128,8 @@ class Preparation {
   DEVICE void multiply(u32 item, Accumulator (&products)[kCount]) {
     Stage& stage = shared.stage(item);
     shared.keys_full.wait(item);
-    common::start_shared_product_nt<Element, kBurst>(products, &stage.k, &stage.k);
+    common::start_shared_product_nt<Element, kCount == 8 ? kBurst : 8>(products, &stage.k,
+                                                                       &stage.k);
     shared.stage_empty.wait_for_predecessor(item);
     ptx::wgmma_wait<0>();
     ptx::pin(products);

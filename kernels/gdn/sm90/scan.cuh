@@ -52,6 +52,26 @@ struct ForwardChain : Chain<Config> {
     load_for_solve(shared.stage_full.try_wait(item));
     finish_recall();
   }
+
+  // A step of the serial chain alone. It calls store() while the write runs.
+  template <class Store>
+  DEVICE void advance_state(u32 item, u32 next, Store store) {
+    const Factors& factors = shared.factors_of(item);
+    const TokenValues write = this->write_factors(factors);
+    const float chunk_decay = factors.chunk_decay;
+    start_solve(item);
+    this->scale_state(this->decay_factor(chunk_decay));
+    const WaitToken keys_full = shared.keys_full.try_wait(next);
+    finish<0>(chain_sum);
+    this->start_write(item, write);
+
+    store();
+    const WaitToken stage_full = shared.stage_full.try_wait(next);
+    this->template start_next_recall<0>(item, keys_full);
+    load_for_solve(stage_full);
+    this->release_stage(item);
+    finish_recall();
+  }
 };
 
 // Pass::kOutput. A step issues its products in this order:
@@ -130,26 +150,13 @@ struct OutputScan : ForwardChain<Config> {
 // Pass::kTransitions and Pass::kErrors, which read no Q and run only the serial chain.
 template <class Config>
 struct StateScan : ForwardChain<Config> {
-  using Base = ForwardChain<Config>;
-  using Base::Base, Base::shared, Base::chain_sum, Base::state;
+  using ForwardChain<Config>::ForwardChain;
 
   DEVICE void step(u32 item, u32 next, int chunk) {
-    const Factors& factors = shared.factors_of(item);
-    const TokenValues write = this->write_factors(factors);
-    const float chunk_decay = factors.chunk_decay;
-    this->start_solve(item);
-    this->scale_state(this->decay_factor(chunk_decay));
-    const WaitToken keys_full = shared.keys_full.try_wait(next);
-    finish<0>(chain_sum);
-    this->start_write(item, write);
-
-    if (Config::kPass == Pass::kErrors && chunk % 2 == 0) this->save_checkpoint(chunk);
-    this->store_errors(item, chunk);
-    const WaitToken stage_full = shared.stage_full.try_wait(next);
-    this->template start_next_recall<0>(item, keys_full);
-    this->load_for_solve(stage_full);
-    this->release_stage(item);
-    this->finish_recall();
+    this->advance_state(item, next, [&] {
+      if (Config::kPass == Pass::kErrors && chunk % 2 == 0) this->save_checkpoint(chunk);
+      this->store_errors(item, chunk);
+    });
   }
 };
 

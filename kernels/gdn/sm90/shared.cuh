@@ -142,12 +142,9 @@ struct Shared {
   using Cluster = sm90::Cluster<Config>;
 
   Stage stages[kStages];
-  union {
-    Tile values[kValueSlots];                          // V, overwritten by the output
-    ProducerShared hosted_producers[kProducerGroups];  // in the producer block, which holds no V
-  };
+  Tile values[kValueSlots];  // V, overwritten by the output
   FactorsOf<Config> factors[kStages];
-  ProducerShared own_producer;                // used when there is no producer block
+  ProducerShared producer;
   ptx::Coordinates destination[kValueSlots];  // where each slot's output is to be stored
   common::ClusterRing<kStages> keys_full, stage_full, keys_empty, stage_empty;
   common::BarrierRing<kStages> output_full;
@@ -155,9 +152,6 @@ struct Shared {
   DEVICE Stage& stage(u32 item) { return stages[item % kStages]; }
   DEVICE FactorsOf<Config>& factors_of(u32 item) { return factors[item % kStages]; }
   DEVICE Tile& values_of(u32 item) { return values[item % kValueSlots]; }
-  DEVICE ProducerShared& producer(int group) {
-    return Config::kHasProducerBlock ? hosted_producers[group] : own_producer;
-  }
 
   DEVICE void init_barriers() {
     static_assert(kStages % kProducerGroups == 0, "a stage is always prepared by the same group");
@@ -168,9 +162,7 @@ struct Shared {
       ptx::mbarrier_init(stage_empty[i], 4 * kConsumerBlocks);
       ptx::mbarrier_init(output_full[i], 4);
     }
-    for (int group = 0; group < kProducerGroups; ++group) {
-      if (Cluster::hosts(group)) producer(group).init_barriers();
-    }
+    producer.init_barriers();
     ptx::fence_mbarrier_init();
   }
 };

@@ -133,11 +133,11 @@ struct StateHandover {
   View<float, 2> unsaved = {};  // where `state` has yet to be stored; null if nowhere
 
   DEVICE void begin(const Job<Config>& job, u32 item) {
-    if (const auto states = states_in(job.call, job.sequence); states.data) {
+    if (const auto initial = job.initial_state(); initial.data) {
       // At the start of a launch, the state's loads would delay those of the keys, which are more
       // urgent because they still have to be prepared. So the keys go first.
       if (item == 0 && job.chunks > 0) shared.keys_full.wait(item);
-      const auto incoming = mover(states[job.slot][job.head], item);
+      const auto incoming = mover(initial, item);
       typename StateMover<const float>::Fetched fetched;
       incoming.fetch(fetched);
       save(item);
@@ -149,16 +149,13 @@ struct StateHandover {
     for (int j = 0; j < 8; ++j) {
       state[j] = make_block([&](int e) {
         const int value = job.first_column + 16 * warp + fragment_row(e);
-        return float(job.is_linear_part() && 16 * j + fragment_column(e) == value);
+        return float(job.is_linear_part && 16 * j + fragment_column(e) == value);
       });
     }
   }
 
   DEVICE void end(const Job<Config>& job) {
-    constexpr bool kEveryPiece = Config::kPass == Pass::kTransitions;
-    const auto states = states_out(job.call, job.sequence);
-    unsaved = states[kEveryPiece ? job.slot : job.sequence][job.head];
-    if (!states.data || !(kEveryPiece || job.is_last_piece)) unsaved.data = nullptr;
+    unsaved = job.final_state(Config::kPass == Pass::kReverse);
   }
 
   DEVICE void save(u32 item) {

@@ -23,9 +23,8 @@ template <class Config>
 DEVICE void prefetch_state(const Job<Config>& job) {
   constexpr int kRowBytes = sizeof(float) * kHeadSize,
                 kBytes = kRowBytes * kHeadSize / kConsumerBlocks;
-  const auto states = states_in(job.call, job.sequence);
-  if (!states.data) return;
-  const auto state = states[job.slot][job.head];
+  const auto state = job.initial_state();
+  if (!state.data) return;
   const bool dense = min(state.stride[0], state.stride[1]) == sizeof(float) &&
                      max(state.stride[0], state.stride[1]) == kRowBytes;
   if (dense && u64(state.data) % 16 == 0) {
@@ -33,20 +32,20 @@ DEVICE void prefetch_state(const Job<Config>& job) {
   }
 }
 
-// Multicasts this block's 64 channels of K and of Q to every block of the cluster.
+// Multicasts this block's 64 channels of K and of Q to the consumer blocks and to `host`, which
+// prepares the chunk.
 template <class Config>
 DEVICE void load_halves(Stage& stage, const ptx::TensorMap& q, const ptx::TensorMap& k,
-                        const ptx::Coordinates& corner, ptx::Mbarrier& full_barrier) {
+                        const ptx::Coordinates& corner, bool with_queries, int host,
+                        ptx::Mbarrier& full_barrier) {
   using Cluster = sm90::Cluster<Config>;
-  constexpr int kBytes = (1 + kReadsQueries<Config>)*sizeof(Tile);
-  constexpr int kAllBlocks = (1 << Cluster::kSize) - 1;
+  const int bytes = (1 + with_queries) * sizeof(Tile);
+  const int blocks = ((1 << kConsumerBlocks) - 1) | Config::kHasProducerBlocks << host;
   Tile* const half = Cluster::rank() ? &stage.k_right : &stage.k;
-  ptx::arrive_expecting(full_barrier, kConsumerBlocks * kBytes);
-  if constexpr (Config::kHasProducerBlock)
-    ptx::arrive_expecting_at(Cluster::kProducerRank, full_barrier, kBytes);
-  ptx::multicast_box(half, k, corner, full_barrier, kAllBlocks);
-  if constexpr (kReadsQueries<Config>)
-    ptx::multicast_box(half + 1, q, corner, full_barrier, kAllBlocks);
+  ptx::arrive_expecting(full_barrier, kConsumerBlocks * bytes);
+  if constexpr (Config::kHasProducerBlocks) ptx::arrive_expecting_at(host, full_barrier, bytes);
+  ptx::multicast_box(half, k, corner, full_barrier, blocks);
+  if (with_queries) ptx::multicast_box(half + 1, q, corner, full_barrier, blocks);
 }
 
 template <class Config>
@@ -57,13 +56,15 @@ DEVICE void load_keys(const Jobs<Config>& jobs, Shared<Config>& shared, const pt
 #pragma unroll 1
     for (int step = 0; step < job.chunks; ++step, ++item) {
       const ptx::Coordinates corner = corner_of(job, job.key_head, step);
+      const bool with_queries = kReadsQueries<Config> && !job.leads_in(step);
       if (item + 1 >= kStages) {
         ptx::prefetch_box(k, corner);
-        if (kReadsQueries<Config>) ptx::prefetch_box(q, corner);
+        if (with_queries) ptx::prefetch_box(q, corner);
       }
       // keys_empty[i] releases item i - 1, so this waits for the release of item - kStages.
       shared.keys_empty.wait_for_predecessor(item + 1);
-      load_halves<Config>(shared.stage(item), q, k, corner, shared.keys_full[item]);
+      load_halves<Config>(shared.stage(item), q, k, corner, with_queries,
+                          Cluster<Config>::host_of(item % kProducerGroups), shared.keys_full[item]);
     }
   });
 }
@@ -71,12 +72,13 @@ DEVICE void load_keys(const Jobs<Config>& jobs, Shared<Config>& shared, const pt
 template <class Config>
 DEVICE void move_values(const Jobs<Config>& jobs, Shared<Config>& shared, const ptx::TensorMap& v,
                         const ptx::TensorMap& out) {
+  const LeadIn<Config> lead_in = jobs.lead_in();
   u32 item = 0;
   // Waits for the output that lies in the slot of `item`, and stores it.
   const auto drain_slot = [&] {
     if (item < kValueSlots) return;
     shared.output_full.wait(item - kValueSlots);
-    if constexpr (Config::kTiledOutput) {
+    if (Config::kTiledOutput && !lead_in.has(item - kValueSlots)) {
       // The fence for the scan's stores is issued here, where it does not hold up the scan.
       ptx::fence_async_proxy();
       ptx::store_box(out, shared.destination[item % kValueSlots], &shared.values_of(item));
@@ -87,8 +89,8 @@ DEVICE void move_values(const Jobs<Config>& jobs, Shared<Config>& shared, const 
 #pragma unroll 1
     for (int step = 0; step < job.chunks; ++step, ++item) {
       const ptx::Coordinates corner =
-          job.is_linear_part() ? window(0, 0, 0, 0, 0) : corner_of(job, job.head, step);
-      if (item >= kValueSlots && !job.is_linear_part()) ptx::prefetch_box(v, corner);
+          job.is_linear_part ? window(0, 0, 0, 0, 0) : corner_of(job, job.head, step);
+      if (item >= kValueSlots && !job.is_linear_part) ptx::prefetch_box(v, corner);
       drain_slot();
       shared.destination[item % kValueSlots] = corner;
       ptx::arrive_expecting(shared.stage_full[item], sizeof(Tile));

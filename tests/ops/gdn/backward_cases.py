@@ -81,6 +81,7 @@ def variants(main=MAIN, more=MORE):
 
 
 def expected(x, **options):
+    options.pop("split_sequence", None)
     """The float64 token loop or, where that takes seconds, the chunk form that equals it."""
     form = reference.token_loop if x.q.shape[1] < 300 else reference.chunk_form
     return x.expected(form=form, **options)

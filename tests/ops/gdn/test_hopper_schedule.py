@@ -6,7 +6,8 @@ import pytest
 import dragonrt
 from dragonrt.ops.gdn import catalog
 from dragonrt.ops.gdn.backward.sm90 import concurrent_share
-from dragonrt.ops.gdn.forward.sm90 import has_producer
+from dragonrt.ops.gdn.cuts import WHOLE
+from dragonrt.ops.gdn.forward.sm90 import share_card
 from dragonrt.runtime.arch import Arch, Target
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
 from tests.backends import on_executor
@@ -47,15 +48,46 @@ def test_one_cluster_hands_over_states_of_any_strides(compiler, view, layout):
 
 
 @pytest.mark.parametrize(("dtype", "normalize"), [(BFLOAT16, False), more(FLOAT16, True)])
-def test_forward_with_a_producer_block_and_without(compiler, dtype, normalize):
+def test_forward_with_producer_blocks_and_without(compiler, dtype, normalize):
     x, variant = cases.inputs(dtype, 900, sequences=4), cases.Variant("chunk_mma", dtype)
     options = {"cu_seqlens": np.array([0, 5, 5, 700, 890]), "normalize_qk": normalize}
     helped = variant.check(card(compiler, 132), x, **options)
-    assert has_producer(132, 4 * x.v.shape[2])
+    assert share_card(Target(Arch(90), 132), 4 * x.v.shape[2], 900) == (True, (64,))
     assert_same_bits(helped, variant.run(card(compiler, 2), x, **options))
 
 
-@pytest.mark.parametrize(("sm_count", "beside"), [(6, (1, 32)), (8, (2, 64))])
+@pytest.mark.parametrize(("sm_count", "clusters", "pieces"), [(8, 0, 2), (132, 32, 3)])
+@pytest.mark.parametrize(("dtype", "normalize"), [(BFLOAT16, False), more(FLOAT16, True)])
+def test_forward_with_lead_ins_and_without(
+    compiler, monkeypatch, sm_count, clusters, pieces, dtype, normalize
+):
+    x, variant = (
+        cases.inputs(dtype, 1100, sequences=2, heads=(1, 1)),
+        cases.Variant("chunk_mma", dtype),
+    )
+    options = {"cu_seqlens": np.array([0, 70, 1090]), "normalize_qk": normalize}
+    monkeypatch.setattr(Executor, "clusters_of_four", lambda _: clusters)
+    has_producer, ends = share_card(card(compiler, sm_count).device.target, 2, 1100)
+    assert has_producer == bool(clusters)
+    assert len(ends) == pieces
+    x = x._replace(g=x.g / 100)
+    led_in = variant.check(card(compiler, sm_count), x, **options)
+    monkeypatch.undo()
+    assert_same_bits(led_in, variant.run(card(compiler, 2), x, **options))
+
+
+@pytest.mark.parametrize("replaces_v", [False, True])
+def test_no_lead_in_reads_what_another_piece_has_replaced(compiler, replaces_v):
+    backend, x = card(compiler, 132), cases.inputs(BFLOAT16, 1030, heads=(1, 1))
+    x = x._replace(g=x.g / 100)
+    q, k, v, g, beta, state = map(backend.array, x)
+    result = dragonrt.gated_delta_rule(
+        q, k, v, g, beta, initial_state=state, state_out=state, out=v if replaces_v else None
+    )
+    assert_same_bits(map(backend.numpy, result), cases.MMA.run(backend, x))
+
+
+@pytest.mark.parametrize(("sm_count", "beside"), [(6, (1, WHOLE // 2)), (8, (2, WHOLE))])
 @pytest.mark.parametrize("variant", [NATIVE, more(NATIVE._replace(dtype=FLOAT16))], ids=str)
 def test_backward_with_its_passes_side_by_side(compiler, variant, sm_count, beside):
     tokens, offsets = 1030, np.array([0, 70, 530])

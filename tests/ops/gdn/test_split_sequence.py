@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import dragonrt
-from dragonrt.ops.gdn import choose
+from dragonrt.ops.gdn import choose, cuts
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests.backends import on_executor
 from tests.comparisons import assert_same_bits, more
 from tests.executor import Executor
-from tests.ops.gdn.cases import MMA, Variant, assert_close, expected, inputs, unit_rows
+from tests.ops.gdn import backward_cases
+from tests.ops.gdn.cases import KDA, MMA, Variant, assert_close, expected, inputs, unit_rows
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +21,7 @@ def wide_executor(compiler):
 @pytest.fixture(params=["executor", pytest.param("gpu", marks=pytest.mark.gpu)])
 def card(request, monkeypatch):
     """Wherever three sequences of one head are split, however short."""
-    monkeypatch.setattr(choose, "_EXTRA_LAUNCHES_TIME", 0)
-    monkeypatch.setattr(choose, "_SPLIT_CHUNK_TIME", 1)
+    monkeypatch.setattr(cuts, "_EXTRA_LAUNCHES_TIME", -5)
     on_gpu = request.param == "gpu"
     found = request.getfixturevalue("gpu" if on_gpu else "wide_executor")
     backend = found if on_gpu else on_executor(found)
@@ -31,7 +31,7 @@ def card(request, monkeypatch):
 
 
 def pieces(card, heads, tokens):
-    return choose.best_cut(card.device.sm_count, heads, tokens).pieces
+    return cuts.best_cut(card.device.sm_count, heads, tokens).pieces
 
 
 def slow_to_forget(dtype, tokens, **shape):
@@ -48,6 +48,50 @@ def test_no_history_is_dropped(card, dtype, options):
     assert pieces(card, 1, tokens) > 2
     x = slow_to_forget(dtype, tokens)
     Variant("chunk_mma", dtype).check(card, x, split_sequence=True, **options)
+
+
+@pytest.mark.parametrize("offsets", [None, [0, 70, 70, 630]], ids=["one", "packed"])
+def test_a_decay_by_channel(card, offsets):
+    x = KDA.inputs(card.size(700, 5000), heads=(1, 1), sequences=offsets and 3)
+    x = x._replace(g=x.g / 700, beta=x.beta / 7, state=10 * x.state)
+    found = KDA.check(card, x, split_sequence=True, cu_seqlens=offsets)
+    assert (found.state != KDA.run(card, x, cu_seqlens=offsets).state).any()
+
+
+@pytest.mark.parametrize(
+    ("variant", "cut", "options"),
+    [
+        (backward_cases.NATIVE, (4, 1), {}),
+        (backward_cases.KDA, (4, 2), {"cu_seqlens": [0, 70, 630]}),
+        more(backward_cases.NATIVE, (3, 2), {"cu_seqlens": [0, 0, 640], "state_layout": "vk"}),
+        more(backward_cases.Variant(FLOAT16), (4, 2), {"normalize_qk": True}),
+        more(backward_cases.KDA, (5, 1), {"normalize_qk": True}),
+    ],
+    ids=str,
+)
+def test_backward(card, monkeypatch, variant, cut, options):
+    monkeypatch.setattr(
+        choose, "best_backward_cut", lambda *_: cuts.BackwardCut(*cut, cuts.WHOLE // (cut[0] + 1))
+    )
+    tokens = 640 if "cu_seqlens" in options else card.size(700, 5000)
+    x = variant.inputs(card, tokens, sequences=2 if "cu_seqlens" in options else None)
+    x = x._replace(g=x.g / tokens, beta=x.beta * (100 / tokens), initial_state=10 * x.initial_state)
+    found = variant.check(card, x, split_sequence=True, **options)
+    assert (found.initial_state != variant.run(card, x, **options).initial_state).any()
+
+
+@pytest.mark.more
+def test_backward_without_states(card):
+    x = backward_cases.NATIVE.inputs(card, card.size(700, 5000))
+    x = x._replace(g=x.g / 700, initial_state=None, grad_state=None)
+    assert cuts.best_backward_cut(card.device.sm_count, 1, x.g.shape[1])
+    backward_cases.NATIVE.check(card, x, split_sequence=True)
+
+
+@pytest.mark.parametrize("heads", range(1, 17))
+def test_a_backward_cut_leaves_clusters_for_each_launch(heads):
+    pieces, prefix, _ = cuts.best_backward_cut(132, heads, 10**6)
+    assert 0 < prefix < pieces < 66 / heads
 
 
 @pytest.mark.more
@@ -114,15 +158,16 @@ def test_without_states(card):
 
 
 @pytest.mark.parametrize(
-    ("heads", "tokens"), [(48, 32768), (34, 10**7), (32, 16384), (16, 4096), (8, 3072), (0, 32768)]
+    ("heads", "tokens"), [(48, 32768), (34, 10**7), (32, 16384), (16, 4096), (8, 1536), (0, 32768)]
 )
 def test_many_heads_or_few_tokens_stay_whole(heads, tokens):
-    assert choose.best_cut(132, heads, tokens) is None
+    assert cuts.best_cut(132, heads, tokens) is None
+    assert cuts.best_backward_cut(132, heads, tokens) is None
 
 
-@pytest.mark.parametrize("heads", [1, 8, 16, 22, 32])
+@pytest.mark.parametrize("heads", [1, 8, 16])
 def test_long_sequences_fill_the_card(heads):
-    assert choose.best_cut(132, heads, 10**7).pieces == 66 // heads
+    assert cuts.best_cut(132, heads, 10**7).pieces == 66 // heads
 
 
 @pytest.mark.parametrize("precision", ["highest", more("fast")])

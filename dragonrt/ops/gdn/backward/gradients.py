@@ -61,6 +61,7 @@ def gated_delta_rule_backward(
             kernels as "highest", and gives the same bits.
         algorithm: "chunk_mma" runs on tensor cores, as "auto" does from 8.0 on. The forward's
             other names all mean the chunk form in float32 multiply-adds.
+        split_sequence: as in the forward call, but the two need not agree.
 
     The other arguments are the forward call's.
     """

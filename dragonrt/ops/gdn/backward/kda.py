@@ -2,7 +2,7 @@
 
 from dragonrt.ops.gdn import kda
 from dragonrt.ops.gdn.backward.arguments import Arguments, Options
-from dragonrt.ops.gdn.choose import Kernels
+from dragonrt.ops.gdn.choose import Design
 from dragonrt.ops.gdn.forward.kda import scan, shape_of
 from dragonrt.ops.gdn.kda import SEGMENT
 from dragonrt.ops.gdn.problem import Rule
@@ -13,7 +13,7 @@ from dragonrt.runtime.script import Script
 
 
 def launch(
-    script: Script, kernels: Kernels, x: Arguments, sequences: Sequences, options: Options
+    script: Script, design: Design, x: Arguments, sequences: Sequences, options: Options
 ) -> None:
     """All rows but g's are in aligned vectors already."""
     shared = sequences, x.output_scale, options.normalize_qk, options.head_map == "cyclic"
@@ -21,8 +21,8 @@ def launch(
     errors = Rule(x.q, x.k, x.v, g, x.beta, result, x.initial_state, None, *shared)
     first, last = x.grad_state, x.initial_state_gradient
     reverse = Rule(x.q, x.k, x.grad_output, g, x.beta, result, first, last, *shared)
-    shape = shape_of(script, kernels, errors)
-    scratch = scan(script, shape, errors, reverse)
+    shape = shape_of(script, design.kernels, errors)
+    scratch = scan(script, design, shape, errors, reverse)
 
     segments, key_heads, heads = sequences.chunks(SEGMENT), x.q.shape[2], x.v.shape[2]
     finish, unfinished = kda.Finish(*shape), None

@@ -18,14 +18,21 @@ def backward(
     """
     element, sizes = x.q.dtype, (x.q.shape[3], x.v.shape[3])
     by_channel = len(x.g.shape) == 4
+    jobs = sequences.number * x.v.shape[2], sequences.tokens
     design = choose.design(
-        script.target, element, sizes, options.algorithm, backward=True, by_channel=by_channel
+        script.target,
+        element,
+        sizes,
+        options.algorithm,
+        backward=True,
+        by_channel=by_channel,
+        may_split=jobs if options.split_sequence else None,
     )
     q, k, v, grad = [vector_rows(script, y, element) for y in (x.q, x.k, x.v, x.grad_output)]
     x = Arguments(q, k, v, x.g, x.beta, grad, *x[6:])
     if by_channel:
-        kda.launch(script, design.kernels, x, sequences, options)
+        kda.launch(script, design, x, sequences, options)
     elif design.kernels is Kernels.SM90:
-        sm90.launch(script, x, sequences, options, consumes_v)
+        sm90.launch(script, x, sequences, options, design.backward_cut, consumes_v)
     else:
         portable.launch(script, x, sequences, options, design.kernels is Kernels.SM80)

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+from dragonrt.ops.gdn import split
 from dragonrt.ops.gdn.backward.arguments import Arguments, Options
-from dragonrt.ops.gdn.choose import SEQUENCE_PARTS, SM90_HEAD_SIZE, resident_clusters
-from dragonrt.ops.gdn.forward.sm90 import ChunkMma, Schedule, scan, token_window
+from dragonrt.ops.gdn.choose import SM90_HEAD_SIZE
+from dragonrt.ops.gdn.cuts import WHOLE, BackwardCut, resident_clusters
+from dragonrt.ops.gdn.forward.sm90 import ChunkMma, scan, token_window
+from dragonrt.ops.gdn.pieces import Scan, Schedule
 from dragonrt.ops.gdn.problem import Problem, Rule
 from dragonrt.ops.gdn.sequences import CHUNK_INDEX, Sequences
 from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, INT8
-from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import F32, I32, POINTER, TENSOR_MAP, Struct, View
 from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div
@@ -52,7 +54,12 @@ class SegmentGradients(Problem):
 
 
 def launch(
-    script: Script, x: Arguments, sequences: Sequences, options: Options, consumes_v: bool
+    script: Script,
+    x: Arguments,
+    sequences: Sequences,
+    options: Options,
+    cut: BackwardCut | None,
+    consumes_v: bool,
 ) -> None:
     element, key_heads, heads = x.q.dtype, x.q.shape[2], x.v.shape[2]
     segments = sequences.chunks(_SEGMENT)
@@ -64,7 +71,16 @@ def launch(
     errors = Rule(x.q, x.k, x.v, x.g, x.beta, error, x.initial_state, None, *shared)
     first, last = x.grad_state, x.initial_state_gradient
     reverse = Rule(x.q, x.k, x.grad_output, x.g, x.beta, x.v_gradient, first, last, *shared)
-    _scans(script, errors, states, reverse, grad_states)
+
+    def scan_pass(name: str, rule: Rule, schedule: Schedule) -> None:
+        checkpoints = {"Errors": states, "Reverse": grad_states}.get(name)
+        config = ChunkMma(*errors.problem, checkpoints is not None, name)
+        scan(script, config, rule, schedule, checkpoints)
+
+    if cut:
+        split.backward(script, scan_pass, errors, reverse, cut)
+    else:
+        _unsplit_scans(script, scan_pass, errors, reverse)
 
     jobs = segments * key_heads
     call = _CALL(
@@ -96,37 +112,34 @@ def launch(
     script.launch(SegmentGradients(*errors.problem), min(jobs, script.target.sm_count), call, maps)
 
 
-def _scans(script: Script, errors: Rule, states: Layout, reverse: Rule, grads: Layout) -> None:
+def _unsplit_scans(script: Script, scan: Scan, errors: Rule, reverse: Rule) -> None:
     """The two passes, which leave the state and its gradient at every segment."""
-    sequences, jobs, sm_count = errors.sequences, errors.heads, script.target.sm_count
-    clusters, problem = resident_clusters(sm_count), errors.problem
+    sequences, sm_count = errors.sequences, script.target.sm_count
+    clusters = resident_clusters(sm_count)
     mean_tokens = sequences.tokens // (max(1, sequences.number) if sequences.offsets else 1)
-    idle_clusters, share = concurrent_share(sm_count, jobs, mean_tokens)
-    errors_pass = ChunkMma(*problem, True, "Errors")
+    idle_clusters, share = concurrent_share(sm_count, errors.heads, mean_tokens)
     if share:
         midway = None
-        if share < SEQUENCE_PARTS:
+        if share < WHOLE:
             midway = script.scratch(FLOAT32, sequences.number, errors.v.shape[2], *_MATRIX)
-        schedule = Schedule(jobs, end=share, joined=True, checkpoints=states)
-        scan(script, errors_pass, errors._replace(state_out=midway), schedule, idle_clusters)
+        schedule = Schedule(idle_clusters, end=share, joined=True)
+        scan("Errors", errors._replace(state_out=midway), schedule)
         errors = errors._replace(state_in=midway)
-    schedule = Schedule(jobs, concurrent=share > 0, checkpoints=grads)
-    scan(script, ChunkMma(*problem, True, "Reverse"), reverse, schedule, clusters)
-    if share < SEQUENCE_PARTS:
-        scan(script, errors_pass, errors, Schedule(jobs, begin=share, checkpoints=states), clusters)
+    scan("Reverse", reverse, Schedule(clusters, concurrent=share > 0))
+    if share < WHOLE:
+        scan("Errors", errors, Schedule(clusters, begin=share))
 
 
 def concurrent_share(sm_count: int, jobs: int, tokens: int) -> tuple[int, int]:
     """The two passes are independent, so clusters that "Reverse" leaves idle begin "Errors".
 
-    Returns how many do, and how many 64ths of each sequence they take. Bits do not depend on it.
+    Returns how many do, and the place in each sequence where they stop. Bits do not depend on it.
     """
     idle = resident_clusters(sm_count) - jobs
     if idle <= 0 or not jobs:
         return 0, 0
     rounds = ceil_div(jobs, idle)
-    share = SEQUENCE_PARTS // rounds
-    too_short = tokens * share < _FEWEST_CONCURRENT_SEGMENTS * _SEGMENT * SEQUENCE_PARTS
-    if share < SEQUENCE_PARTS and too_short:
+    share = WHOLE // rounds
+    if share < WHOLE and tokens * share < _FEWEST_CONCURRENT_SEGMENTS * _SEGMENT * WHOLE:
         return 0, 0
     return ceil_div(jobs, rounds), share

@@ -1,7 +1,7 @@
 """The forward pass's launches, for the design that `choose` picked."""
 
 from dragonrt.ops.gdn.choose import Design, Kernels
-from dragonrt.ops.gdn.forward import kda, multiply_add, sm80, sm90, sm90_fp32, split
+from dragonrt.ops.gdn.forward import kda, multiply_add, sm80, sm90, sm90_fp32
 from dragonrt.ops.gdn.problem import Rule
 from dragonrt.ops.gdn.stages.gather import vector_rows
 from dragonrt.ops.gdn.stages.norm import GatedNorm
@@ -16,17 +16,15 @@ def forward(
     if design.kernels is Kernels.MULTIPLY_ADD:
         multiply_add.launch(script, x, design.algorithm)
     elif x.by_channel:
-        kda.launch(script, design.kernels, x)
+        kda.launch(script, design, x)
     elif design.kernels is Kernels.SM90_FP32:
         sm90_fp32.launch(script, _with_vector_rows(script, x, FLOAT32), precision, norm)
     else:
         x = _with_vector_rows(script, x, tensor_core_type(x.q.dtype))
         if design.kernels is Kernels.SM80:
             sm80.launch(script, x)
-        elif design.cut:
-            split.launch(script, x, design.cut)
         else:
-            sm90.launch(script, x)
+            sm90.launch(script, x, design.cut)
 
 
 def tensor_core_type(element: DType) -> DType:

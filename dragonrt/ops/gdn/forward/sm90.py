@@ -1,16 +1,15 @@
 """chunk_mma on wgmma and TMA, kernels/gdn/chunk_mma.cuh. The backward pass scans with it too."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from dragonrt.ops.gdn.choose import (
-    SEQUENCE_PARTS,
-    SM90_CHUNK,
-    SM90_CONSUMER_BLOCKS,
-    resident_clusters,
-)
+from dragonrt.ops.gdn import split
+from dragonrt.ops.gdn.choose import SM90_CHUNK, SM90_CONSUMER_BLOCKS
+from dragonrt.ops.gdn.cuts import Cut, lead_in_ends, resident_clusters
+from dragonrt.ops.gdn.pieces import PIECES, Schedule
 from dragonrt.ops.gdn.problem import CALL, Problem, Rule
-from dragonrt.runtime.dtypes import FLOAT16
+from dragonrt.ops.gdn.stages.gather import Gather, copied
+from dragonrt.runtime.arch import Target
+from dragonrt.runtime.dtypes import FLOAT16, FLOAT32
 from dragonrt.runtime.layout import ALIGNMENT, Layout
 from dragonrt.runtime.params import I32, POINTER, TENSOR_MAP, Struct, TensorMap
 from dragonrt.runtime.script import Script
@@ -19,10 +18,10 @@ _SCHEDULE = Struct(
     "gdn::sm90::Schedule",
     checkpoints=POINTER,
     jobs=I32,
-    pieces=I32,
-    begin=I32,
-    end=I32,
+    pieces=PIECES,
+    ends=I32,
     concurrent=I32,
+    resumes=I32,
 )
 _BOX = SM90_CHUNK, 1, SM90_CHUNK, 1, 1
 _ANY_END = 2**31  # the window does all the masking, so one tensor map serves every length
@@ -36,8 +35,9 @@ class ChunkMma(Problem):
     threads = 512
     tiled_output: bool  # TMA stores it; otherwise the threads do, element by element
     scan_pass: str = "Output"  # or another Pass of kernels/gdn/sm90/job.cuh
-    has_producer_block: bool = False  # a third block of the cluster prepares the chunks
+    has_producer_blocks: bool = False  # two more blocks of the cluster prepare the chunks
     scaled_output: bool = False
+    leads_in: bool = False  # each piece of a sequence scans the earlier ones for its state
 
     @property
     def shared_bytes(self) -> int:
@@ -46,61 +46,77 @@ class ChunkMma(Problem):
         return tiles + vectors_and_barriers + bounds
 
 
-class Schedule(NamedTuple):
-    """A launch covers [begin/64, end/64) of each sequence, in `pieces` equal parts.
+def launch(script: Script, x: Rule, cut: Cut | None) -> None:
+    if cut is None:
+        _in_one_launch(script, x)
+        return
 
-    A `concurrent` launch runs beside the previous one, which must be marked `joined`. That one then
-    waits for an idle card: otherwise some clusters of both take half as long again, probably
-    because neighbouring SMs run different kernels.
-    """
+    def scan_pass(name: str, rule: Rule, schedule: Schedule) -> None:
+        tiled_output = name == "Output" and can_tile_output(x)
+        scan(script, ChunkMma(*x.problem, tiled_output, name), rule, schedule)
 
-    jobs: int
-    pieces: int = 1
-    begin: int = 0
-    end: int = SEQUENCE_PARTS
-    concurrent: bool = False
-    joined: bool = False
-    checkpoints: Layout | None = None
+    split.forward(script, scan_pass, x, cut)
 
 
-def launch(script: Script, x: Rule) -> None:
-    """A single launch, in which a cluster takes all of a sequence."""
-    sm_count = script.target.sm_count
-    fields, producer = (*x.problem, can_tile_output(x), "Output"), has_producer(sm_count, x.heads)
-    config = ChunkMma(*fields, producer, bool(x.out_scales))
-    script.precompile(ChunkMma(*fields, not producer, config.scaled_output))  # for other sizes
-    scan(
-        script, config, x, Schedule(x.heads, checkpoints=x.out_scales), resident_clusters(sm_count)
-    )
+def _in_one_launch(script: Script, x: Rule) -> None:
+    """Idle SMs become producer blocks, or take pieces with lead-ins. Neither changes a bit."""
+    fields, scaled = (*x.problem, can_tile_output(x), "Output"), bool(x.out_scales)
+    # A lead-in reads what earlier pieces would overwrite: V, or a state that a route leads to.
+    may_lead_in = x.routes is None and not _same_memory(x.v, x.out)
+    carries_state = may_lead_in and _same_memory(x.state_in, x.state_out)
+    producer, ends = share_card(script.target, x.heads, may_lead_in * x.sequences.tokens)
+    # All three are compiled, so that other sizes compile nothing.
+    plain, with_producer = ChunkMma(*fields, False, scaled), ChunkMma(*fields, True, scaled, True)
+    with_lead_ins = ChunkMma(*fields, False, scaled, may_lead_in)
+    for config in plain, with_producer, with_lead_ins, *[Gather(FLOAT32, FLOAT32)] * carries_state:
+        script.precompile(config)
+
+    if len(ends) > 1 and carries_state and x.state_in:
+        x = x._replace(state_in=copied(script, x.state_in, FLOAT32))
+    config = with_producer if producer else with_lead_ins if len(ends) > 1 else plain
+    schedule = Schedule(resident_clusters(script.target.sm_count), len(ends))
+    scan(script, config, x, schedule, x.out_scales, ends)
 
 
-def has_producer(sm_count: int, jobs: int) -> bool:
-    """A cluster lies within one GPC, so clusters of three cannot use every SM."""
-    return jobs <= sm_count // 4
+def share_card(target: Target, heads: int, tokens: int) -> tuple[bool, tuple[int, ...]]:
+    """Whether clusters get producer blocks, and where the pieces with lead-ins end."""
+    if heads <= (clusters := target.clusters_of_four()):
+        return True, lead_in_ends(clusters, heads, tokens)
+    return False, lead_in_ends(resident_clusters(target.sm_count), heads, tokens)
+
+
+def _same_memory(x: Layout | None, y: Layout | None) -> bool:
+    return x is not None and y is not None and (x.name, x.offset) == (y.name, y.offset)
 
 
 def can_tile_output(x: Rule) -> bool:
     return x.out.dtype == x.q.dtype and x.out.tileable
 
 
-def scan(script: Script, config: ChunkMma, x: Rule, schedule: Schedule, clusters: int) -> None:
-    """One launch of the kernel, on at most so many clusters."""
-    jobs, pieces, begin, end, concurrent, joined, checkpoints = schedule
-    q, k, v = token_window(x.q), token_window(x.k), token_window(x.v)
+def scan(
+    script: Script,
+    config: ChunkMma,
+    x: Rule,
+    schedule: Schedule,
+    checkpoints: Layout | None = None,
+    ends: tuple[int, ...] = (),
+) -> None:
+    """One launch of the kernel."""
+    jobs, (q, k, v) = schedule.jobs(x), map(token_window, x[:3])
     script.launch(
         config,
-        (SM90_CONSUMER_BLOCKS + config.has_producer_block) * min(jobs, clusters),
+        SM90_CONSUMER_BLOCKS * (1 + config.has_producer_blocks) * min(jobs, schedule.clusters),
         x.call(),
         _SCHEDULE(
             checkpoints=checkpoints,
             jobs=jobs,
-            pieces=pieces,
-            begin=begin,
-            end=end,
-            concurrent=concurrent,
+            pieces=schedule.packed(),
+            ends=int.from_bytes(ends, "little"),
+            concurrent=schedule.concurrent,
+            resumes=not schedule.in_step,
         ),
         *(q, k, v, token_window(x.out) if config.tiled_output else v),
-        pdl=not joined,
+        pdl=not schedule.joined,
     )
 
 

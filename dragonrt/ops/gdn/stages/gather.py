@@ -28,10 +28,15 @@ class Gather(KernelConfig):
 
 def vector_rows(script: Script, x: Layout, element: DType) -> Layout:
     """[B,T,H,size] as `element`, in aligned vectors of 16 bytes: x itself, or else a copy."""
-    batch, tokens, heads, size = x.shape
+    size = x.shape[3]
     # Kernels step by the tokens' stride even if there is one token, to rows that they do not read.
     if x.dtype == element and size % 8 == 0 and x.strides[1] % ALIGNMENT == 0 and x.tileable:
         return x
+    return copied(script, x, element)
+
+
+def copied(script: Script, x: Layout, element: DType) -> Layout:
+    batch, tokens, heads, size = x.shape
     copy = script.scratch(element, batch, tokens, heads, round_up(size, 8))  # rows end in zeros
     blocks = batch * ceil_div(tokens, Gather.tokens) * heads * ceil_div(size, Gather.channels)
     call = _GATHER(source=x, target=copy, tokens=tokens, heads=heads, size=size)
