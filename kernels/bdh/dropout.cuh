@@ -19,6 +19,7 @@ struct Dropout {
 
 // The mask of one head.
 class Mask {
+  static constexpr u32 kMultiplier = 0xd256d193u;
   const u64 keys;
   const u32 threshold;
   u32 first_quad;
@@ -44,9 +45,9 @@ class Mask {
     u32 a = first_quad + neuron / 4, b = token;
 #pragma unroll
     for (u32 round = 0; round < 7; ++round) {
-      const u64 product = u64(a) * 0xd256d193u;
-      a = u32(product >> 32) ^ b ^ u32(keys >> round % 2 * 32);
-      b = u32(product);
+      const u32 high = __umulhi(a, kMultiplier), low = a * kMultiplier;
+      a = high ^ b ^ u32(keys >> round % 2 * 32);
+      b = low;
     }
     return {a, b};
   }

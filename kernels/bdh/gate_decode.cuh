@@ -14,7 +14,9 @@
 #include "common/ring.cuh"
 #include "common/tile.cuh"
 #include "matmul/tensor_map.cuh"
+#include "ptx/barrier.cuh"
 #include "ptx/registers.cuh"
+#include "ptx/schedule.cuh"
 
 namespace bdh::gate_decode {
 
@@ -25,7 +27,6 @@ using common::Tile;
 
 constexpr int kConsumerWarps = 8, kThreads = 32 * kConsumerWarps + 128;
 constexpr int kWidth = 256, kWidthTiles = kWidth / 64;
-constexpr int kPrefetchedSteps = 3;  // of X, which comes from device memory
 
 template <class Config>
 using Tokens = matmul::Tile<Config, 64>;
@@ -34,43 +35,37 @@ struct TensorMaps {
   ptx::TensorMap normalized, encoder_v;  // LN(a) and Ey
 };
 
-// The barriers of a ring of kSlots buffers.
-template <int kSlots>
-struct Handover {
-  common::BarrierRing<kSlots> full, empty;
-
-  DEVICE void init() {
-    for (int i = 0; i < kSlots; ++i)
-      ptx::mbarrier_init(full[i], 1), ptx::mbarrier_init(empty[i], kConsumerWarps);
-  }
-
-  // Waits for the slot of `item`, and returns the barrier on which its loads count.
-  DEVICE ptx::Mbarrier& start_filling(u32 item, int bytes) {
-    empty.wait_for_predecessor(item);
-    ptx::arrive_expecting(full[item], bytes);
-    return full[item];
-  }
-
-  DEVICE void release(u32 item) {
-    __syncwarp();
-    ptx::arrive(empty[item], lane() == 0);
-  }
-};
-
 struct Shared {
   Tile normalized[2][kWidthTiles];  // of each warpgroup's tokens; it stays for all steps of a head
   struct GateStage {
     Tile encoder_v[kWidthTiles], fired[2];
   } gate[2];
   Tile decoder[2][kWidthTiles];
-  Handover<1> normalized_ring;
-  Handover<2> gate_ring, decoder_ring;
+  common::Handover<1, kConsumerWarps> normalized_ring;
+  common::Handover<2, kConsumerWarps> gate_ring, decoder_ring;
 };
 
+// Walks a tile's steps without dividing.
 template <class Config>
-DEVICE bool starts_head(const Tokens<Config>& tokens, int step) {
-  return step == 0 || tokens.term(step) == 0;
-}
+struct Step {
+  const int neurons;
+  int left;  // the steps from this one on
+  int head, neuron;
+  bool starts_head = true;
+
+  DEVICE explicit Step(const Tokens<Config>& tokens)
+      : neurons(tokens.call.terms),
+        left(tokens.steps),
+        head(tokens.addend(0)),
+        neuron(tokens.term(0)) {}
+
+  DEVICE bool ends_head() const { return left == 1 || neuron + 64 >= neurons; }
+
+  DEVICE void advance() {
+    starts_head = ends_head();
+    head += starts_head, neuron = starts_head ? 0 : neuron + 64, --left;
+  }
+};
 
 template <class Config>
 DEVICE void produce(const matmul::Call<Config>& call, Shared& shared, const ptx::TensorMap& fired,
@@ -79,20 +74,14 @@ DEVICE void produce(const matmul::Call<Config>& call, Shared& shared, const ptx:
   u32 count = 0, heads = 0;
   for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
     const Tokens<Config> tokens(call, index);
-    const auto fired_at = [&](int step) {
-      return matmul::corner_of<false>(call.a, tokens, tokens.row, step);
-    };
-    for (int step = 0; step < tokens.steps; ++step, ++count) {
-      const int head = tokens.addend(step), neuron = tokens.term(step);
-      if (step + kPrefetchedSteps < tokens.steps)
-        ptx::prefetch_box(fired, fired_at(step + kPrefetchedSteps));
-
+    for (Step step(tokens); step.left > 0; step.advance(), ++count) {
+      const int head = step.head, neuron = step.neuron;
       auto& gate = shared.gate[count % 2];
       ptx::Mbarrier& gate_full = shared.gate_ring.start_filling(count, sizeof(gate));
       ptx::load_box(gate.encoder_v, maps.encoder_v, {{neuron, 0, head}}, gate_full);
-      ptx::load_box(gate.fired, fired, fired_at(step), gate_full);
+      ptx::load_box(gate.fired, fired, {{neuron, tokens.row, head}}, gate_full);
 
-      if (starts_head(tokens, step)) {
+      if (step.starts_head) {
         auto& full = shared.normalized_ring.start_filling(heads++, sizeof(shared.normalized));
         for (int i = 0; i < 2 * kWidthTiles; ++i) {
           const int group = i / kWidthTiles, j = i % kWidthTiles;
@@ -165,34 +154,35 @@ DEVICE void consume(const matmul::Call<Config>& call, const Dropout& dropout, Sh
     const int top = tokens.row + 16 * warp;
     Accumulator z[kWidth / 16] = {};
 #pragma unroll 1
-    for (int step = 0; step < tokens.steps; ++step, ++count) {
+    for (Step step(tokens); step.left > 0; step.advance(), ++count) {
       auto& stage = shared.gate[count % 2];
-      if (starts_head(tokens, step)) shared.normalized_ring.full.wait(heads);
+      if (step.starts_head) shared.normalized_ring.full.wait(heads);
       shared.gate_ring.full.wait(count);
-      Accumulator gate[4];
+      Accumulator gate[4], kept[4];  // `kept` is dropout(X)
       start_gate(gate, shared.normalized[group], stage.encoder_v);
 
       const common::BlockRow rows(&stage.fired[group], warp % 4);
-      const Mask mask = first_mask.of_head(dropout, tokens.addend(step));
-      const int neuron = tokens.term(step);
-      Operand fired[4], bits[4], y[4];
+      const Mask mask = first_mask.of_head(dropout, step.head);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        fired[j] = rows.load(j);
-        if constexpr (Config::kDrops) bits[j] = draw_block(mask, top, neuron + 16 * j);
+        const Operand fired = rows.load(j);
+        const Operand bits = Config::kDrops ? draw_block(mask, top, step.neuron + 16 * j) : fired;
+        kept[j] = common::make_block([&](int e) {
+          const float x = common::widen_element<BFloat16>(fired, e);
+          return Config::kDrops ? x * mask.factor(bits.pair[e / 2], e % 2) : x;
+        });
       }
-      if constexpr (Config::kDrops) ptx::pin(bits);
-      common::finish<0>(gate);
-      common::round_blocks<BFloat16>(y, [&](int j, int e) {
-        const float gated = common::widen_element<BFloat16>(fired[j], e) * relu(gate[j].value[e]);
-        return Config::kDrops ? gated * mask.factor(bits[j].pair[e / 2], e % 2) : gated;
-      });
+      ptx::pin(kept);
       shared.decoder_ring.full.wait(count);
-      common::start_product_nn<BFloat16>(z, y, shared.decoder[count % 2]);
-
+      ptx::stop_reordering();  // or all of this waits for the gate
+      common::finish<0>(gate);
       shared.gate_ring.release(count);
-      if (step + 1 == tokens.steps || starts_head(tokens, step + 1))
-        shared.normalized_ring.release(heads++);
+      if (step.ends_head()) shared.normalized_ring.release(heads++);
+
+      Operand y[4];
+      common::round_blocks<BFloat16>(
+          y, [&](int j, int e) { return kept[j].value[e] * relu(gate[j].value[e]); });
+      common::start_product_nn<BFloat16>(z, y, shared.decoder[count % 2]);
       common::finish<0>(z);
       shared.decoder_ring.release(count);
     }

@@ -2,6 +2,7 @@
 // and an item's number gives both its slot and the parity of its phase.
 #pragma once
 
+#include "common/warp.cuh"
 #include "ptx/mbarrier.cuh"
 
 namespace common {
@@ -33,6 +34,29 @@ struct BarrierRing {
   // Waits for the item that last used this item's slot, as a producer does on an empty barrier. On
   // the first lap it returns at once.
   DEVICE void wait_for_predecessor(u32 item) { wait(item + kSlots); }
+};
+
+// Both barriers of a ring that one thread fills by TMA, and that kWarps warps read.
+template <int kSlots, int kWarps>
+struct Handover {
+  BarrierRing<kSlots> full, empty;
+
+  DEVICE void init() {
+    for (int i = 0; i < kSlots; ++i)
+      ptx::mbarrier_init(full[i], 1), ptx::mbarrier_init(empty[i], kWarps);
+  }
+
+  // Waits for the slot of `item`, and returns the barrier on which its loads count.
+  DEVICE ptx::Mbarrier& start_filling(u32 item, int bytes) {
+    empty.wait_for_predecessor(item);
+    ptx::arrive_expecting(full[item], bytes);
+    return full[item];
+  }
+
+  DEVICE void release(u32 item) {
+    __syncwarp();
+    ptx::arrive(empty[item], lane() == 0);
+  }
 };
 
 // For barriers that another block of the cluster signals.

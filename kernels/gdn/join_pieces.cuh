@@ -8,8 +8,8 @@
 // to 16w + 15 of each state, and gives them to the others through shared memory. Sums are float32.
 // The state enters them exactly, as three bfloat16 limbs, and A as two.
 //
-// A comes through shared memory, a few steps ahead. Plain loads would be limited by L1, of which
-// the scans leave little.
+// All blocks of a head need all of A, which would make L2 the limit. So each block of a cluster
+// loads a share for all of them, a few steps ahead.
 #pragma once
 
 #include "common/block.cuh"
@@ -17,7 +17,6 @@
 #include "common/view.cuh"
 #include "ptx/bulk_copy.cuh"
 #include "ptx/pdl.cuh"
-#include "ptx/tma.cuh"
 
 namespace gdn::join_pieces {
 
@@ -26,7 +25,7 @@ using common::lane;
 using common::Quad;
 
 constexpr int kSize = 128, kWarps = kSize / 16, kThreads = 32 * kWarps;
-constexpr int kStages = 3;
+constexpr int kStages = 3, kClusterBlocks = 4;
 
 // A state, [value, key]. A is stored as the state that it is of the identity.
 struct Matrix {
@@ -39,7 +38,7 @@ struct Call {
   int heads, steps;
 };
 
-// Each lane of warp 0 loads four rows. The padding spreads the lanes' later reads over the banks.
+// The padding spreads the lanes' reads over the banks.
 struct Staged {
   struct alignas(16) FourRows {
     float at[4][kSize], padding[8];
@@ -48,15 +47,18 @@ struct Staged {
   DEVICE const float& at(int row, int column) const { return groups[row / 4].at[row % 4][column]; }
 
   DEVICE void start_loading(const Matrix& source, ptx::Mbarrier& full) {
-    ptx::arrive_expecting(full, sizeof(FourRows::at));
-    ptx::load_bytes(groups[lane()].at, source.at[4 * lane()], sizeof(FourRows::at), full);
+    if (lane() == 0) ptx::arrive_expecting(full, sizeof(Matrix));
+    if (lane() % kClusterBlocks == blockIdx.x % kClusterBlocks) {
+      ptx::multicast_bytes(groups[lane()].at, source.at[4 * lane()], sizeof(FourRows::at), full,
+                           (1 << kClusterBlocks) - 1);
+    }
   }
 };
 
 struct Shared {
   Staged linear[kStages];
   common::Block<3> state[2][kWarps][32];  // in turns, so that a step needs only one barrier
-  common::BarrierRing<kStages> full;
+  common::ClusterRing<kStages> full;
 };
 
 // So that loads are wide, places i and i + 8 along a block's keys stand for keys 2i and 2i + 1. A
@@ -69,25 +71,21 @@ DEVICE Accumulator block_of(const Quad& upper, const Quad& lower) {
       [&](int e) { return (common::row_slot(e) ? lower : upper).at[key_in_quad(e)]; });
 }
 
-// The warp's 16 rows of A, or of A^T.
+// Block j of the warp's 16 rows of A, or of A^T.
 template <bool kReverse>
-DEVICE void load_rows(Accumulator (&blocks)[kWarps], const Staged& linear) {
-  const int row = 16 * common::warp() + lane() / 4 * 2;
+DEVICE common::Block<2> load_block(const Staged& linear, int j) {
+  const int row = 16 * common::warp() + lane() / 4 * 2, column = 16 * j + lane() % 4 * 4;
+  Quad rows[2];
 #pragma unroll
-  for (int j = 0; j < kWarps; ++j) {
-    const int column = 16 * j + lane() % 4 * 4;
-    Quad rows[2];
-#pragma unroll
-    for (int i = 0; i < (kReverse ? 2 : 4); ++i) {
-      if constexpr (kReverse) {
-        rows[i] = (const Quad&)linear.at(row + i, column);
-      } else {
-        const auto pair = (const common::Vector<float, 2>&)linear.at(column + i, row);
-        rows[0].at[i] = pair.at[0], rows[1].at[i] = pair.at[1];
-      }
+  for (int i = 0; i < (kReverse ? 2 : 4); ++i) {
+    if constexpr (kReverse) {
+      rows[i] = (const Quad&)linear.at(row + i, column);
+    } else {
+      const auto pair = (const common::Vector<float, 2>&)linear.at(column + i, row);
+      rows[0].at[i] = pair.at[0], rows[1].at[i] = pair.at[1];
     }
-    blocks[j] = block_of(rows[0], rows[1]);
   }
+  return common::Block<2>::of(block_of(rows[0], rows[1]));
 }
 
 template <bool kReverse>
@@ -103,37 +101,44 @@ DEVICE void run(const Call& call) {
       shared.linear[step % kStages].start_loading(call.linear[sequence][step][head],
                                                   shared.full[step]);
   };
-  if (threadIdx.x < kStages) ptx::mbarrier_init(shared.full[threadIdx.x], 32);
-  ptx::fence_async_proxy();
-  __syncthreads();
+  if (threadIdx.x < kStages) ptx::mbarrier_init(shared.full[threadIdx.x], 1);
+  ptx::fence_mbarrier_init();
+  ptx::cluster_sync();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  for (int step = 0; step < kStages; ++step) start_loading(step);
-
   const auto load_state = [&](int step) { return block_of(quad(step, 0), quad(step, 1)); };
   Accumulator state = load_state(0), constant = load_state(1);
+  for (int step = 0; step < kStages; ++step) start_loading(step);
+  common::Block<2> linear[kWarps];
+  shared.full.wait(0);
+#pragma unroll
+  for (int j = 0; j < kWarps; ++j) linear[j] = load_block<kReverse>(shared.linear[0], j);
+#pragma unroll 1
   for (int step = 0; step < call.steps; ++step) {
     auto& before = shared.state[step % 2];
     before[common::warp()][lane()] = common::Block<3>::of(state);
-    state = constant;
-    if (step + 1 < call.steps) constant = load_state(step + 2);
-
-    Accumulator linear[kWarps];
-    common::Block<2> limbs[kWarps];
-    shared.full.wait(step);
-    load_rows<kReverse>(linear, shared.linear[step % kStages]);
-#pragma unroll
-    for (int j = 0; j < kWarps; ++j) limbs[j] = common::Block<2>::of(linear[j]);
+    Accumulator sums[2] = {constant};
+    const int next = min(step + 1, call.steps - 1);
+    if (next > step) constant = load_state(next + 1);
+    shared.full.wait(next);
     __syncthreads();
+    if (step + kStages < call.steps) ptx::cluster_sync();  // all blocks have read this step's A
     start_loading(step + kStages);
+
+    // The next step's A is split into limbs while the tensor cores work.
 #pragma unroll
-    for (int j = 0; j < kWarps; ++j) state = common::product(before[j][lane()], limbs[j], state);
+    for (int j = 0; j < kWarps; ++j) {
+      sums[j % 2] = common::product(before[j][lane()], linear[j], sums[j % 2]);
+      linear[j] = load_block<kReverse>(shared.linear[next % kStages], j);
+    }
+    state = common::make_block([&](int e) { return sums[0].value[e] + sums[1].value[e]; });
 
     Quad after[2];
 #pragma unroll
     for (int e = 0; e < 8; ++e) after[common::row_slot(e)].at[key_in_quad(e)] = state.value[e];
     quad(step + 1, 0) = after[0], quad(step + 1, 1) = after[1];
   }
+  ptx::cluster_sync();  // no block may exit while its copies are on their way
 }
 
 }  // namespace gdn::join_pieces

@@ -59,6 +59,13 @@ DEVICE void load_once(float (&x)[4], const float* source) {
                : "l"(__cvta_generic_to_global(source)));
 }
 
+// Loads 16 bytes that this kernel never writes, so that the load may be moved ahead of stores.
+DEVICE void load_read_only(float (&x)[4], const float* source) {
+  asm volatile("ld.global.nc.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
+               : "l"(__cvta_generic_to_global(source)));
+}
+
 // Loads 16 bytes, and from 8.0 on has L2 fetch the aligned 256 bytes around them.
 DEVICE void load_with_neighbours(u32 (&words)[4], const void* source) {
 #if DRAGONRT_ARCH >= 80

@@ -16,43 +16,37 @@ struct Carry {
   }
 };
 
-// c = sum + d^ramp(row) * the sum of `count` float32 parts, whose rows are dense and aligned.
-struct AddParts : matmul::Fused<matmul::kNeither, matmul::kC> {
-  View<const float, 5> parts;  // [part, batch, head, row, column]
+// c = sum + d^ramp(r) rows[r]
+struct AddWeighed : matmul::Fused<matmul::kNeither, matmul::kC> {
+  View<const float, 4> rows;  // [batch, head, row, column], dense and aligned
   Decay decay;
   Ramp ramp;
-  int count;
 
   struct Function {
-    const AddParts& epilogue;
-    const View<const float, 2> first_part;
+    const AddWeighed& epilogue;
+    const View<const float, 2> rows;
     const int head;
 
     struct Row {
-      const float* first_part;
+      const float* values;
       float weight;
     };
 
     DEVICE Row row(int r) const {
-      return {first_part[r].data, epilogue.decay.power(head, epilogue.ramp(r))};
+      return {rows[r].data, epilogue.decay.power(head, epilogue.ramp(r))};
     }
     DEVICE int column(int n) const { return n; }
 
     template <class Element>
     DEVICE void operator()(const Row& row, int column, matmul::Quads<Element>& x) const {
-      const float* part = row.first_part + column;
-      Quad sum = *(const Quad*)part;
-#pragma unroll 1
-      for (int i = 1; i < epilogue.count; ++i) {
-        ptx::walk(part, epilogue.parts.stride[0]);
-        add_scaled(sum, 1.f, *(const Quad*)part);
-      }
+      Quad values;
+      ptx::load_read_only(values.at, row.values + column);
       x.c = x.sums;
-      add_scaled(x.c, row.weight, sum);
+      add_scaled(x.c, row.weight, values);
     }
   };
 
-  DEVICE Function start(int batch, int head) const { return {*this, parts[0][batch][head], head}; }
+  DEVICE Function start(int batch, int head) const { return {*this, rows[batch][head], head}; }
 };
 
 // The extra parameters of state_scan.cuh. They take the place of an epilogue, since that kernel

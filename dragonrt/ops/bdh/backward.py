@@ -90,8 +90,10 @@ class _Backward(Operation[Arguments, Options]):
         steps, grad_update = stages.steps, stages.for_each_head(flat(grad_update))
         grad_decoder = problem.by_head(x.decoder_gradient).batched()
         steps.long_product(flat(gated).transposed(), grad_update.transposed(), grad_decoder)
-        epilogue = kernels.GATE_BACKWARD(twin=fired, dropout_scale=problem.dropout_scale)
-        steps.product(grad_update, stages.decoder, flat(gated), kernels.GATE_BACKWARD, epilogue)
+        operands = grad_update, stages.decoder, flat(gated), flat(fired)
+        steps.product_with_twin(
+            *operands, kernels.GATE_BACKWARD, dropout_scale=problem.dropout_scale
+        )
 
         grad_normalized, grad_context = stages.new(width), stages.new(width)
         _through_encoder(

@@ -42,6 +42,7 @@ def scripts(target: Target) -> Iterator[Script]:
     yield script(target, FLOAT16, 8, 1, state=True, width=1023)
     if target.arch.features["wgmma"]:
         yield script(target, BFLOAT16, 1, 512, dropout=0.1)
+        yield script(target, BFLOAT16, 1, 512, gradients=True, dropout=0.1)
         yield script(target, FLOAT32, 8, 512, gradients=True, dropout=0.1)
 
 

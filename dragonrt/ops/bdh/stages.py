@@ -69,10 +69,8 @@ class Stages:
     def gate(self, normalized: Layout, fired: Layout, gated: Layout) -> None:
         """Writes Y to `gated`, which may be X."""
         kind = kernels.GATES[self.problem.options.dropout > 0]
-        epilogue = kind(twin=fired, dropout=self.problem.dropout)
-        self.exact_steps.product(
-            flat(normalized), self.encoder_v.transposed(), flat(gated), kind, epilogue
-        )
+        arrays = flat(normalized), self.encoder_v.transposed(), flat(gated), flat(fired)
+        self.exact_steps.product_with_twin(*arrays, kind, dropout=self.problem.dropout)
 
     def update(self, given: Layout | None) -> Layout:
         """Where z lies, as [B,1,T,D] in float32."""

@@ -7,6 +7,7 @@ chunk of 64 tokens in a forward pass on a full card.
 from itertools import accumulate, product
 from typing import NamedTuple
 
+from dragonrt.runtime.arch import Target
 from dragonrt.runtime.sizes import ceil_div
 
 WHOLE = 1 << 16  # places in a sequence are fractions of this; see kernels/gdn/pieces.cuh
@@ -18,7 +19,8 @@ _FEW_HEADS_TIME = 0.68  # of an unsplit chunk, with producer blocks and lead-ins
 _JOIN_TIME_PER_PIECE = 0.9
 _EXTRA_LAUNCHES_TIME = 14
 
-_LEAD_IN_OVER_OUTPUT = 0.82
+_LEAD_IN_SAVING = 0.25, 0.18  # of a chunk's time, without producer blocks and with them
+_SLOWER_PREFIX = 42  # the 64ths that a cluster without them takes beside one that has them
 _MOST_LEAD_IN_PIECES = 3  # a fourth would have a 200th of the tokens
 _FEWEST_LEAD_IN_CHUNKS = 16
 
@@ -38,18 +40,32 @@ class BackwardCut(NamedTuple):
     step: int  # from one to the next, in places
 
 
+class Sharing(NamedTuple):
+    """How an unsplit forward pass uses idle SMs. None of it changes a bit."""
+
+    has_producer_blocks: bool
+    # In 64ths, around the pieces that have lead-ins. A launch without producer blocks takes what
+    # lies before them.
+    cuts: tuple[int, ...]
+
+
 def resident_clusters(sm_count: int) -> int:
     """How many clusters of two blocks run at once."""
     return max(1, sm_count // 2)
 
 
-def lead_in_ends(clusters: int, heads: int, tokens: int) -> tuple[int, ...]:
-    """The 64ths at which pieces with lead-ins end, so that their clusters finish together."""
-    count = min(clusters // max(heads, 1), _MOST_LEAD_IN_PIECES)
-    if count < 2 or tokens < _FEWEST_LEAD_IN_CHUNKS * _CHUNK:
-        return (64,)
-    ends = list(accumulate((1 - _LEAD_IN_OVER_OUTPUT) ** i for i in range(count)))
-    return tuple(dict.fromkeys(round(64 * end / ends[-1]) for end in ends))
+def share_card(target: Target, heads: int, tokens: int) -> Sharing:
+    """Cuts the sequences where all clusters will finish together."""
+    fours, twos = target.clusters_of_four(), resident_clusters(target.sm_count)
+    has_producers = heads <= fours
+    count = min((fours if has_producers else twos) // max(heads, 1), _MOST_LEAD_IN_PIECES)
+    if tokens < _FEWEST_LEAD_IN_CHUNKS * _CHUNK:
+        return Sharing(has_producers, (0, 64))
+    if has_producers and count == 1 and 3 * heads <= twos:
+        return Sharing(True, (_SLOWER_PREFIX, 64))
+    saving = _LEAD_IN_SAVING[has_producers]
+    ends = list(accumulate(saving**i for i in range(max(count, 1))))
+    return Sharing(has_producers, (0, *(round(64 * end / ends[-1]) for end in ends)))
 
 
 def best_cut(sm_count: int, heads: int, tokens: int, leads_in: bool = True) -> Cut | None:

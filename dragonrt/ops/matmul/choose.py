@@ -14,6 +14,7 @@ from dragonrt.ops.matmul.configs import (
     MixedStrips,
     MixedWgmma,
     Skinny,
+    StreamedWgmma,
     Tiled,
     TiledFma,
     TiledMma,
@@ -22,7 +23,7 @@ from dragonrt.ops.matmul.configs import (
 )
 from dragonrt.ops.matmul.params import SCALE_TERMS, FusedEpilogue
 from dragonrt.runtime.arch import HOPPER, Target
-from dragonrt.runtime.dtypes import FLOAT32, INT8
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, INT8
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.sizes import ceil_div, round_up
 
@@ -30,6 +31,7 @@ SKINNY_ROWS = 16
 # Tiles from the largest to the smallest, with their stages.
 _WGMMA_TILES = {(128, 256): 4, (128, 128): 6, (64, 64): 6}
 _MIXED_TILES = {(128, 256): 3, (64, 64): 4}
+_STREAMED_TILE = 128, 2048
 _FEWEST_USES_OF_A_STRIP = 3
 _LOADED_TILES = [(128, 128), (64, 64)]
 # For each row of a tile, the fewest bytes of terms in one part of a split sum, and in a sum that is
@@ -109,6 +111,23 @@ def tensor_core_kernel(target: Target, types: Types, x: Operands) -> Tiled:
             kind = MixedStrips if _strips_pay(target, x, *tile) else MixedWgmma
             return kind(*types, *tile, _MIXED_TILES[tile], *by_rows)
     return _loaded_kernel(TiledMma, target, types, x)
+
+
+def streamed_kernel(target: Target, types: Types, x: Operands) -> StreamedWgmma | None:
+    """For a fused epilogue that reads, if that kernel can serve and its tiles are well used."""
+    (_, _, addends, _, terms), columns = x.a.shape, x.b.shape[3]
+    by_rows, most = not tileable(x.b), StreamedWgmma.most_terms
+    serves = (
+        target.arch.features["wgmma"]
+        and types.left == types.right == types.output == BFLOAT16
+        and tileable(x.a)
+        and (not by_rows or tileable(x.b.transposed()))
+        and addends == 1
+        and most // 2 < terms <= most
+        and terms % 8 == columns % 8 == 0
+        and x.largest_tile([_STREAMED_TILE, (64, 64)], target.sm_count) == _STREAMED_TILE
+    )
+    return StreamedWgmma(*types, *_STREAMED_TILE, by_rows) if serves else None
 
 
 def _strips_pay(target: Target, x: Operands, rows: int, columns: int) -> bool:

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 from dragonrt.ops.matmul.params import (
     KEEP,
     SCALE_TERMS,
+    STREAMED_MAPS,
     add_splits_call,
     apply_epilogue_call,
     product_call,
@@ -162,6 +163,19 @@ class TwoProducts(TiledWgmma):
     @property
     def parameters(self) -> Parameters:
         return super().parameters * 2
+
+
+@dataclass(frozen=True)
+class StreamedWgmma(Tiled):
+    template = "matmul/streamed_wgmma"
+    threads = 384
+    shared_bytes = (3 * 4 + 4 * 4) * 64 * 128 + 1024
+    most_terms: ClassVar[int] = 256
+    right_by_rows: bool
+
+    @property
+    def parameters(self) -> Parameters:
+        return product_call(self.epilogue), TENSOR_MAP, STREAMED_MAPS
 
 
 @dataclass(frozen=True)

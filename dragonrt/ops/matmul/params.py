@@ -2,7 +2,7 @@
 
 import functools
 
-from dragonrt.runtime.params import F32, I32, POINTER, Field, Struct, View
+from dragonrt.runtime.params import F32, I32, POINTER, TENSOR_MAP, Field, Struct, View
 
 KEEP = Struct("matmul::Keep")
 KEEP_LOWER = Struct("matmul::KeepLower")
@@ -20,6 +20,7 @@ class FusedEpilogue(Struct):
 
 STORE = FusedEpilogue("matmul::Store<false>", 0)
 ADD = FusedEpilogue("matmul::Store<true>", 1)
+STREAMED_MAPS = Struct("matmul::streamed_wgmma::TensorMaps", c=TENSOR_MAP, twin=TENSOR_MAP)
 
 
 @functools.cache

@@ -10,12 +10,14 @@ from dragonrt.ops.matmul.configs import (
     AddSplits,
     ApplyEpilogue,
     Box,
+    StreamedWgmma,
     Tiled,
     TwoProducts,
 )
 from dragonrt.ops.matmul.params import (
     KEEP,
     SCALE_TERMS,
+    STREAMED_MAPS,
     add_splits_call,
     apply_epilogue_call,
     product_call,
@@ -91,6 +93,17 @@ def two_products(
     call, _ = pack_product(config, second, c, None)
     maps = tensor_map(second.a, Box(64, config.rows)), tensor_map(second.b, Box(64, config.columns))
     product(script, config, first, c, None, call, *maps)
+
+
+def streamed_product(
+    script: Script, config: StreamedWgmma, x: Operands, c: Layout, twin: Layout, epilogue: Packed
+) -> None:
+    """c and its twin are [outer, inner, row, column]."""
+    call, tiles = pack_product(config, x, c.batched(), epilogue)
+    b = tensor_map(x.b, Box(64, 64, config.right_by_rows))
+    c_map, twin_map = (tensor_map(y.with_axis(2), Box(64, 16)) for y in (c, twin))
+    maps = STREAMED_MAPS(c=c_map, twin=twin_map)
+    script.launch(config, min(tiles, script.target.sm_count), call, b, maps)
 
 
 def split_count(config: Tiled, x: Operands, sm_count: int, longest_sum: int) -> int:

@@ -7,9 +7,7 @@ from dragonrt.runtime.params import I32, I64, Struct, View
 DECAY = Struct("recurrent::Decay", heads=ANY_FLOATS)
 RAMP = Struct("recurrent::Ramp", first=I32, step=I32)
 
-ADD_PARTS = FusedEpilogue(
-    "recurrent::AddParts", 0, parts=View(5), decay=DECAY, ramp=RAMP, count=I32
-)
+ADD_WEIGHED = FusedEpilogue("recurrent::AddWeighed", 0, rows=View(4), decay=DECAY, ramp=RAMP)
 CARRY = Struct("recurrent::Carry", decay=DECAY, tokens=I64)
 SCAN_ENDS = Struct(
     "recurrent::ScanEnds", first=View(4), last=View(4), decay=DECAY, chunk_tokens=I32, reverse=I32
@@ -27,6 +25,7 @@ WEIGH = Struct(
     heads=I32,
     rows=I32,
     columns=I32,
+    threads_each=I32,
 )
 MASK = Struct(
     "recurrent::mask::Call",

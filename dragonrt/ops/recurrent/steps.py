@@ -5,13 +5,20 @@ Every array is a batch of matrices, [B,H,rows,columns].
 
 import dataclasses
 import math
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from dragonrt.ops.matmul import choose
 from dragonrt.ops.matmul.choose import Operands
 from dragonrt.ops.matmul.configs import GRAM, GRAM_SECOND, Access, Loaded, Tiled, TwoProducts, Types
 from dragonrt.ops.matmul.params import ADD, BLEND, KEEP, KEEP_LOWER, STORE
-from dragonrt.ops.matmul.product import gram, product, split_count, split_product, two_products
+from dragonrt.ops.matmul.product import (
+    gram,
+    product,
+    split_count,
+    split_product,
+    streamed_product,
+    two_products,
+)
 from dragonrt.ops.params import any_floats
 from dragonrt.ops.recurrent import params
 from dragonrt.ops.recurrent.chunking import UNWEIGHED, Ramp
@@ -26,6 +33,7 @@ from dragonrt.runtime.sizes import ceil_div, round_up
 # heads, and the bias of these 4,096 terms is an eighth of its error limit.
 _MOST_SUMMED_HEADS = 8
 _PART_OVERHEAD = 8  # the time to store and add up one part of a split sum, in steps of the sum
+_LARGE_WEIGHED = 2**23  # elements, which still fill the card with a quarter of the threads
 _BLEND_STORE, _BLEND_ADD = BLEND(alpha=1, beta=0), BLEND(alpha=1, beta=1)
 
 Pair: TypeAlias = tuple[Layout, Layout]  # a and b of a b^T
@@ -65,7 +73,9 @@ class Steps:
     def weigh(self, x: Layout | None, out: Layout, ramp: Ramp = UNWEIGHED) -> Layout:
         """out = the weighed rows of x, or zeros. Sums over x's parts, and heads that out lacks."""
         parts, (batch, heads, rows, columns) = (x or out).ranked(5), out.shape
-        config = Weigh(parts.dtype, out.dtype)
+        config, threads_each = Weigh(parts.dtype, out.dtype), ceil_div(columns, 4)
+        if self.setting.decay and out.size >= _LARGE_WEIGHED and threads_each >= 64:
+            threads_each = ceil_div(threads_each, 4)
         call = params.WEIGH(
             x=parts,
             out=out,
@@ -77,9 +87,10 @@ class Steps:
             heads=heads,
             rows=rows,
             columns=columns,
+            threads_each=threads_each,
         )
-        quads = batch * heads * rows * ceil_div(columns, 4)
-        self.script.launch(config, ceil_div(quads, config.threads), call)
+        threads = batch * heads * rows * threads_each
+        self.script.launch(config, ceil_div(threads, config.threads), call)
         return out
 
     def operand(self, x: Layout, ramp: Ramp = UNWEIGHED) -> Layout:
@@ -131,15 +142,17 @@ class Steps:
     def multiply_onto_in_one_pass(
         self, a: Layout, b: Layout, parts: Layout, ramp: Ramp, out: Layout
     ) -> None:
-        """The same where there are few parts and tiles enough to fill the card."""
+        """The same for bfloat16 panels, whose sums mostly have one part."""
         if out.shape[3] % 8 or not out.tileable:
             self.multiply_onto(a, b, parts, ramp, out)
             return
-        ramp_fields = params.RAMP(first=ramp.first, step=ramp.step)
-        epilogue = params.ADD_PARTS(
-            parts=parts, decay=self.setting.decay, ramp=ramp_fields, count=parts.shape[0]
-        )
-        self.product(a, b, out, params.ADD_PARTS, epilogue)
+        if parts.shape[0] > 1:
+            rows = self.weigh(parts, self.scratch(FLOAT32, *out.shape))
+        else:
+            rows = parts.view(parts.shape[1:], parts.strides[1:])
+            self.script.precompile(Weigh(FLOAT32, FLOAT32))
+        kind, packed_ramp = params.ADD_WEIGHED, params.RAMP(first=ramp.first, step=ramp.step)
+        self.product(a, b, out, kind, kind(rows=rows, decay=self.setting.decay, ramp=packed_ramp))
 
     def accumulator(self, out: Layout, *, wide: bool) -> Layout:
         """Where to add up out's terms. With `wide` that is float32, until `round_into`."""
@@ -278,6 +291,17 @@ class Steps:
         x = _over_heads(a, b) if out.shape[1] < a.shape[1] else _by_head(a, b)
         config = self._reuse(self._kernel(x, out.dtype, kind), x)
         product(self.script, config, x, out.ranked(5), epilogue)
+
+    def product_with_twin(
+        self, a: Layout, b: Layout, out: Layout, twin: Layout, kind: Struct, **fields: Any
+    ) -> None:
+        """`product` for each head, whose epilogue reads a twin and has these other fields."""
+        x, epilogue = _by_head(a, b), kind(twin=twin, **fields)
+        types = Types(a.dtype, b.dtype, out.dtype, kind)
+        if config := choose.streamed_kernel(self.script.target, types, x):
+            streamed_product(self.script, config, x, out, twin, epilogue)
+        else:
+            self.product(a, b, out, kind, epilogue)
 
     def long_product(self, a: Layout, b: Layout, out: Layout) -> None:
         """`multiply` for a sum that may be too long for one accumulator, or to fill the card."""

@@ -52,8 +52,8 @@ struct Schedule {
   void* checkpoints;
   int jobs;
   Pieces pieces;
-  // With Config::kLeadsIn the pieces are unequal, and byte i says at how many 64ths piece i ends.
-  u32 ends;
+  // With Config::kLeadsIn the pieces are unequal, and lie between the 64ths that these bytes give.
+  u32 cuts;
   // If set, the launch runs beside the previous one, and waits for it only before it ends.
   int concurrent;
   int resumes;  // a piece's first state is the one at which an earlier launch stopped
@@ -91,9 +91,9 @@ struct Job : PieceJob<Config, kHeadSize / kConsumerBlocks, Config::kPass == Pass
     static_assert(kGrain % kSegment == 0);
     const int piece = this->piece;
     if constexpr (Config::kLeadsIn) {
-      const auto place = [&](u32 bytes) { return (bytes >> 8 * piece & 0xff) * (kWhole / 64); };
-      lead_in = ceil_div(this->tokens_before(place(schedule.ends << 8)), kChunk);
-      this->cut(0, place(schedule.ends));
+      const auto place = [&](int i) { return (schedule.cuts >> 8 * i & 0xff) * (kWhole / 64); };
+      lead_in = ceil_div(this->tokens_before(place(piece)), kChunk);
+      this->cut(0, place(piece + 1));
     } else {
       this->cut(schedule.pieces.begin_of(piece), schedule.pieces.end_of(piece));
     }

@@ -27,6 +27,8 @@ inline void load_once(float (&x)[4], const float* source) {
   for (int i = 0; i < 4; ++i) x[i] = reinterpret_cast<const Floats*>(source)->at[i];
 }
 
+inline void load_read_only(float (&x)[4], const float* source) { load_once(x, source); }
+
 inline void load_with_neighbours(u32 (&words)[4], const void* source) {
   struct alignas(16) Words {
     u32 at[4];

@@ -92,6 +92,14 @@ def test_the_gate_and_the_decoder_as_one_kernel(backend, sizes, tokens, options)
     assert_close(forward(backend, x, **options), x.expected(**options), output_limit(BFLOAT16))
 
 
+@pytest.mark.parametrize(
+    ("sizes", "tokens"), [(Sizes(136, 2, 1096), 70), more(Sizes(256, 1, 2120), 150)], ids=str
+)
+def test_products_whose_arrays_stream_through_tma(backend, sizes, tokens):
+    # On a GPU, only more tokens give its multiprocessors enough tiles.
+    check(backend, inputs(backend.size(2, 48), tokens, sizes=sizes), position=9, **DROPOUT)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("batch", "tokens", "states"), [(4, 512, False), (1, 2500, True), (9, 1, True)]

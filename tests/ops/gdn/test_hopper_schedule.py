@@ -6,8 +6,7 @@ import pytest
 import dragonrt
 from dragonrt.ops.gdn import catalog
 from dragonrt.ops.gdn.backward.sm90 import concurrent_share
-from dragonrt.ops.gdn.cuts import WHOLE
-from dragonrt.ops.gdn.forward.sm90 import share_card
+from dragonrt.ops.gdn.cuts import WHOLE, share_card
 from dragonrt.runtime.arch import Arch, Target
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
 from tests.backends import on_executor
@@ -52,11 +51,11 @@ def test_forward_with_producer_blocks_and_without(compiler, dtype, normalize):
     x, variant = cases.inputs(dtype, 900, sequences=4), cases.Variant("chunk_mma", dtype)
     options = {"cu_seqlens": np.array([0, 5, 5, 700, 890]), "normalize_qk": normalize}
     helped = variant.check(card(compiler, 132), x, **options)
-    assert share_card(Target(Arch(90), 132), 4 * x.v.shape[2], 900) == (True, (64,))
+    assert share_card(Target(Arch(90), 132), 4 * x.v.shape[2], 900) == (True, (0, 64))
     assert_same_bits(helped, variant.run(card(compiler, 2), x, **options))
 
 
-@pytest.mark.parametrize(("sm_count", "clusters", "pieces"), [(8, 0, 2), (132, 32, 3)])
+@pytest.mark.parametrize(("sm_count", "clusters", "pieces"), [(8, 0, 2), (132, 32, 3), (12, 3, 1)])
 @pytest.mark.parametrize(("dtype", "normalize"), [(BFLOAT16, False), more(FLOAT16, True)])
 def test_forward_with_lead_ins_and_without(
     compiler, monkeypatch, sm_count, clusters, pieces, dtype, normalize
@@ -67,9 +66,10 @@ def test_forward_with_lead_ins_and_without(
     )
     options = {"cu_seqlens": np.array([0, 70, 1090]), "normalize_qk": normalize}
     monkeypatch.setattr(Executor, "clusters_of_four", lambda _: clusters)
-    has_producer, ends = share_card(card(compiler, sm_count).device.target, 2, 1100)
+    has_producer, cuts = share_card(card(compiler, sm_count).device.target, 2, 1100)
     assert has_producer == bool(clusters)
-    assert len(ends) == pieces
+    assert len(cuts) == pieces + 1
+    assert cuts != (0, 64)
     x = x._replace(g=x.g / 100)
     led_in = variant.check(card(compiler, sm_count), x, **options)
     monkeypatch.undo()

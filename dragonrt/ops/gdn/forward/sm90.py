@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 from dragonrt.ops.gdn import split
 from dragonrt.ops.gdn.choose import SM90_CHUNK, SM90_CONSUMER_BLOCKS
-from dragonrt.ops.gdn.cuts import Cut, lead_in_ends, resident_clusters
+from dragonrt.ops.gdn.cuts import WHOLE, Cut, resident_clusters, share_card
 from dragonrt.ops.gdn.pieces import PIECES, Schedule
 from dragonrt.ops.gdn.problem import CALL, Problem, Rule
 from dragonrt.ops.gdn.stages.gather import Gather, copied
-from dragonrt.runtime.arch import Target
 from dragonrt.runtime.dtypes import FLOAT16, FLOAT32
 from dragonrt.runtime.layout import ALIGNMENT, Layout
 from dragonrt.runtime.params import I32, POINTER, TENSOR_MAP, Struct, TensorMap
@@ -19,7 +18,7 @@ _SCHEDULE = Struct(
     checkpoints=POINTER,
     jobs=I32,
     pieces=PIECES,
-    ends=I32,
+    cuts=I32,
     concurrent=I32,
     resumes=I32,
 )
@@ -48,7 +47,7 @@ class ChunkMma(Problem):
 
 def launch(script: Script, x: Rule, cut: Cut | None) -> None:
     if cut is None:
-        _in_one_launch(script, x)
+        _unsplit(script, x)
         return
 
     def scan_pass(name: str, rule: Rule, schedule: Schedule) -> None:
@@ -58,31 +57,29 @@ def launch(script: Script, x: Rule, cut: Cut | None) -> None:
     split.forward(script, scan_pass, x, cut)
 
 
-def _in_one_launch(script: Script, x: Rule) -> None:
-    """Idle SMs become producer blocks, or take pieces with lead-ins. Neither changes a bit."""
+def _unsplit(script: Script, x: Rule) -> None:
     fields, scaled = (*x.problem, can_tile_output(x), "Output"), bool(x.out_scales)
     # A lead-in reads what earlier pieces would overwrite: V, or a state that a route leads to.
     may_lead_in = x.routes is None and not _same_memory(x.v, x.out)
     carries_state = may_lead_in and _same_memory(x.state_in, x.state_out)
-    producer, ends = share_card(script.target, x.heads, may_lead_in * x.sequences.tokens)
+    producer, cuts = share_card(script.target, x.heads, may_lead_in * x.sequences.tokens)
     # All three are compiled, so that other sizes compile nothing.
     plain, with_producer = ChunkMma(*fields, False, scaled), ChunkMma(*fields, True, scaled, True)
     with_lead_ins = ChunkMma(*fields, False, scaled, may_lead_in)
     for config in plain, with_producer, with_lead_ins, *[Gather(FLOAT32, FLOAT32)] * carries_state:
         script.precompile(config)
 
-    if len(ends) > 1 and carries_state and x.state_in:
+    has_lead_ins = cuts != (0, 64)
+    if has_lead_ins and carries_state and x.state_in:
         x = x._replace(state_in=copied(script, x.state_in, FLOAT32))
-    config = with_producer if producer else with_lead_ins if len(ends) > 1 else plain
-    schedule = Schedule(resident_clusters(script.target.sm_count), len(ends))
-    scan(script, config, x, schedule, x.out_scales, ends)
-
-
-def share_card(target: Target, heads: int, tokens: int) -> tuple[bool, tuple[int, ...]]:
-    """Whether clusters get producer blocks, and where the pieces with lead-ins end."""
-    if heads <= (clusters := target.clusters_of_four()):
-        return True, lead_in_ends(clusters, heads, tokens)
-    return False, lead_in_ends(resident_clusters(target.sm_count), heads, tokens)
+    config = with_producer if producer else with_lead_ins if has_lead_ins else plain
+    clusters, prefix = resident_clusters(script.target.sm_count), cuts[0] * WHOLE // 64
+    scan(
+        script, config, x, Schedule(clusters, len(cuts) - 1, joined=prefix > 0), x.out_scales, cuts
+    )
+    if prefix:
+        schedule = Schedule(clusters, end=prefix, concurrent=True)
+        scan(script, plain, x._replace(state_out=None), schedule, x.out_scales)
 
 
 def _same_memory(x: Layout | None, y: Layout | None) -> bool:
@@ -99,7 +96,7 @@ def scan(
     x: Rule,
     schedule: Schedule,
     checkpoints: Layout | None = None,
-    ends: tuple[int, ...] = (),
+    cuts: tuple[int, ...] = (),
 ) -> None:
     """One launch of the kernel."""
     jobs, (q, k, v) = schedule.jobs(x), map(token_window, x[:3])
@@ -111,7 +108,7 @@ def scan(
             checkpoints=checkpoints,
             jobs=jobs,
             pieces=schedule.packed(),
-            ends=int.from_bytes(ends, "little"),
+            cuts=int.from_bytes(cuts, "little"),
             concurrent=schedule.concurrent,
             resumes=not schedule.in_step,
         ),
