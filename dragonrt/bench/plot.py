@@ -29,7 +29,7 @@ _COLUMN_INCHES, _LINE_INCHES, _PANEL_INCHES, _HEADING_INCHES = 8.0, 0.22, 1.0, 0
 _MARGIN_INCHES = 0.1
 _MOST_COLUMNS = 3
 _BEST, _OTHER, _FAILED, _FAINT = "#1f6fb5", "#a3bdd4", "#c62828", "#666666"
-_LABEL_ROOM = 1.65  # an axis's length over its longest bar
+_LABEL_ROOM = 1.5  # an axis's length over its longest bar
 
 
 class _Report(Protocol):
@@ -44,19 +44,20 @@ class _Report(Protocol):
 
 
 class _Measure(NamedTuple):
-    """What a panel's bars show."""
+    """What a panel's bars, their labels and its axis show."""
 
     key: str
-    label: str
+    axis: str
+    unit: str  # follows the number in a label
     longer_is_faster: bool = True
 
 
-_SPEEDUP = _Measure("speedup", "speed-up over {baseline}")
-_TOKENS = _Measure("tokens_per_s", "tokens/s")
-_BANDWIDTH = _Measure("gb_per_s", "GB/s")
+_SPEEDUP = _Measure("speedup", "speed-up over {baseline}", "x")
+_TOKENS = _Measure("tokens_per_s", "tokens/s", " tokens/s")
+_BANDWIDTH = _Measure("gb_per_s", "GB/s", " GB/s")
 _PER_PRODUCT = {
-    "device time": _Measure("us_per_product", "µs a product", longer_is_faster=False),
-    "host time": _Measure("host_ns_per_product", "ns a product", longer_is_faster=False),
+    "device time": _Measure("us_per_product", "µs per product", " µs", longer_is_faster=False),
+    "host time": _Measure("host_ns_per_product", "ns per product", " ns", longer_is_faster=False),
 }
 _PREFERRED = {
     "gdn": _TOKENS,
@@ -175,7 +176,8 @@ def _draw_rows(axes: Axes, panel: _Panel) -> None:
             continue
         length, text, colour = 0.0, f"did not run: {row.get('skipped')}", _FAINT
         if row["ms"] is not None:
-            length, text, colour = row[panel.measure.key], _figures(row, panel), "black"
+            length = row[panel.measure.key]
+            text, colour = _label(length, panel.measure), "black"
             fill, hatch = _BEST if _is_fastest(row, panel) else _OTHER, None
             if row.get("passed") is False:
                 text, colour, fill, hatch = f"FAILED its check, {text}", _FAILED, _FAILED, "///"
@@ -199,21 +201,12 @@ def _is_fastest(row: Row, panel: _Panel) -> bool:
     return bool(row[key] == best((x[key] for x in rivals), default=None))
 
 
-def _figures(row: Row, panel: _Panel) -> str:
-    if panel.measure in _PER_PRODUCT.values():
-        return _three_digits(row[panel.measure.key])
-    ms = row["ms"]
-    time, unit = (ms * 1e3, "µs") if ms < 1 else (ms, "ms") if ms < 1e3 else (ms / 1e3, "s")
-    figures = [f"{_three_digits(time)} {unit}"]
-    if row.get("speedup") and len(panel.rows) < len(panel.lines):
-        figures.append(f"{row['speedup']:,.{2 if row['speedup'] < 10 else 0}f}x")
-    if (share := row.get("share_of_limit")) is not None:
-        figures.append(f"{share:.0%} of limit")
-    return ", ".join(figures)
-
-
-def _three_digits(x: float) -> str:
-    return f"{x:,.{max(0, 2 - math.floor(math.log10(x)))}f}"
+def _label(value: float, measure: _Measure) -> str:
+    value, prefix = float(f"{value:.3g}"), ""
+    if measure == _TOKENS and value >= 1e3:  # as on the axis
+        value, prefix = (value / 1e6, "M") if value >= 1e6 else (value / 1e3, "k")
+    decimals = max(0, 2 - math.floor(math.log10(value)))
+    return f"{value:,.{decimals}f}{prefix}{measure.unit}"
 
 
 def _draw_frame(axes: Axes, panel: _Panel) -> None:
@@ -233,6 +226,6 @@ def _draw_frame(axes: Axes, panel: _Panel) -> None:
         return
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if measure == _TOKENS else "{x:,g}")
-    unit = measure.label.format(baseline=panel.rows[0]["variant"])
+    unit = measure.axis.format(baseline=panel.rows[0]["variant"])
     faster = "longer" if measure.longer_is_faster else "shorter"
     axes.set_xlabel(f"{unit}; {faster} is faster", fontsize=_FONT_SIZE, color=_FAINT)

@@ -57,13 +57,15 @@ class Report:
         """Plain JSON values; an error that is NaN or infinite becomes None."""
         return {"schema": SCHEMA, **_without_nan(dataclasses.asdict(self))}
 
-    def format(self, format: str = "table") -> str:
+    def format(self, format: str = "table", *, verbose: bool = False) -> str:
+        """A "table" has the errors only with `verbose` or on a failure; the others always do."""
         checks.one_of("format", format, FORMATS)
         if format == "json":
             return json.dumps(self.to_dict(), indent=2)
         if format == "csv":
             return _csv([self])
-        text = tables.render(self.suite, self.device, self.rows, markdown=format == "markdown")
+        markdown = format == "markdown"
+        text = tables.render(self.suite, self.device, self.rows, markdown, verbose or markdown)
         return text if self.device["kind"] == "cpu" else f"{text}\n\n{tables.pool_use(self.memory)}"
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -107,13 +109,13 @@ class Report:
         return self.format("markdown")
 
 
-def format_all(reports: Sequence[Report], format: str) -> str:
+def format_all(reports: Sequence[Report], format: str, *, verbose: bool = False) -> str:
     """Several reports as one document: JSON gets a list, and CSV one header."""
     if format == "json":
         return json.dumps([report.to_dict() for report in reports], indent=2)
     if format == "csv":
         return _csv(reports)
-    return "\n\n".join(report.format(format) for report in reports)
+    return "\n\n".join(report.format(format, verbose=verbose) for report in reports)
 
 
 def save_all(reports: Sequence[Report], folder: str | os.PathLike[str]) -> None:

@@ -21,9 +21,8 @@ _COLUMNS = {
     "host_us": ("host us", "{:.0f}"),
     "wall_us": ("wall us", "{:,.0f}"),
     "host_ns_per_product": ("host ns/product", "{:,.0f}"),
-    "relative_l2": ("rel. L2", "{:.1e}"),
-    "max_abs": ("max abs", "{:.1e}"),
 }
+_ERROR_COLUMNS = {"relative_l2": ("rel. L2", "{:.1e}"), "max_abs": ("max abs", "{:.1e}")}
 
 
 def table(
@@ -35,9 +34,17 @@ def table(
     return tabulate(cells, headers, tablefmt=style, colalign=align, disable_numparse=True)
 
 
-def render(suite: str, device: dict[str, Any], rows: Sequence[Row], markdown: bool) -> str:
+def render(
+    suite: str, device: dict[str, Any], rows: Sequence[Row], markdown: bool, verbose: bool
+) -> str:
+    """Without `verbose`, only an operation that failed a check shows its errors."""
     heading, subheading = ("# ", "## ") if markdown else ("", "")
     parts = [f"{heading}dragonrt bench {suite} on {describe(device)}"]
+    by_length = suite == "gdn" and all("tokens" in row["shape"] for row in rows)
+    if by_length:
+        parts.append(_times_by_length(rows, markdown))
+    if verdict := _verdict(rows, verbose):
+        parts.append(verdict)
     for operation, related in group(rows, "operation").items():
         shape = related[0]["shape"]
         common = {k: v for k, v in shape.items() if all(r["shape"].get(k) == v for r in related)}
@@ -46,10 +53,11 @@ def render(suite: str, device: dict[str, Any], rows: Sequence[Row], markdown: bo
         ]
         parts.append(f"{subheading}{operation}: {', '.join(facts)}")
         compared = len(group(related, "variant")) > 1
-        if compared:
-            parts.append(_side_by_side(related, markdown))
-        parts.append(_details(related, compared, markdown))
-        if any(len(row.get("errors", ())) > 1 for row in related):
+        with_errors = verbose or any(row.get("passed") is False for row in related)
+        if compared and (with_errors or not by_length):
+            parts.append(_side_by_side(related, with_errors, markdown))
+        parts.append(_details(related, compared, with_errors, markdown))
+        if with_errors and any(len(row.get("errors", ())) > 1 for row in related):
             parts.append(_errors(related, markdown))
         if notes := _notes(related):
             parts.append("\n".join(f"- {note}" for note in notes))
@@ -82,7 +90,32 @@ def _cell(value: Any, pattern: str) -> str:
     return DASH if value is None else pattern.format(value)
 
 
-def _side_by_side(rows: Sequence[Row], markdown: bool) -> str:
+def _times_by_length(rows: Sequence[Row], markdown: bool) -> str:
+    """Every time of the run, with a line for each variant and a column for each length."""
+    lengths = list(dict.fromkeys(row["shape"]["tokens"] for row in rows))
+    lines: dict[tuple[str, str, str], dict[int, str]] = defaultdict(dict)
+    for row in rows:
+        _, *conditions = row["case"].split(", ")  # the length comes first
+        variant = ", ".join([row["variant"], *conditions])
+        time = _cell(row["ms"], "FAILED {:.4g}" if row.get("passed") is False else "{:.4g}")
+        labels = row["operation"], row["shape"].get("dtype", DASH), variant
+        lines[labels][row["shape"]["tokens"]] = time
+    cells = [[*labels, *(times.get(t, DASH) for t in lengths)] for labels, times in lines.items()]
+    headers = ["ms per call", "type", "variant", *(f"T={tokens}" for tokens in lengths)]
+    return table(headers, cells, 3, markdown)
+
+
+def _verdict(rows: Sequence[Row], verbose: bool) -> str | None:
+    checked = [row["passed"] for row in rows if "passed" in row]
+    if not checked:
+        return None
+    if not all(checked):
+        return f"{checked.count(False)} of {len(checked)} checks against float64 FAILED."
+    passed = "Every result is within its error limit against float64"
+    return f"{passed}." if verbose else f"{passed}; --verbose lists the errors."
+
+
+def _side_by_side(rows: Sequence[Row], with_errors: bool, markdown: bool) -> str:
     variants = list(group(rows, "variant"))
     cells = []
     for case, related in group(rows, "case").items():
@@ -91,26 +124,27 @@ def _side_by_side(rows: Sequence[Row], markdown: bool) -> str:
         largest = _cell(max(differences, default=None), "{:.1e}")
         cells.append([case, *(_cell(times.get(name), "{:.4g}") for name in variants), largest])
     headers = ["ms", *variants, f"max diff from {variants[0]}"]
-    if not any("max_abs_from_baseline" in row for row in rows):
+    if not (with_errors and any("max_abs_from_baseline" in row for row in rows)):
         headers, cells = headers[:-1], [line[:-1] for line in cells]
     return table(headers, cells, 1, markdown)
 
 
-def _details(rows: Sequence[Row], compared: bool, markdown: bool) -> str:
-    keys = [key for key in _COLUMNS if key == "ms" or any(key in row for row in rows)]
+def _details(rows: Sequence[Row], compared: bool, with_errors: bool, markdown: bool) -> str:
+    columns = _COLUMNS | _ERROR_COLUMNS if with_errors else _COLUMNS
+    keys = [key for key in columns if key == "ms" or any(key in row for row in rows)]
     keys = [key for key in keys if compared or key != "speedup"]
     verdicts = {True: "ok", False: "FAILED", None: DASH}
     cells = [
         [
             row["case"],
             row["variant"],
-            *(_cell(row.get(key), _COLUMNS[key][1]) for key in keys),
+            *(_cell(row.get(key), columns[key][1]) for key in keys),
             verdicts[row.get("passed")],
         ]
         for row in rows
     ]
     return table(
-        ["case", "variant", *(_COLUMNS[key][0] for key in keys), "check"], cells, 2, markdown
+        ["case", "variant", *(columns[key][0] for key in keys), "check"], cells, 2, markdown
     )
 
 

@@ -45,6 +45,9 @@ class Common:
     device: Annotated[Where, typer.Option(help="auto takes the CPU without a GPU.")] = Where.AUTO
     arch: ArchOption = None
     format: Annotated[Format, typer.Option(help="Of standard output.")] = Format.TABLE
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="List each result's errors in the table.")
+    ] = False
     output_dir: Annotated[
         Path | None, typer.Option(file_okay=False, help="Write report.json, summary.md and .csv.")
     ] = None
@@ -162,7 +165,7 @@ def _all(common: Common) -> None:
             notice = None
             if common.output_dir is not None:  # at once, in case a later suite is interrupted
                 reports[-1].save(common.output_dir / suite)
-    print(format_all(reports, common.format.value))
+    print(format_all(reports, common.format.value, verbose=common.verbose))
     if common.output_dir is not None:
         save_all(reports, common.output_dir)
     _finish(common, reports)
@@ -171,7 +174,8 @@ def _all(common: Common) -> None:
 def _run_one(suite: str, common: Common, **options: Any) -> None:
     _prepare_outputs(common)
     report = _measure(suite, common, _cpu_notice(common), **options)
-    print(report.format(common.format.value))  # first, so that a full disk loses nothing
+    # First, so that a full disk loses nothing.
+    print(report.format(common.format.value, verbose=common.verbose))
     if common.output_dir is not None:
         report.save(common.output_dir)
     _finish(common, [report])

@@ -27,15 +27,26 @@ def colours(axes):
 
 
 @pytest.mark.parametrize(
-    ("suite", "key"), [("gdn", "tokens_per_s"), ("decode", "gb_per_s"), ("rwkv8", "speedup")]
+    ("suite", "key", "labels"),
+    [
+        ("gdn", "tokens_per_s", [f"{x}M tokens/s" for x in ("1.10", "1.24", "2.30", "1.89")]),
+        ("decode", "gb_per_s", ["113 GB/s", "126 GB/s", "235 GB/s", "194 GB/s"]),
+        ("rwkv8", "speedup", ["1.00x", "1.12x", "2.09x", "1.72x"]),
+    ],
 )
-def test_bars_show_the_suites_measure(report, suite, key):
+def test_bars_and_their_labels_show_the_suites_measure(report, suite, key, labels):
     compared, alone = dataclasses.replace(report, suite=suite).plot().axes
     assert lengths(compared) == [row[key] for row in report.rows[:4]]
     key = "tokens_per_s" if key == "speedup" else key
     assert lengths(alone) == [row[key] for row in report.rows[5:]]
-    assert "27.9 µs, 2.09x, 16% of limit" in texts(compared)
-    assert f"did not run: {report.rows[4]['skipped']}" in texts(compared)
+    skipped = f"did not run: {report.rows[4]['skipped']}"
+    assert [text.get_text() for text in compared.texts] == [*labels, skipped]
+
+
+@pytest.mark.parametrize(("value", "label"), [(957.4, "957"), (1590, "1.59k"), (999_999, "1.00M")])
+def test_a_label_has_three_digits(report, value, label):
+    report.rows[0]["tokens_per_s"] = value
+    assert report.plot().axes[0].texts[0].get_text() == f"{label} tokens/s"
 
 
 def test_without_its_baseline_a_case_shows_throughput(report):

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -103,7 +104,7 @@ def test_a_damaged_report_is_refused_by_name(tmp_path, cause):
 
 def test_a_notebook_shows_tables():
     report = Report.load(STORED)
-    times, details, errors, *_ = rendered_tables(report._repr_markdown_())
+    _, times, details, errors, *_ = rendered_tables(report._repr_markdown_())
     assert times[1][:2] == ["T=64", "0.05818"]
     assert [line[-1] for line in details] == ["check", "ok", "ok", "ok", "ok", "-"]
     assert errors[:2] == [
@@ -111,6 +112,29 @@ def test_a_notebook_shows_tables():
         ["T=64", "token_pipe", "1.7e-07", "9.7e-08"],
     ]
     assert "1,284 MB reserved and 0 MB in use after" in report._repr_markdown_()
+
+
+def test_gdn_opens_with_every_time_by_length(report):
+    opening = rendered_tables(report.format("markdown"))[0]
+    assert opening[0] == ["ms per call", "type", "variant", "T=3", "T=70"]
+    assert [line[2] for line in opening[1:]] == ["token_loop", "chunk_form", "forward", "backward"]
+    times = [time for line in opening[1:] for time in line[3:]]
+    assert times == [f"{report.rows[i]['ms']:.4g}" for i in (0, 2, 1, 3, 4, 5, 6, 7)]
+    assert report.format().splitlines()[2].startswith("ms per call")
+    assert rendered_tables(Report.load(STORED).format("markdown"))[0][-3:] == [
+        ["gdn_recurrence", "float32", "chunk_mma", "-"],
+        ["gated_delta_rule", "bfloat16", "forward", "0.0238"],
+        ["gated_delta_rule", "bfloat16", "forward, no decay", "0.02365"],
+    ]
+
+
+def test_a_failure_shows_the_errors_of_its_own_operation():
+    report = Report.load(STORED)
+    report.rows[-1]["passed"] = False
+    opening, recurrence, rule = re.split(r"\n\w+: ", report.format())
+    assert "FAILED 0.02365" in opening
+    assert "1 of 6 checks against float64 FAILED" in opening
+    assert (recurrence.count("rel. L2"), rule.count("rel. L2")) == (0, 2)
 
 
 def test_the_cpu_runs_small_cases_first():

@@ -60,6 +60,16 @@ def test_bench_falls_back_to_the_cpu_and_says_why(run, no_driver, tmp_path):
     assert json.loads((tmp_path / "report.json").read_text()) == json.loads(out)
 
 
+def test_bench_lists_errors_only_when_asked_and_in_its_files(run, tmp_path):
+    command = "bench", "gdn", 2, "--device", "cpu"
+    error = re.compile(r"\d\.\de-\d\d")
+    brief, verbose = run(*command, "--output-dir", tmp_path)[1], run(*command, "--verbose")[1]
+    assert "Every result is within its error limit" in brief
+    assert not error.search(brief)
+    assert "initial_state" in verbose
+    assert error.findall(verbose) == error.findall((tmp_path / "summary.md").read_text())
+
+
 @pytest.mark.parametrize(
     "command", [("bench", "gdn", "--device", "cuda"), ("bench", "graph"), ("check",)]
 )
