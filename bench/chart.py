@@ -1,6 +1,7 @@
 """Draws the headline rows of results.md as results.svg: python -m bench.chart"""
 
 import io
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -8,33 +9,34 @@ from typing import NamedTuple
 import matplotlib.style
 from matplotlib.figure import Figure
 
+from bench.targets import FASTEST
+
 PAGE = Path(__file__).with_name("results.md")
-
-
-class Choice(NamedTuple):
-    """`case` and `against` are a row's first two cells."""
-
-    label: str
-    case: str
-    against: str
-
+OTHER_CARD = ", on "  # between a case and its card, where that is not the page's
 
 _GDN = "`gated_delta_rule{}` bfloat16, 1 x 8192"
-_STEP = "`gated_delta_rule_step` B = 64, {} pool"
 _ATTENTION = "`recurrent_attention{}` bfloat16 B8 H4 T512 L8192 E256"
 _RWKV8 = "`rwkv8{}` bfloat16 B8 H4 T2048 L128 E128"
+# A bar's label, and the first cell of its row. Both sides of each row have the same types.
 CHOICES = (
-    Choice("Gated delta rule, 8,192 tokens", _GDN.format(""), "FlashQLA"),
-    Choice("Its backward pass", _GDN.format("_backward"), "FlashQLA"),
-    Choice("Its decoding step, 64 rows", _STEP.format("float32"), "FLA"),
-    Choice("That step with bfloat16 states", _STEP.format("bfloat16"), "FLA"),
-    Choice("Recurrent attention, 512 tokens", _ATTENTION.format(""), "PyTorch"),
-    Choice("Its backward pass", _ATTENTION.format("_backward"), "PyTorch"),
-    Choice("RWKV-8, 2,048 tokens", _RWKV8.format(""), "FLA's `chunk_gla`"),
-    Choice("Its backward pass", _RWKV8.format("_backward"), "FLA's `chunk_gla`"),
-    Choice("int8 low-rank projection", "`lowrank_projection`, full", "`torch._int_mm`"),
-    Choice("int8 decoder tail", "`decoder_tail`, full", "`torch._int_mm`"),
-    Choice("One-row matrix products", "`MatmulPlan` 1 x 4096 x 4096, 32 weights", "cuBLAS"),
+    ("Qwen3.5's layer, 8,192 tokens", "`DeltaLayer.forward`, 1 x 8192"),
+    ("With its backward pass", "Qwen3.5's layer, forward and backward through autograd, 1 x 8192"),
+    ("Its decoding step, 64 rows", "`DeltaLayer.step`, B = 64, float32 pool"),
+    (
+        "Training step of a small Qwen3.5",
+        "Training step of a small Qwen3.5, 16384 tokens in 16 documents",
+    ),
+    ("Gated delta rule, 8,192 tokens", _GDN.format("")),
+    ("Its backward pass", _GDN.format("_backward")),
+    ("Its decoding step, 64 rows", "`gated_delta_rule_step`, V first, B = 64, float32 pool"),
+    ("KDA, 8,192 tokens", "Forward, 32 heads, moderate decay, channels alike"),
+    ("Its backward pass", "Backward, 32 heads, moderate decay"),
+    ("Dragon Hatchling layer, training", "`BDHLayer`, 32 x 512, forward and backward"),
+    ("Recurrent attention, 512 tokens", _ATTENTION.format("")),
+    ("RWKV-8, 2,048 tokens", _RWKV8.format("")),
+    ("int8 low-rank projection", "`lowrank_projection`, full"),
+    ("int8 decoder tail", "`decoder_tail`, full"),
+    ("One-row matrix products", "`MatmulPlan` 1 x 4096 x 4096, 32 weights"),
 )
 
 # The chart has no background, so both colours must stand out from white and from black.
@@ -69,26 +71,38 @@ def read_card(page: str) -> str:
     raise ValueError("the page names no card")
 
 
+def _read_rows(page: str) -> list[dict[str, str]]:
+    rows = []
+    for block in page.split("\n\n"):
+        if block.startswith("|"):
+            headers, _, *lines = (
+                [cell.strip() for cell in line.split("|")[1:-1]] for line in block.splitlines()
+            )
+            rows += [dict(zip(headers, cells, strict=True)) for cells in lines]
+    return rows
+
+
+def _bar(label: str, row: dict[str, str]) -> Bar:
+    """Against the fastest peer, which need not be the target's."""
+    if row["Target"].startswith("at most"):
+        raise ValueError(f"the ratio of {row['Case']} is no speed-up: it is {row['Target']}")
+    other = re.match(rf"([^;]+) (\S+) {re.escape(FASTEST)}", row.get("Other peers", ""))
+    peer, ratio = other.groups() if other else (row["Against"], row["Ratio"])
+    _, on, card = row["Case"].partition(OTHER_CARD)
+    return Bar(label, float(ratio.removesuffix("x")), peer.replace("`", "") + on + card)
+
+
 def read_bars(page: str) -> list[Bar]:
-    lines = [line.strip("|").split("|") for line in page.splitlines() if line.startswith("|")]
-    rows = [dict(zip(map(str.strip, lines[0]), map(str.strip, x), strict=True)) for x in lines[2:]]
-    by_name = {(row["Case"], row["Against"]): row for row in rows}
-    bars = []
-    for choice in CHOICES:
-        name = f"{choice.case} against {choice.against}"
-        row = by_name.get((choice.case, choice.against))
-        if row is None:
-            raise ValueError(f"the page has no row for {name}. Measure it, or edit CHOICES")
-        if not row["Target"].startswith("at least"):
-            raise ValueError(f"the ratio of {name} is no speed-up: its target is {row['Target']}")
-        speedup = float(row["Ratio"].removesuffix("x"))
-        bars.append(Bar(choice.label, speedup, choice.against.replace("`", "")))
-    return bars
+    rows = {row["Case"].partition(OTHER_CARD)[0]: row for row in reversed(_read_rows(page))}
+    for _, case in CHOICES:
+        if case not in rows:
+            raise ValueError(f"the page has no row for {case}. Measure it, or edit CHOICES")
+    return [_bar(label, rows[case]) for label, case in CHOICES]
 
 
 def draw(page: str) -> str:
     """The same page gives the same SVG."""
-    bars, title = read_bars(page), f"dragonrt's speed-up over each peer, {read_card(page)}"
+    bars, title = read_bars(page), f"dragonrt's speed-up over the fastest peer, {read_card(page)}"
     height = 2 * _MARGIN_INCHES + _BAR_INCHES * len(bars)
     margin = _MARGIN_INCHES / height
     with matplotlib.style.context(["default", _STYLE]):

@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import sys
-import tomllib
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,10 +11,11 @@ import typer
 
 import dragonrt
 from bench.measurement import Measurement
+from bench.records import Record, key
+from bench.targets import cases_to_measure, judge, load_targets
 from dragonrt.bench.machine import Gpu
-from dragonrt.bench.tables import table
 
-TARGETS = Path(__file__).with_name("targets.toml")
+SETTINGS = {"warmup": 3, "samples": 15}
 _PEERS = (
     "torch",
     "fla-core",
@@ -23,11 +24,6 @@ _PEERS = (
     "nvidia-cudnn-frontend",
     "transformers",
 )
-_HEADERS = ("Case", "Against", "dragonrt", "Reference", "Ratio", "Target", "Error", "Met")
-
-
-def load_targets() -> list[dict[str, Any]]:
-    return list(tomllib.loads(TARGETS.read_text(encoding="utf-8"))["target"])
 
 
 def find_measure(name: str) -> Callable[..., Measurement]:
@@ -38,77 +34,59 @@ def find_measure(name: str) -> Callable[..., Measurement]:
     return found
 
 
-def judge(target: dict[str, Any], found: Measurement) -> tuple[list[str], bool]:
-    """The row of the table, and whether the target and the error limit are both met."""
-    if "ratio" in target:
-        ratio = found.reference / found.ours
-        met, wanted = ratio >= target["ratio"], f"at least {target['ratio']}x"
-    elif "at_most" not in target:
-        ratio, met, wanted = found.reference / found.ours, True, "none"
-    else:
-        ratio = found.ours / found.reference
-        met, wanted = ratio <= target["at_most"], f"at most {target['at_most']}x"
-    error = ""
-    if found.error is not None and found.error_limit is not None:
-        met = met and found.error <= found.error_limit
-        error = f"{found.error:.1e}"
-    figures = [
-        f"{x:,.{2 if x < 10 else 1 if x < 100 else 0}f} {found.unit}"
-        for x in (found.ours, found.reference)
-    ]
-    verdict = "yes" if met else "MISSED"
-    return [
-        found.case,
-        found.reference_name,
-        *figures,
-        f"{ratio:.2f}x",
-        wanted,
-        error,
-        verdict,
-    ], met
+def setup(gpu: Gpu) -> tuple[str, float, str]:
+    """What a record says of the card and the software."""
+    card = gpu.describe()
+    software = (
+        f"dragonrt {dragonrt.__version__}",
+        f"CuPy {card['cupy']}",
+        f"NVRTC {card['nvrtc']}",
+        f"driver for CUDA {card['driver_cuda']}",
+        *(f"{name} {importlib.metadata.version(name)}" for name in _PEERS),
+    )
+    return card["name"], card["copy_gb_per_s"], ", ".join(software)
+
+
+def rows(measure: str, arguments: dict[str, Any], found: Measurement) -> list[tuple[str, bool]]:
+    """A line for each target of this case, and whether it is met."""
+    targets = (x for x in load_targets() if x["measure"] == measure and arguments in x["cases"])
+    return [(" | ".join(cells), met) for cells, met in (judge(x, found) for x in targets)]
 
 
 def main(
-    only: Annotated[str, typer.Option(help="Only measures whose name contains this.")] = "",
-    output: Annotated[
-        Path | None, typer.Option(help="Also write the page here, and its chart beside it.")
+    only: Annotated[
+        str, typer.Option(help="Only cases whose measure and arguments contain this.")
+    ] = "",
+    save: Annotated[
+        Path | None, typer.Option(help="Append the measurements to this file, for bench.page.")
     ] = None,
 ) -> None:
-    """Exits with 1 if a target is missed."""
-    charted = not only and output is not None  # part of a page lacks the chart's rows
+    """Exits with 1 if a target is missed, or a case fails."""
+    cases = [case for case in cases_to_measure() if only in key(*case)]
+    if not cases:
+        sys.exit(f"Error: no case of targets.toml contains {only!r}")
     try:
-        versions = [f"{name} {importlib.metadata.version(name)}" for name in _PEERS]
-        if charted:  # a missing library should stop the run before it, not after
-            importlib.metadata.version("matplotlib")
-        gpu = Gpu({"warmup": 3, "samples": 15})
+        gpu = Gpu(SETTINGS)
+        described = setup(gpu)
     except importlib.metadata.PackageNotFoundError as error:
         sys.exit(f"Error: {error.name} is not installed. Run pip install -r bench/requirements.txt")
     except dragonrt.GpuUnavailableError as error:
         sys.exit(f"Error: {error}")
-    rows = []
-    for target in load_targets():
-        for case in target["cases"] if only in target["measure"] else ():
-            rows.append(judge(target, find_measure(target["measure"])(gpu, **case)))
-            print(" | ".join(rows[-1][0]), file=sys.stderr)
-            gpu.xp.get_default_memory_pool().free_all_blocks()
-
-    card = gpu.describe()
-    page = (
-        "# Results\n\n"
-        "Written by `python -m bench.compare`; [README.md](README.md) has the method.\n\n"
-        f"{card['name']}, copying at {card['copy_gb_per_s']:,.0f} GB/s. "
-        f"dragonrt {dragonrt.__version__}, CuPy {card['cupy']}, NVRTC {card['nvrtc']}, "
-        f"driver for CUDA {card['driver_cuda']}, {', '.join(versions)}.\n\n"
-        f"{table(_HEADERS, [cells for cells, _ in rows], 2, markdown=True)}\n"
-    )
-    print(page, end="")
-    if output is not None:
-        output.write_text(page, encoding="utf-8")
-        if charted:
-            from bench import chart
-
-            chart.main(output)
-    sys.exit(0 if all(met for _, met in rows) else 1)
+    passed = True
+    for measure, arguments in cases:
+        try:
+            found = find_measure(measure)(gpu, **arguments)
+        except Exception:  # the other cases are still worth their minutes
+            print(f"{key(measure, arguments)} failed:", traceback.format_exc(), file=sys.stderr)
+            passed = False
+        else:
+            if save is not None:
+                Record(measure, arguments, found, *described).append_to(save)
+            for line, met in rows(measure, arguments, found):
+                print(line, flush=True)
+                passed &= met
+        gpu.xp.get_default_memory_pool().free_all_blocks()
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

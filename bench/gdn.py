@@ -1,4 +1,4 @@
-"""The gated delta rule beside FlashQLA and FLA."""
+"""The gated delta rule beside FlashInfer, FlashQLA, cuDNN and FLA."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ import dragonrt
 from bench import peers
 from bench.measurement import (
     Measurement,
+    against_fastest,
     cold_seconds,
     memory_floor,
     microseconds,
@@ -59,6 +60,26 @@ def _inputs(
     return sets + [generator.delta_rule(batch, tokens, dtype, decay) for _ in range(count - 1)]
 
 
+def _peers_times(
+    gpu: Gpu, sets: Sequence[DeltaRuleInputs], options: dict[str, Any], with_cudnn: bool
+) -> dict[str, float]:
+    """The microseconds of each at its best setting."""
+    normalize = options["normalize_qk"]
+    calls = {
+        "FlashInfer": peers.flashinfer_prefill(sets, normalize),
+        "FlashQLA": [peers.flash_qla(sets, normalize)],
+    }
+    if with_cudnn:
+        calls["cuDNN"] = [peers.cudnn_forward(sets)]
+    output, _ = dragonrt.gated_delta_rule(*sets[0][:5], initial_state=sets[0].state, **options)
+    return {
+        name: min(
+            1e3 * peers.replayed(peers.checked(name, x, output), gpu.settings).ms for x in own
+        )
+        for name, own in calls.items()
+    }
+
+
 def delta_rule(
     gpu: Gpu,
     batch: int,
@@ -67,14 +88,17 @@ def delta_rule(
     heads: Sequence[int] = (),
     split: bool = False,
     dtype: str = "bfloat16",
+    normalize: bool = False,
+    with_cudnn: bool = False,
 ) -> Measurement:
     sets = _inputs(gpu, batch, tokens, decay, heads, np.dtype(dtype))
-    ours, error = timed_delta_rule(gpu, sets, split_sequence=split)
-    theirs = 1e3 * peers.replayed(peers.flash_qla(sets), gpu.settings).ms
+    options = {"split_sequence": split, "normalize_qk": normalize}
+    ours, error = timed_delta_rule(gpu, sets, **options)
+    times = _peers_times(gpu, sets, options, with_cudnn)
     case = f"`gated_delta_rule` {dtype}, {batch} x {tokens}"
     case += f", {heads[0]}/{heads[1]} heads" if heads else ""
-    case += ", split" * split + ", no decay" * (not decay)
-    return Measurement(case, "us", ours, "FlashQLA", theirs, error, error_limit(np.dtype(dtype)))
+    case += ", split" * split + ", no decay" * (not decay) + ", `normalize_qk`" * normalize
+    return against_fastest(case, ours, times, error, error_limit(np.dtype(dtype)))
 
 
 def packed(gpu: Gpu, tokens: int, sequences: int) -> Measurement:

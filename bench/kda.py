@@ -4,7 +4,14 @@ import functools
 
 import dragonrt
 from bench import layer, peers
-from bench.measurement import Measurement, memory_floor, microseconds, nearest_to_limit, worst_error
+from bench.measurement import (
+    Measurement,
+    against_fastest,
+    memory_floor,
+    microseconds,
+    nearest_to_limit,
+    worst_error,
+)
 from dragonrt.bench.machine import Gpu
 from dragonrt.inputs import kda
 from dragonrt.inputs.gdn import Generator
@@ -47,7 +54,6 @@ def forward(
     gpu: Gpu,
     heads: int,
     gate: str,
-    against: str,
     normalize: bool = False,
     alike: bool = False,
     arch: str | None = None,
@@ -55,14 +61,13 @@ def forward(
     x = _inputs(gpu, heads, gate, alike)
     with forced(arch):
         accuracy, ours = _accuracy(x, normalize), microseconds(gpu, _forward(x, normalize))
-    if against == "cuDNN":
-        peer = peers.forward_pass(*peers.cudnn_kda(x))
-        theirs = 1e3 * peers.replayed(lambda _: peer(), gpu.settings).ms
-    else:
-        function = functools.partial(peers.fla_kda, use_qk_l2norm_in_kernel=normalize)
-        theirs = peers.kernel_microseconds(peers.forward_pass(function, x), gpu.settings)
+    function = functools.partial(peers.fla_kda, use_qk_l2norm_in_kernel=normalize)
+    times = {"FLA": peers.kernel_microseconds(peers.forward_pass(function, x), gpu.settings)}
+    if not normalize:
+        peer = peers.forward_pass(*peers.cudnn(x))
+        times["cuDNN"] = 1e3 * peers.replayed(lambda _: peer(), gpu.settings).ms
     case = f"Forward, {_describe(heads, gate, normalize, arch)}" + ", channels alike" * alike
-    return Measurement(case, "us", ours, against, theirs, *accuracy)
+    return against_fastest(case, ours, times, *accuracy)
 
 
 def weak_decay(gpu: Gpu, heads: int) -> Measurement:
@@ -78,7 +83,7 @@ def backward(gpu: Gpu, heads: int, gate: str, against: str, arch: str | None = N
         limits = gradient_limits(BFLOAT16).values()
         accuracy = nearest_to_limit(zip(x.call(), x.expected(), limits, strict=True))
         ours = microseconds(gpu, lambda _: x.call())
-    peer = peers.cudnn_kda(x) if against == "cuDNN" else (peers.fla_kda, x)
+    peer = peers.cudnn(x) if against == "cuDNN" else (peers.fla_kda, x)
     theirs = peers.kernel_microseconds(peers.backward_pass(*peer), gpu.settings)
     case = f"Backward, {_describe(heads, gate, arch=arch)}"
     return Measurement(case, "us", ours, against, theirs, *accuracy)

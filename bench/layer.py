@@ -9,6 +9,7 @@ from typing import Any
 from bench import peers
 from bench.measurement import (
     Measurement,
+    against_fastest,
     cold_seconds,
     memory_floor,
     microseconds,
@@ -86,7 +87,8 @@ class Layers:
         layer = DeltaLayer(*weights, key_heads=self.geometry.key_heads, **options)  # type: ignore[arg-type]
         return layer.forward(x, a, b, z, return_state=False).output
 
-    def theirs(self) -> Any:
+    def theirs(self, rule: Callable[..., Any] | None = None) -> Any:
+        """`rule` has FLA's parameters, and takes the place of the model's usual peer."""
         from fla.modules.causal_conv1d import causal_conv1d
         from fla.modules.norm.fused_norm_gate import rms_norm_gated
         from fla.ops.gated_delta_rule.gate import fused_gdn_gate
@@ -101,7 +103,8 @@ class Layers:
             rule, gate = module.chunk_kda, {"g": a, "A_log": a_log, "dt_bias": dt_bias.flatten()}
             gate["use_gate_in_kernel"] = True
         else:
-            rule, gate = module.chunk_gated_delta_rule, {"g": fused_gdn_gate(a, a_log, dt_bias)}
+            rule = rule or module.chunk_gated_delta_rule
+            gate = {"g": fused_gdn_gate(a, a_log, dt_bias)}
         beta = self._beta_scale * b.float().sigmoid()
         o, _ = rule(q, k, v, **gate, beta=beta, use_qk_l2norm_in_kernel=True)
         return rms_norm_gated(o, z, gamma, None, activation=self._gate)
@@ -135,14 +138,31 @@ def _timed_forward(
     return microseconds(gpu, lambda _: x.forward(**options)), *nearest_to_limit([check])
 
 
+def _like_fla(flashinfer: Callable[..., Any]) -> Callable[..., Any]:
+    """FlashInfer's prefill takes no batch axis, and the decay itself."""
+    import torch
+
+    def rule(q: Any, k: Any, v: Any, g: Any, beta: Any, **options: Any) -> tuple[Any, None]:
+        given = {"q": q[0], "k": k[0], "v": v[0], "g": g[0].exp(), "beta": beta[0]} | options
+        output = flashinfer(**given, output=torch.empty_like(v[0]), output_final_state=False)
+        return output[None], None
+
+    return rule
+
+
 def forward(gpu: Gpu, tokens: int) -> Measurement:
     import torch
 
-    with torch.no_grad():
-        theirs = peers.kernel_microseconds(Layers(gpu, tokens, "Qwen3.5").theirs, gpu.settings)
     ours, *accuracy = _timed_forward(gpu, _inputs(gpu, tokens, Geometry()), None)
-    case = f"`DeltaLayer.forward`, 1 x {tokens}"
-    return Measurement(case, "us", ours, _PEER_NAMES["Qwen3.5"], theirs, *accuracy)
+    layers = Layers(gpu, tokens, "Qwen3.5")
+
+    def theirs(rule: Callable[..., Any] | None) -> float:
+        with torch.no_grad():
+            return peers.kernel_microseconds(lambda: layers.theirs(rule), gpu.settings)
+
+    modes = map(_like_fla, peers.flashinfer_rule(1, tokens, normalize=True))
+    times = {_PEER_NAMES["Qwen3.5"]: theirs(None), "FLA around FlashInfer": min(map(theirs, modes))}
+    return against_fastest(f"`DeltaLayer.forward`, 1 x {tokens}", ours, times, *accuracy)
 
 
 def packed(gpu: Gpu, tokens: int, sequences: int) -> Measurement:

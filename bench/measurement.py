@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bench.peers import Call
 from dragonrt.bench.machine import Gpu
@@ -24,6 +24,15 @@ class Measurement:
     reference: float
     error: float | None = None  # the largest relative L2 error of dragonrt's results
     error_limit: float | None = None
+    slower_peers: dict[str, float] = field(default_factory=dict, kw_only=True)
+
+
+def against_fastest(
+    case: str, ours: float, times: dict[str, float], error: float, error_limit: float
+) -> Measurement:
+    """`times` has each peer's microseconds."""
+    fastest, *slower = sorted(times.items(), key=lambda pair: pair[1])
+    return Measurement(case, "us", ours, *fastest, error, error_limit, slower_peers=dict(slower))
 
 
 def microseconds(gpu: Gpu, call: Call) -> float:

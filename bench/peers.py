@@ -16,11 +16,51 @@ os.environ["FLA_FLASH_QLA"] = "0"  # or FLA hands its calls to FlashQLA
 
 Call = Callable[[int], object]
 
+_AGREEMENT = 5e-2  # several times what rounding to bfloat16 explains
 
-def flash_qla(sets: Sequence[DeltaRuleInputs]) -> Call:
+
+def flash_qla(sets: Sequence[DeltaRuleInputs], normalize: bool = False) -> Call:
     from flash_qla import chunk_gated_delta_rule
 
-    return _bind(chunk_gated_delta_rule, sets)
+    return _bind(functools.partial(chunk_gated_delta_rule, use_qk_l2norm_in_kernel=normalize), sets)
+
+
+def flashinfer_rule(batch: int, tokens: int, normalize: bool) -> list[Callable[..., Any]]:
+    """Its prefill in each mode of `use_cp`. Only a single sequence leaves SMs to split it over."""
+    import torch
+    from flashinfer.gdn_prefill import chunk_gated_delta_rule
+
+    rule = functools.partial(
+        chunk_gated_delta_rule,
+        cu_seqlens=torch.arange(batch + 1, device="cuda") * tokens,
+        max_seqlen=tokens,
+        use_qk_l2norm_in_kernel=normalize,
+    )
+    return [functools.partial(rule, use_cp=x) for x in ((False, True) if batch == 1 else (False,))]
+
+
+def flashinfer_prefill(sets: Sequence[DeltaRuleInputs], normalize: bool) -> list[Call]:
+    """It takes the rows end to end, the decay itself, and V first. Those are made beforehand."""
+    import torch
+
+    def keywords(x: DeltaRuleInputs) -> dict[str, Any]:
+        q, k, v, g, beta = (torch.from_dlpack(y).flatten(0, 1) for y in x[:5])
+        state = torch.from_dlpack(x.state).mT.contiguous()
+        results = {"output": torch.empty_like(v), "output_state": torch.empty_like(state)}
+        return {
+            "q": q,
+            "k": k,
+            "v": v,
+            "g": g.exp(),
+            "beta": beta,
+            "initial_state": state,
+        } | results
+
+    def bind(rule: Callable[..., Any]) -> Call:
+        return lambda i: rule(**given[i % len(given)], output_final_state=True)
+
+    given, (batch, tokens) = list(map(keywords, sets)), sets[0].q.shape[:2]
+    return list(map(bind, flashinfer_rule(batch, tokens, normalize)))
 
 
 def fla_token_kernel(sets: Sequence[DeltaRuleInputs]) -> Call:
@@ -57,15 +97,25 @@ def fla_kda(**tensors: Any) -> Any:
     return chunk_kda(**tensors, output_final_state=True)
 
 
-def cudnn_kda(x: BackwardInputs) -> tuple[Callable[..., Any], BackwardInputs]:
-    """Its function, and the one sequence of x as it takes it: with no batch axis, and V first."""
+def cudnn(x: BackwardInputs) -> tuple[Callable[..., Any], BackwardInputs]:
+    """Its function, and x as it takes it: the rows end to end, no grouped heads, and V first."""
     import torch
-    from cudnn.linear_attention.ops import kimi_delta_attention
+    from cudnn.linear_attention import ops
 
-    offsets = torch.tensor([0, x.q.shape[1]], dtype=torch.int32, device="cuda")
-    arrays = *(y[0] for y in x[:6]), *(y.swapaxes(2, 3).copy() for y in x[6:])
-    function = functools.partial(kimi_delta_attention, cu_seqlens=offsets, output_final_state=True)
-    return function, BackwardInputs(*arrays)
+    (batch, tokens, heads, _), by_channel = x.v.shape, x.g.ndim == 4
+    offsets = torch.arange(batch + 1, dtype=torch.int32, device="cuda") * tokens
+    group = heads // x.q.shape[2]
+    q, k = (y.view("uint16").repeat(group, 2).view(y.dtype) for y in x[:2])
+    rows = (y.reshape(-1, *y.shape[2:]) for y in (q, k, *x[2:6]))
+    arrays = BackwardInputs(*rows, *(y.swapaxes(2, 3).copy() for y in x[6:]))
+    rule = ops.kimi_delta_attention if by_channel else ops.gated_delta_net
+    return functools.partial(rule, cu_seqlens=offsets, output_final_state=True), arrays
+
+
+def cudnn_forward(sets: Sequence[DeltaRuleInputs]) -> Call:
+    # A forward pass reads no gradient, so any arrays of their shapes will do.
+    calls = [forward_pass(*cudnn(BackwardInputs(*x[:5], x.v, x.state, x.state))) for x in sets]
+    return lambda i: calls[i % len(calls)]()
 
 
 def forward_pass(function: Callable[..., Any], x: BackwardInputs) -> Callable[[], Any]:
@@ -94,6 +144,22 @@ def _tensors(x: BackwardInputs) -> tuple[dict[str, Any], tuple[Any, Any]]:
 
     tensors = {name: torch.from_dlpack(array) for name, array in x._asdict().items()}
     return tensors, (tensors.pop("grad_output"), tensors.pop("grad_state"))
+
+
+def distance(x: Any, y: Any) -> float:
+    """The relative L2 distance of one tensor from another, whatever their shapes."""
+    return float((x.float().flatten() - y.float().flatten()).norm() / y.float().norm())
+
+
+def checked(name: str, call: Call, output: Array) -> Call:
+    """A peer that was called wrongly has a time that means nothing."""
+    import torch
+
+    results: Any = call(0)
+    found = distance(results[0], torch.from_dlpack(output))
+    if not found <= _AGREEMENT:
+        raise ValueError(f"{name}'s output differs from dragonrt's by {found:.1e}")
+    return call
 
 
 def kernel_microseconds(call: Callable[[], object], settings: Settings) -> float:

@@ -1,10 +1,8 @@
-"""The GDN layer's decoding step, its convolution, and chunk_mma on mma.sync, beside FLA."""
-
-import numpy as np
+"""The GDN layer's decoding step, its convolution, and chunk_mma on mma.sync, beside its peers."""
 
 import dragonrt
-from bench import gdn, peers
-from bench.measurement import Measurement, memory_floor, microseconds, worst_error
+from bench import gdn, peers, pools
+from bench.measurement import Measurement, against_fastest, memory_floor, microseconds, worst_error
 from dragonrt.bench.decode import input_sets, moved_bytes
 from dragonrt.bench.machine import Gpu
 from dragonrt.inputs.gdn import HEAD_SIZE, KEY_HEADS, VALUE_HEADS, Generator
@@ -15,9 +13,9 @@ from dragonrt.runtime.arch import forced
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
 
 
-def step(gpu: Gpu, batch: int, pool: str, against: str = "FLA") -> Measurement:
-    """FLA's states are float32 either way: it has no other kind."""
-    sets = input_sets(gpu, batch, np.dtype(pool))
+def _timed_step(gpu: Gpu, batch: int) -> tuple[str, float, float, float]:
+    """The case, microseconds, error and its limit. The states are float32, as FLA's are."""
+    sets = input_sets(gpu, batch, FLOAT32)
     expected, out = sets[0].expected(form=reference.token_loop), gpu.xp.empty_like(sets[0].v)
 
     def call(i: int) -> tuple[object, object]:
@@ -25,13 +23,23 @@ def step(gpu: Gpu, batch: int, pool: str, against: str = "FLA") -> Measurement:
         return dragonrt.gated_delta_rule_step(*x, out=out), x.state
 
     error, ours = worst_error(call(0), expected.values()), microseconds(gpu, call)
-    if against == "FLA":
-        peer = peers.fla_token_kernel(input_sets(gpu, batch, FLOAT32))
-        theirs = 1e3 * peers.replayed(peer, gpu.settings).ms
-    else:
-        theirs = memory_floor(gpu, moved_bytes(batch, np.dtype(pool)))
-    case = f"`gated_delta_rule_step` B = {batch}, {pool} pool"
-    return Measurement(case, "us", ours, against, theirs, error, error_limit(BFLOAT16))
+    return f"`gated_delta_rule_step` B = {batch}, float32 pool", ours, error, error_limit(BFLOAT16)
+
+
+def step(gpu: Gpu, batch: int) -> Measurement:
+    case, ours, *accuracy = _timed_step(gpu, batch)
+    fla = peers.fla_token_kernel(input_sets(gpu, batch, FLOAT32))
+    times = {
+        "FLA": 1e3 * peers.replayed(fla, gpu.settings).ms,
+        "FlashInfer": pools.RuleSteps(gpu, batch, 1, "float32").theirs(),
+    }
+    return against_fastest(case, ours, times, *accuracy)
+
+
+def step_against_floor(gpu: Gpu, batch: int) -> Measurement:
+    case, ours, error, limit = _timed_step(gpu, batch)
+    floor = memory_floor(gpu, moved_bytes(batch, FLOAT32))
+    return Measurement(case, "us", ours, "memory floor", floor, error, limit)
 
 
 def step_host_time(gpu: Gpu) -> Measurement:

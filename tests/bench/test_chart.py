@@ -29,24 +29,25 @@ def test_the_committed_chart_agrees_with_the_committed_page():
     assert lengths == pytest.approx([bar.speedup * lengths[0] / bars[0].speedup for bar in bars])
 
 
-def test_the_same_page_gives_the_same_bytes():
-    assert chart.draw(PAGE) == chart.draw(PAGE)
+def page_with(target):
+    cells = f"| `case` | `peer` | 1.50x | {target} |"
+    return f"A card, copying at 1\n\n| Case | Against | Ratio | Target |\n|-|-|-|-|\n{cells}\n"
 
 
-def test_a_chosen_row_becomes_a_bar(monkeypatch):
-    monkeypatch.setattr(chart, "CHOICES", [chart.Choice("label", "`case`", "`peer`")])
-    row = "| `case` | `peer` | 2 us | 3 us | 1.50x | at least 1x | | yes |\n"
-    assert chart.read_bars(PAGE + row) == [("label", 1.5, "peer")]
+@pytest.mark.parametrize("target", ["at least 1x", "none"])
+def test_a_chosen_row_becomes_a_bar_always_in_the_same_bytes(monkeypatch, target):
+    monkeypatch.setattr(chart, "CHOICES", [("label", "`case`")])
+    assert chart.read_bars(page_with(target)) == [("label", 1.5, "peer")]
+    assert chart.draw(page_with(target)) == chart.draw(page_with(target))
 
 
 @pytest.mark.parametrize(
-    ("against", "message"),
-    [("peer", "no row for case against peer"), ("budget", "case against budget is no speed-up")],
+    ("case", "message"), [("other", "no row for other"), ("`case`", "`case` is no speed-up")]
 )
-def test_a_row_that_cannot_be_drawn_is_named(monkeypatch, tmp_path, against, message):
-    monkeypatch.setattr(chart, "CHOICES", [chart.Choice("label", "case", against)])
+def test_a_row_that_cannot_be_drawn_is_named(monkeypatch, tmp_path, case, message):
+    monkeypatch.setattr(chart, "CHOICES", [("label", case)])
     page = tmp_path / "results.md"
-    page.write_text(f"{PAGE}| case | budget | 2 s | 5 s | 0.40x | at most 1x | | yes |\n")
+    page.write_text(page_with("at most 2x"))
     with pytest.raises(SystemExit, match=message):
         chart.main(page)
     assert list(tmp_path.iterdir()) == [page]
