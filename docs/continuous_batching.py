@@ -123,11 +123,12 @@ def serve(xp: Any, requests: int = 10) -> list[float]:
 
 
 def main() -> None:
-    xp: Any = np
-    if dragonrt.arch().source == "driver":
-        import cupy
+    try:
+        import cupy as xp
 
-        xp = cupy
+        xp.cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError):
+        xp = np
     errors = serve(xp)
     print(f"Served {len(errors)} requests on {xp.__name__}; the largest error is {max(errors):.1e}")
 
