@@ -7,13 +7,28 @@ from pathlib import Path
 
 import pytest
 
+import dragonrt
+
 TOUR = Path(__file__).parent.parent / "docs" / "tour.ipynb"
 CELLS = json.loads(TOUR.read_text(encoding="utf-8"))["cells"]
 CODE = [cell for cell in CELLS if cell["cell_type"] == "code"]
 
 
-def test_no_outputs_are_stored():
-    assert [cell["id"] for cell in CODE if cell["outputs"] or cell["execution_count"]] == []
+def test_stored_outputs_come_from_one_whole_run_on_a_gpu():
+    if not any(cell["outputs"] for cell in CODE):
+        pytest.skip("the tour has not been run since it was changed")
+    assert [cell["execution_count"] for cell in CODE] == list(range(1, len(CODE) + 1))
+    outputs = {cell["id"]: cell["outputs"] for cell in CODE}
+    kinds = {x["output_type"] for each in outputs.values() for x in each}
+    assert "error" not in kinds
+    assert "Left out" not in json.dumps(outputs)
+    assert "on NVIDIA" in "".join(outputs["bench"][-1]["data"]["text/markdown"])
+    assert "image/png" in outputs["plot"][-1]["data"]
+
+
+def test_only_public_names_are_used():
+    code = "\n".join("".join(cell["source"]) for cell in CODE)
+    assert set(re.findall(r"\bdragonrt\.(\w+)", code)) <= set(dragonrt.__all__)
 
 
 def test_links():
