@@ -11,15 +11,15 @@ from dragonrt.inputs.bdh import BDHInputs, Sizes, gradient_limit, output_limit
 from dragonrt.runtime.arch import Arch
 from dragonrt.runtime.dtypes import BFLOAT16
 
-_SIZES = Sizes(136, 2, 136)
+_SIZES = Sizes(136, 1, 264)
 _OPTIONS: dict[str, Any] = {"position": 1000, "dropout": 0.25, "seed": 3}
 
 
 def checks(arch: Arch) -> Iterator[Check]:
-    decode = "gate_decode, " if arch.features["wgmma"] else ""
+    decode, streamed = ("gate_decode, ", "streamed_wgmma, ") if arch.features["wgmma"] else ("", "")
     for kernels, tokens, states, method in (
         (f"rope_tables, products, {decode}layer_norms", 70, False, "forward"),
-        ("products, layer_norms", 70, False, "backward"),
+        (f"products, {streamed}layer_norms", 70, False, "backward"),
         ("products, apply_epilogue", 70, True, "backward"),
         ("token_recall, token_update, token_norm", 1, True, "forward"),
     ):

@@ -15,6 +15,7 @@
 #include "common/block.cuh"
 #include "common/ring.cuh"
 #include "common/view.cuh"
+#include "ptx/barrier.cuh"
 #include "ptx/bulk_copy.cuh"
 #include "ptx/pdl.cuh"
 
@@ -46,12 +47,13 @@ struct Staged {
 
   DEVICE const float& at(int row, int column) const { return groups[row / 4].at[row % 4][column]; }
 
-  DEVICE void start_loading(const Matrix& source, ptx::Mbarrier& full) {
-    if (lane() == 0) ptx::arrive_expecting(full, sizeof(Matrix));
-    if (lane() % kClusterBlocks == blockIdx.x % kClusterBlocks) {
-      ptx::multicast_bytes(groups[lane()].at, source.at[4 * lane()], sizeof(FourRows::at), full,
-                           (1 << kClusterBlocks) - 1);
-    }
+  // Each warp of the cluster loads one group.
+  DEVICE void start_loading(const Matrix& source, int warp, ptx::Mbarrier& full) {
+    static_assert(kWarps * kClusterBlocks == kSize / 4);
+    const int group = blockIdx.x % kClusterBlocks * kWarps + warp;
+    if (warp == 0) ptx::arrive_expecting(full, sizeof(Matrix));
+    ptx::multicast_bytes(groups[group].at, source.at[4 * group], sizeof(FourRows::at), full,
+                         (1 << kClusterBlocks) - 1);
   }
 };
 
@@ -73,8 +75,8 @@ DEVICE Accumulator block_of(const Quad& upper, const Quad& lower) {
 
 // Block j of the warp's 16 rows of A, or of A^T.
 template <bool kReverse>
-DEVICE common::Block<2> load_block(const Staged& linear, int j) {
-  const int row = 16 * common::warp() + lane() / 4 * 2, column = 16 * j + lane() % 4 * 4;
+DEVICE common::Block<2> load_block(const Staged& linear, int warp, int j) {
+  const int row = 16 * warp + lane() / 4 * 2, column = 16 * j + lane() % 4 * 4;
   Quad rows[2];
 #pragma unroll
   for (int i = 0; i < (kReverse ? 2 : 4); ++i) {
@@ -88,51 +90,64 @@ DEVICE common::Block<2> load_block(const Staged& linear, int j) {
   return common::Block<2>::of(block_of(rows[0], rows[1]));
 }
 
+// sum + the state times the warp's rows of A. Four sums keep the tensor cores from waiting.
+DEVICE Accumulator add_product(const Accumulator& sum, const common::Block<3> (&state)[kWarps][32],
+                               const common::Block<2> (&linear)[kWarps]) {
+  Accumulator sums[4] = {sum};
+#pragma unroll
+  for (int n = 0; n < 4 * kWarps; ++n) {
+    // Each limb of the state meets A's first, and then its first limb A's second.
+    const int j = n % kWarps, pair = n / kWarps;
+    const common::Operand right = common::swap_corners(linear[j].limb[pair / 3]);
+    sums[j % 4] = ptx::mma<BFloat16>(state[j][lane()].limb[pair % 3], right, sums[j % 4]);
+  }
+  return common::make_block([&](int e) {
+    return (sums[0].value[e] + sums[1].value[e]) + (sums[2].value[e] + sums[3].value[e]);
+  });
+}
+
 template <bool kReverse>
 DEVICE void run(const Call& call) {
   Shared& shared = ptx::shared_memory<Shared>();
+  const int warp = common::warp();
   const int head = blockIdx.x / kWarps % call.heads, sequence = blockIdx.x / kWarps / call.heads;
   const auto quad = [&](int step, int row_slot) -> Quad& {
     const int value = blockIdx.x % kWarps * 16 + lane() / 4 + 8 * row_slot;
-    return (Quad&)call.states[sequence][step][head].at[value][16 * common::warp() + lane() % 4 * 4];
+    return (Quad&)call.states[sequence][step][head].at[value][16 * warp + lane() % 4 * 4];
   };
   const auto start_loading = [&](int step) {
-    if (step < call.steps && common::warp() == 0)
-      shared.linear[step % kStages].start_loading(call.linear[sequence][step][head],
-                                                  shared.full[step]);
+    if (step < call.steps && ptx::is_elected()) {
+      const Matrix& source = call.linear[sequence][step][head];
+      shared.linear[step % kStages].start_loading(source, warp, shared.full[step]);
+    }
   };
   if (threadIdx.x < kStages) ptx::mbarrier_init(shared.full[threadIdx.x], 1);
   ptx::fence_mbarrier_init();
   ptx::cluster_sync();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  const auto load_state = [&](int step) { return block_of(quad(step, 0), quad(step, 1)); };
+  const auto load_state = [&](int step) {
+    const Quad upper = quad(step, 0), lower = quad(step, 1);
+    return block_of(upper, lower);
+  };
   Accumulator state = load_state(0), constant = load_state(1);
   for (int step = 0; step < kStages; ++step) start_loading(step);
-  common::Block<2> linear[kWarps];
-  shared.full.wait(0);
-#pragma unroll
-  for (int j = 0; j < kWarps; ++j) linear[j] = load_block<kReverse>(shared.linear[0], j);
 #pragma unroll 1
   for (int step = 0; step < call.steps; ++step) {
     auto& before = shared.state[step % 2];
-    before[common::warp()][lane()] = common::Block<3>::of(state);
-    Accumulator sums[2] = {constant};
-    const int next = min(step + 1, call.steps - 1);
-    if (next > step) constant = load_state(next + 1);
-    shared.full.wait(next);
+    before[warp][lane()] = common::Block<3>::of(state);
+    state = constant;
+    if (step + 1 < call.steps) constant = load_state(step + 2);
+    common::Block<2> linear[kWarps];
+    shared.full.wait(step);
+#pragma unroll
+    for (int j = 0; j < kWarps; ++j)
+      linear[j] = load_block<kReverse>(shared.linear[step % kStages], warp, j);
     __syncthreads();
     if (step + kStages < call.steps) ptx::cluster_sync();  // all blocks have read this step's A
     start_loading(step + kStages);
 
-    // The next step's A is split into limbs while the tensor cores work.
-#pragma unroll
-    for (int j = 0; j < kWarps; ++j) {
-      sums[j % 2] = common::product(before[j][lane()], linear[j], sums[j % 2]);
-      linear[j] = load_block<kReverse>(shared.linear[next % kStages], j);
-    }
-    state = common::make_block([&](int e) { return sums[0].value[e] + sums[1].value[e]; });
-
+    state = add_product(state, before, linear);
     Quad after[2];
 #pragma unroll
     for (int e = 0; e < 8; ++e) after[common::row_slot(e)].at[key_in_quad(e)] = state.value[e];

@@ -23,6 +23,12 @@ DEVICE void run_beside_previous_kernel() {
 #endif
 }
 
+// A concurrent kernel calls this at its end, so that the next kernel's wait covers the previous one
+// too. Only the last block waits, and the others make room for those that have yet to start.
+DEVICE void outlast_previous_kernel() {
+  if (blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
+}
+
 // The next kernel may start once every block has called this or ended.
 DEVICE void allow_next_kernel() {
 #if DRAGONRT_ARCH >= 90

@@ -11,7 +11,7 @@ from dragonrt.runtime.arch import Target
 from dragonrt.runtime.sizes import ceil_div
 
 WHOLE = 1 << 16  # places in a sequence are fractions of this; see kernels/gdn/pieces.cuh
-_CHUNK = 64
+_CHUNK, _GRAIN = 64, 128
 
 _STATE_ONLY_TIME = 0.77  # of a chunk of a transition
 _ERRORS_TIME, _REVERSE_TIME = 0.9, 1.16
@@ -47,6 +47,10 @@ class Sharing(NamedTuple):
     # In 64ths, around the pieces that have lead-ins. A launch without producer blocks takes what
     # lies before them.
     cuts: tuple[int, ...]
+
+
+def tokens_before(place: int, tokens: int) -> int:
+    return min(ceil_div(tokens, _GRAIN) * place // WHOLE * _GRAIN, tokens)
 
 
 def resident_clusters(sm_count: int) -> int:

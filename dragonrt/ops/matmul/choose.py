@@ -31,7 +31,7 @@ SKINNY_ROWS = 16
 # Tiles from the largest to the smallest, with their stages.
 _WGMMA_TILES = {(128, 256): 4, (128, 128): 6, (64, 64): 6}
 _MIXED_TILES = {(128, 256): 3, (64, 64): 4}
-_STREAMED_TILE = 128, 2048
+_STREAMED_TILES = [(128, 2048), (128, 512)]
 _FEWEST_USES_OF_A_STRIP = 3
 _LOADED_TILES = [(128, 128), (64, 64)]
 # For each row of a tile, the fewest bytes of terms in one part of a split sum, and in a sum that is
@@ -115,7 +115,7 @@ def tensor_core_kernel(target: Target, types: Types, x: Operands) -> Tiled:
 
 def streamed_kernel(target: Target, types: Types, x: Operands) -> StreamedWgmma | None:
     """For a fused epilogue that reads, if that kernel can serve and its tiles are well used."""
-    (_, _, addends, _, terms), columns = x.a.shape, x.b.shape[3]
+    (_, _, addends, rows, terms), columns, least = x.a.shape, x.b.shape[3], _STREAMED_TILES[-1]
     by_rows, most = not tileable(x.b), StreamedWgmma.most_terms
     serves = (
         target.arch.features["wgmma"]
@@ -125,9 +125,11 @@ def streamed_kernel(target: Target, types: Types, x: Operands) -> StreamedWgmma 
         and addends == 1
         and most // 2 < terms <= most
         and terms % 8 == columns % 8 == 0
-        and x.largest_tile([_STREAMED_TILE, (64, 64)], target.sm_count) == _STREAMED_TILE
+        and 2 * rows > least[0]
+        and 2 * columns > least[1]
     )
-    return StreamedWgmma(*types, *_STREAMED_TILE, by_rows) if serves else None
+    tile = x.largest_tile(_STREAMED_TILES, target.sm_count)
+    return StreamedWgmma(*types, *tile, by_rows) if serves else None
 
 
 def _strips_pay(target: Target, x: Operands, rows: int, columns: int) -> bool:

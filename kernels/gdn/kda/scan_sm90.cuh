@@ -312,9 +312,7 @@ DEVICE void run(const Scans<Config>& scans, const Scratch<Config>& scratch, cons
   // Neither block may exit while the other can still access its shared memory.
   __syncwarp();
   ptx::cluster_sync();
-  // A concurrent launch must outlast the previous one, so that the next kernel's wait covers both.
-  // One block sees to that, and the others make room for those that have yet to start.
-  if (blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
+  ptx::outlast_previous_kernel();
 }
 
 }  // namespace gdn::kda::scan_sm90

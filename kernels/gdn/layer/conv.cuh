@@ -23,8 +23,11 @@ struct Call {
   View<typename Config::NewHistory, 3> new_history;  // null when unwanted
   Slots slots, write_slots;
   gate_runs::Forward<Config> gates;
-  int runs;  // of a sequence that has a batch row of its own; an empty one has one
+  // The launch's runs of a sequence that has a batch row of its own. An empty one has one.
+  int first_run, runs;
   int writes_every_token;
+  // If set, the launch runs beside the previous one, and waits for it only before it ends.
+  int concurrent;
 };
 
 template <class Config>
@@ -42,7 +45,8 @@ struct Job {
     const Sequences& sequences = call.inputs.sequences;
     const ChunkIndex<kRun> packed{sequences.count};
     index = sequences.offsets ? packed.sequence_at(sequences, run) : run / call.runs;
-    begin = kRun * (sequences.offsets ? run - packed.first_of(sequences, index) : run % call.runs);
+    begin = kRun * (sequences.offsets ? run - packed.first_of(sequences, index)
+                                      : call.first_run + run % call.runs);
     sequence = sequences[index];
     end = begin + min(kRun, sequence.length - begin);
   }
@@ -117,17 +121,8 @@ struct Job {
 };
 
 template <class Config>
-DEVICE void run(const Call<Config>& call) {
-  const u32 gate_blocks = Config::kGates ? call.gates.logits.blocks : 0;
-  const u32 block = blockIdx.x - gate_blocks;
-  Window<Config> window(call.inputs, block % call.inputs.blocks_across);
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-  if constexpr (Config::kGates) {
-    if (blockIdx.x < gate_blocks) return gate_runs::run(call.gates);
-  }
-
-  const Job<Config> job(call, window, block / call.inputs.blocks_across);
+DEVICE void convolve_run(const Call<Config>& call, Window<Config>& window, int run) {
+  const Job<Config> job(call, window, run);
   if (!job.exists()) return;
   const i64 slot = call.slots.load(job.index, 0, job.index);
   if (slot < 0) return job.zero_output();
@@ -137,6 +132,20 @@ DEVICE void run(const Call<Config>& call) {
     job.template convolve<false>(slot);
   }
   if (job.begin == 0 && call.new_history.data) job.write_history(slot);
+}
+
+template <class Config>
+DEVICE void run(const Call<Config>& call) {
+  const u32 gate_blocks = Config::kGates ? call.gates.logits.blocks : 0;
+  const u32 block = blockIdx.x - gate_blocks;
+  Window<Config> window(call.inputs, block % call.inputs.blocks_across);
+  call.concurrent ? ptx::run_beside_previous_kernel() : ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  if constexpr (Config::kGates) {
+    if (blockIdx.x < gate_blocks) return gate_runs::run(call.gates);
+  }
+  convolve_run(call, window, block / call.inputs.blocks_across);
+  ptx::outlast_previous_kernel();
 }
 
 }  // namespace gdn::conv

@@ -2,8 +2,8 @@
 //
 //     y = o rsqrt(mean(o^2) + eps) gamma gate(z)
 //
-// A warp owns one head of a run of kInFlight tokens. It reads its rows before it writes, so `raw`
-// may alias y or y16. All arithmetic is float32, and y16 is y rounded to Half.
+// A warp owns one head of a run of tokens, kInFlight at a time. It reads its rows before it writes,
+// so `raw` may alias y or y16. All arithmetic is float32, and y16 is y rounded to Half.
 //
 // With kScaledTokens, `raw` comes with a gain for each 16 channels of each chunk of so many tokens
 // (gdn/gains.cuh), which keeps a Half in range.
@@ -36,6 +36,8 @@ struct Call {
   View<Half, 4> y16;        // only with kHalfCopy
   const float* raw_scales;  // the inverse gains: [chunk, head, channels / 16]
   float scale;
+  // So many blocks take the first tokens beside the previous kernel, which is still at later ones.
+  int concurrent_blocks;
 };
 
 // A warp's work, in either pass.
@@ -89,33 +91,37 @@ DEVICE float scale_of(const Call<Config>& call, const Job<Config>& job, int chan
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   constexpr int kInFlight = Config::kInFlight, kCount = Job<Config>::kCount;
-  ptx::wait_for_previous_kernel();
+  const bool concurrent = blockIdx.x < u32(call.concurrent_blocks);
+  concurrent ? ptx::run_beside_previous_kernel() : ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  // The last tokens come first, while L2 still holds them from the delta rule.
-  const Job<Config> job(call.inputs, gridDim.x - 1 - blockIdx.x);
-  const int count = job.run.end - job.run.begin;
+  // In both parts the last tokens come first, while L2 still holds them from the delta rule.
+  const u32 end = call.concurrent_blocks + (concurrent ? 0 : gridDim.x);
+  const Job<Config> job(call.inputs, end - 1 - blockIdx.x);
   auto raw_rows = job.rows_of(call.inputs.raw);
   auto z_rows = job.rows_of(call.inputs.z);
-  decltype(raw_rows.load()) raw[kInFlight];
-  decltype(z_rows.load()) z[kInFlight];
-#pragma unroll
-  for (int t = 0; t < kInFlight; ++t) {
-    raw[t] = raw_rows.load(t < count);
-    z[t] = z_rows.load(t < count);
-  }
-  float scales[kCount / 4];
-#pragma unroll
-  for (int j = 0; j < kCount / 4; ++j) scales[j] = scale_of(call, job, job.clamped(4 * j));
   auto y_rows = job.rows_of(call.y);
   auto y16_rows = job.rows_of(call.y16);
+#pragma unroll 1
+  for (int left = job.run.end - job.run.begin; left > 0; left -= kInFlight) {
+    decltype(raw_rows.load()) raw[kInFlight];
+    decltype(z_rows.load()) z[kInFlight];
 #pragma unroll
-  for (int t = 0; t < kInFlight; ++t) {
-    float y[kCount];
+    for (int t = 0; t < kInFlight; ++t) {
+      raw[t] = raw_rows.load(t < left);
+      z[t] = z_rows.load(t < left);
+    }
+    float scales[kCount / 4];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) y[i] = raw[t][i] * scales[i / 4];
-    finish_row<Config::kSize, Config::kSilu>(y, z[t], job.gamma, call.inputs.eps);
-    y_rows.store(y, t < count);
-    if constexpr (Config::kHalfCopy) y16_rows.store(y, t < count);
+    for (int j = 0; j < kCount / 4; ++j) scales[j] = scale_of(call, job, job.clamped(4 * j));
+#pragma unroll
+    for (int t = 0; t < kInFlight; ++t) {
+      float y[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) y[i] = raw[t][i] * scales[i / 4];
+      finish_row<Config::kSize, Config::kSilu>(y, z[t], job.gamma, call.inputs.eps);
+      y_rows.store(y, t < left);
+      if constexpr (Config::kHalfCopy) y16_rows.store(y, t < left);
+    }
   }
 }
 

@@ -7,6 +7,7 @@
 namespace ptx {
 
 inline void wait_for_previous_kernel() { executor::wait_for_previous_kernel(); }
+inline void outlast_previous_kernel() {}
 inline void run_beside_previous_kernel() { executor::wait_for_previous_kernel(); }
 inline void allow_next_kernel() {}
 __attribute__((no_sanitize("thread"), noinline)) inline int peek(const int* source) {

@@ -93,11 +93,10 @@ def test_the_gate_and_the_decoder_as_one_kernel(backend, sizes, tokens, options)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "tokens"), [(Sizes(136, 2, 1096), 70), more(Sizes(256, 1, 2120), 150)], ids=str
+    ("sizes", "tokens"), [(Sizes(136, 2, 520), 70), more(Sizes(256, 1, 2120), 70)], ids=str
 )
 def test_products_whose_arrays_stream_through_tma(backend, sizes, tokens):
-    # On a GPU, only more tokens give its multiprocessors enough tiles.
-    check(backend, inputs(backend.size(2, 48), tokens, sizes=sizes), position=9, **DROPOUT)
+    check(backend, inputs(2, tokens, sizes=sizes), position=9, **DROPOUT)
 
 
 @pytest.mark.gpu

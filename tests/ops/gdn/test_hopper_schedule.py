@@ -108,7 +108,7 @@ def test_only_a_launch_with_another_beside_it_waits_for_an_idle_card(split):
         else catalog.backward_script(target, x)
     )
     early = [launch.pdl and launch.config.pdl for launch in script.launches()]
-    assert early == [False, True, True] + [True] * split
+    assert early == [False, True] + [False] * split + [True]
 
 
 @pytest.mark.parametrize(("jobs", "tokens"), [(66, 8192), (64, 1024), (48, 512), (0, 8192)])

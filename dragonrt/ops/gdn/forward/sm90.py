@@ -57,20 +57,28 @@ def launch(script: Script, x: Rule, cut: Cut | None) -> None:
     split.forward(script, scan_pass, x, cut)
 
 
-def _unsplit(script: Script, x: Rule) -> None:
+def precompile_unsplit(script: Script, x: Rule) -> list[ChunkMma]:
+    """The plain kernel, that with producer blocks, and that with lead-ins, for any later size."""
     fields, scaled = (*x.problem, can_tile_output(x), "Output"), bool(x.out_scales)
-    # A lead-in reads what earlier pieces would overwrite: V, or a state that a route leads to.
-    may_lead_in = x.routes is None and not _same_memory(x.v, x.out)
-    carries_state = may_lead_in and _same_memory(x.state_in, x.state_out)
-    producer, cuts = share_card(script.target, x.heads, may_lead_in * x.sequences.tokens)
-    # All three are compiled, so that other sizes compile nothing.
-    plain, with_producer = ChunkMma(*fields, False, scaled), ChunkMma(*fields, True, scaled, True)
-    with_lead_ins = ChunkMma(*fields, False, scaled, may_lead_in)
-    for config in plain, with_producer, with_lead_ins, *[Gather(FLOAT32, FLOAT32)] * carries_state:
+    kinds = (False, False), (True, True), (False, _may_lead_in(x))
+    configs = [ChunkMma(*fields, producer, scaled, leads_in) for producer, leads_in in kinds]
+    for config in configs:
         script.precompile(config)
+    if _may_lead_in(x) and _same_memory(x.state_in, x.state_out):
+        script.precompile(Gather(FLOAT32, FLOAT32))
+    return configs
 
+
+def _may_lead_in(x: Rule) -> bool:
+    """A lead-in reads what other pieces would overwrite: V, or a state that a route leads to."""
+    return x.routes is None and not _same_memory(x.v, x.out)
+
+
+def _unsplit(script: Script, x: Rule) -> None:
+    plain, with_producer, with_lead_ins = precompile_unsplit(script, x)
+    producer, cuts = share_card(script.target, x.heads, _may_lead_in(x) * x.sequences.tokens)
     has_lead_ins = cuts != (0, 64)
-    if has_lead_ins and carries_state and x.state_in:
+    if has_lead_ins and x.state_in and _same_memory(x.state_in, x.state_out):
         x = x._replace(state_in=copied(script, x.state_in, FLOAT32))
     config = with_producer if producer else with_lead_ins if has_lead_ins else plain
     clusters, prefix = resident_clusters(script.target.sm_count), cuts[0] * WHOLE // 64

@@ -8,7 +8,7 @@ import numpy as np
 from dragonrt.ops.gdn import validate
 from dragonrt.ops.gdn.backward import arguments as rule
 from dragonrt.ops.gdn.backward.launches import backward
-from dragonrt.ops.gdn.layer.forward import RuleInputs, convolve, convolve_beside, run_rule
+from dragonrt.ops.gdn.layer.forward import RuleInputs, convolutions, convolve, run_rule
 from dragonrt.ops.gdn.layer.problem import Options, Problem, on_host
 from dragonrt.ops.gdn.sequences import Sequences, find_sequences
 from dragonrt.ops.gdn.stages import channel_gates, conv_backward, gates, norm
@@ -86,7 +86,8 @@ class _Backward(Operation[Arguments, Options]):
         by_token = x.x_gradient, x.a_gradient, x.b_gradient, x.z_gradient
         sequences = find_sequences(script, x.cu_seqlens, *by_token)
         if x.o and x.qk:
-            given, o = convolve_beside(x.qk, script, problem, sequences), x.o
+            (given, (_, of_v)), o = convolutions(script, problem, sequences, qk=x.qk), x.o
+            of_v.add_to(script)
         else:
             given, o = convolve(script, problem, sequences), script.scratch(x.z.dtype, *x.z.shape)
             run_rule(script, problem, sequences, given, o)

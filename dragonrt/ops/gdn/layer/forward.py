@@ -8,11 +8,12 @@ import numpy as np
 
 from dragonrt.ops.gdn import choose, validate
 from dragonrt.ops.gdn.forward.launches import forward
+from dragonrt.ops.gdn.layer import overlap
 from dragonrt.ops.gdn.layer.problem import Options, Problem, on_host
 from dragonrt.ops.gdn.problem import Rule
 from dragonrt.ops.gdn.sequences import Sequences, find_sequences
 from dragonrt.ops.gdn.stages import channel_gates, gates
-from dragonrt.ops.gdn.stages.conv import conv
+from dragonrt.ops.gdn.stages.conv import ConvLaunch
 from dragonrt.ops.gdn.stages.norm import norm_gate
 from dragonrt.runtime import checks
 from dragonrt.runtime.declaration import Result, like
@@ -72,35 +73,38 @@ def _gates(
     return g, beta, gate_blocks(script, problem, sequences, g, beta)
 
 
-def convolve(
-    script: Script, problem: Problem, sequences: Sequences, history_out: Layout | None = None
-) -> RuleInputs:
-    """Into scratch memory."""
-    x, (g, beta, blocks) = problem.inputs.x, _gates(script, problem, sequences)
-    h = script.scratch(x.dtype, *x.shape)
-    conv(script, problem.convolution(sequences), h, history_out, gate_blocks=blocks)
-    return RuleInputs(*problem.split(h), g, beta)
-
-
-def convolve_beside(
-    qk: Layout,
+def convolutions(
     script: Script,
     problem: Problem,
     sequences: Sequences,
     history_out: Layout | None = None,
+    qk: Layout | None = None,
+) -> tuple[RuleInputs, list[ConvLaunch]]:
+    """Where the rule's inputs lie, and the launches that are to write them.
+
+    They lie in scratch memory. If `qk` is given, q and k lie there, and have the first launch.
+    """
+    x, (g, beta, blocks) = problem.inputs.x, _gates(script, problem, sequences)
+    whole = problem.convolution(sequences)
+    if qk is None:
+        h = script.scratch(x.dtype, *x.shape)
+        return RuleInputs(*problem.split(h), g, beta), [ConvLaunch(whole, h, history_out, blocks)]
+    v = script.scratch(x.dtype, *x.shape[:2], problem.channels - problem.qk_channels)
+    of_qk, of_v = (0, qk.shape[2]), (qk.shape[2], v.shape[2])
+    histories = [history_out and history_out.sliced(1, *channels) for channels in (of_qk, of_v)]
+    return RuleInputs(*problem.split(qk, v), g, beta), [
+        ConvLaunch(whole.of_channels(*of_qk), qk, histories[0]),
+        ConvLaunch(whole.of_channels(*of_v)._replace(normalized_rows=0), v, histories[1], blocks),
+    ]
+
+
+def convolve(
+    script: Script, problem: Problem, sequences: Sequences, history_out: Layout | None = None
 ) -> RuleInputs:
-    """The same for all but q and k, which `qk` holds."""
-    z, (g, beta, blocks) = problem.inputs.z, _gates(script, problem, sequences)
-    channels = problem.qk_channels, problem.channels - problem.qk_channels
-    v = script.scratch(z.dtype, *z.shape[:2], channels[1])
-    conv(
-        script,
-        problem.convolution(sequences).of_channels(*channels)._replace(normalized_rows=0),
-        v,
-        history_out and history_out.sliced(1, *channels),
-        gate_blocks=blocks,
-    )
-    return RuleInputs(*problem.split(qk, v), g, beta)
+    """Into scratch memory."""
+    given, (launch,) = convolutions(script, problem, sequences, history_out)
+    launch.add_to(script)
+    return given
 
 
 def rule_design(script: Script, problem: Problem, sequences: Sequences) -> choose.Design:
@@ -125,13 +129,20 @@ def run_rule(
     state_out: Layout | None = None,
     routes: Layout | None = None,
 ) -> None:
-    options, arrays = problem.options, (*given, o, problem.inputs.state, state_out)
-    rule = Rule(
-        *arrays, sequences, problem.scale, False, options.head_map == "cyclic", routes=routes
-    )
-    inner = script.nested()
-    forward(inner, rule_design(script, problem, sequences), rule, options.precision)
+    inner, rule = script.nested(), _rule(problem, sequences, given, o, state_out)
+    design = rule_design(script, problem, sequences)
+    forward(inner, design, rule._replace(routes=routes), problem.options.precision)
     script.include(inner)
+
+
+def _rule(
+    problem: Problem, sequences: Sequences, given: RuleInputs, o: Layout, state_out: Layout | None
+) -> Rule:
+    arrays, cyclic = (
+        (*given, o, problem.inputs.state, state_out),
+        problem.options.head_map == "cyclic",
+    )
+    return Rule(*arrays, sequences, problem.scale, False, cyclic)
 
 
 def room_for_o(script: Script, out: Layout) -> Layout:
@@ -161,16 +172,16 @@ class Forward(Operation[Arguments, Options]):
     def launches(self, script: Script, x: Arguments, options: Options) -> None:
         problem = Problem(x, options, x.cu_seqlens)
         sequences = find_sequences(script, x.cu_seqlens, *filter(None, (x.out, x.o, x.qk)))
-        if x.qk:
-            first = problem.convolution(sequences).of_channels(0, problem.qk_channels)
-            history = x.history_out and x.history_out.sliced(1, 0, problem.qk_channels)
-            conv(script, first, x.qk, history)
-            given = convolve_beside(x.qk, script, problem, sequences, x.history_out)
-        else:
-            given = convolve(script, problem, sequences, x.history_out)
+        given, launches = convolutions(script, problem, sequences, x.history_out, x.qk)
         o = x.o or room_for_o(script, x.out)
-        run_rule(script, problem, sequences, given, o, x.state_out)
-        norm_gate(script, o, problem.norm, sequences, x.out)
+        rule, ready_tokens = _rule(problem, sequences, given, o, x.state_out), 0
+        if overlap.serves(script.target, rule_design(script, problem, sequences), rule):
+            ready_tokens = overlap.launch(script, launches, rule)
+        else:
+            for launch in launches:
+                launch.add_to(script)
+            run_rule(script, problem, sequences, given, o, x.state_out)
+        norm_gate(script, o, problem.norm, sequences, x.out, ready_tokens=ready_tokens)
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         layer = on_host(x, options, working_type(x.x, x.initial_state))

@@ -35,8 +35,10 @@ _CALL = Struct(
     slots=SLOTS,
     write_slots=SLOTS,
     gates=gates.FORWARD,
+    first_run=I32,
     runs=I32,
     writes_every_token=I32,
+    concurrent=I32,
 )
 
 
@@ -148,12 +150,24 @@ def conv(
     slots: Layout | None = None,
     write_slots: Layout | None = None,
     gate_blocks: gates.Blocks = gates.Blocks(),  # noqa: B008
+    tokens: range | None = None,
 ) -> None:
-    """`new_history` may be the old one. The slots are those of `gdn_conv`."""
+    """`new_history` may be the old one. The slots are those of `gdn_conv`.
+
+    Sequences that are not packed may be taken in parts, by ranges of `tokens` that start at whole
+    runs. The first part also gives the gates and the history. A later one runs beside the previous
+    launch.
+    """
     fields, sequences = x.fields(out, new_history=new_history), x.sequences
     config = Conv(*fields, (new_history or x.x).dtype, *gate_blocks.types)  # type: ignore[call-arg]
     # Even a sequence without tokens passes its history on.
-    runs = max(1, ceil_div(sequences.tokens, config.run_tokens))
+    first, runs = 0, max(1, ceil_div(sequences.tokens, config.run_tokens))
+    all_runs = max(sequences.number, sequences.chunks(config.run_tokens))
+    if tokens:
+        first, runs = tokens.start // config.run_tokens, ceil_div(len(tokens), config.run_tokens)
+        all_runs = sequences.number * runs
+    if first:
+        gate_blocks = gates.Blocks()
     call = _CALL(
         inputs=x.pack(),
         out=out,
@@ -161,11 +175,24 @@ def conv(
         slots=new_history and slots_in(new_history, slots),
         write_slots=new_history and slots_in(new_history, write_slots),
         gates=gate_blocks.call,
+        first_run=first,
         runs=runs,
+        concurrent=first > 0,
         writes_every_token=write_slots is not None and len(write_slots.shape) == 2,
     )
-    all_runs = max(sequences.number, sequences.chunks(config.run_tokens))
     script.launch(config, gate_blocks.number + all_runs * x.blocks_across, call)
+
+
+class ConvLaunch(NamedTuple):
+    """The arguments of `conv`, for a launch that is added later."""
+
+    x: Convolution
+    out: Layout
+    new_history: Layout | None
+    gate_blocks: gates.Blocks = gates.Blocks()
+
+    def add_to(self, script: Script, tokens: range | None = None) -> None:
+        conv(script, *self[:3], gate_blocks=self.gate_blocks, tokens=tokens)
 
 
 def _dense(history: Layout) -> bool:

@@ -16,6 +16,7 @@ from dragonrt.runtime.sizes import ceil_div
 MAX_ROW_SIZE = 1024  # a warp holds a row in registers
 _WARPS = 8
 _SHORTEST_BACKWARD_RUN = 8
+_CONCURRENT_RUN = 16
 _INPUTS = Struct(
     "gdn::norm_gate::Inputs",
     raw=View(4),
@@ -26,7 +27,13 @@ _INPUTS = Struct(
     eps=F32,
 )
 _CALL = Struct(
-    "gdn::norm_gate::Call", inputs=_INPUTS, y=View(4), y16=View(4), raw_scales=POINTER, scale=F32
+    "gdn::norm_gate::Call",
+    inputs=_INPUTS,
+    y=View(4),
+    y16=View(4),
+    raw_scales=POINTER,
+    scale=F32,
+    concurrent_blocks=I32,
 )
 _BACKWARD_CALL = Struct(
     "gdn::norm_gate_backward::Call",
@@ -128,8 +135,12 @@ def norm_gate(
     y: Layout,
     scale: float = 1.0,
     scales: RawScales | None = None,
+    ready_tokens: int = 0,
 ) -> None:
-    """From `raw` times `scale` and `scales` to y. It skips tokens outside every sequence."""
+    """From `raw` times `scale` and `scales` to y. It skips tokens outside every sequence.
+
+    The first `ready_tokens` of a single sequence do not wait for the previous launch.
+    """
     factors, scaled_tokens = scales or (None, 0)
     fields: tuple[Any, ...] = (
         *norm.fields(raw, y, norm.y16),
@@ -138,8 +149,16 @@ def norm_gate(
         scaled_tokens,
     )
     config = NormGate(*fields)
-    runs = Runs(sequences, config.in_flight)
-    call = _CALL(inputs=norm.pack(raw, runs), y=y, y16=norm.y16, raw_scales=factors, scale=scale)
+    # On a few SMs its instructions are the limit, and longer runs have fewer for each token.
+    runs = Runs(sequences, _CONCURRENT_RUN if ready_tokens else config.in_flight)
+    call = _CALL(
+        inputs=norm.pack(raw, runs),
+        y=y,
+        y16=norm.y16,
+        raw_scales=factors,
+        scale=scale,
+        concurrent_blocks=ready_tokens // runs.length * raw.shape[2] // _WARPS,
+    )
     script.launch(config, ceil_div(runs.number * raw.shape[2], _WARPS), call)
 
 
