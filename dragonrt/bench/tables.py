@@ -10,7 +10,6 @@ Row: TypeAlias = dict[str, Any]
 
 DASH = "-"
 _COLUMNS = {
-    "ms": ("ms", "{:.4g}"),
     "us_per_replay": ("us/replay", "{:.1f}"),
     "us_per_product": ("us/product", "{:.2f}"),
     "spread": ("spread", "{:.0%}"),
@@ -90,6 +89,11 @@ def _cell(value: Any, pattern: str) -> str:
     return DASH if value is None else pattern.format(value)
 
 
+def _ms(ms: float | None) -> str:
+    """Four digits, but no exponent on the long times of a CPU."""
+    return _cell(ms, "{:.0f}" if ms and ms >= 1000 else "{:.4g}")
+
+
 def _times_by_length(rows: Sequence[Row], markdown: bool) -> str:
     """Every time of the run, with a line for each variant and a column for each length."""
     lengths = list(dict.fromkeys(row["shape"]["tokens"] for row in rows))
@@ -97,7 +101,7 @@ def _times_by_length(rows: Sequence[Row], markdown: bool) -> str:
     for row in rows:
         _, *conditions = row["case"].split(", ")  # the length comes first
         variant = ", ".join([row["variant"], *conditions])
-        time = _cell(row["ms"], "FAILED {:.4g}" if row.get("passed") is False else "{:.4g}")
+        time = ("FAILED " if row.get("passed") is False else "") + _ms(row["ms"])
         labels = row["operation"], row["shape"].get("dtype", DASH), variant
         lines[labels][row["shape"]["tokens"]] = time
     cells = [[*labels, *(times.get(t, DASH) for t in lengths)] for labels, times in lines.items()]
@@ -122,7 +126,7 @@ def _side_by_side(rows: Sequence[Row], with_errors: bool, markdown: bool) -> str
         times = {row["variant"]: row["ms"] for row in related}
         differences = [x for row in related if (x := row.get("max_abs_from_baseline")) is not None]
         largest = _cell(max(differences, default=None), "{:.1e}")
-        cells.append([case, *(_cell(times.get(name), "{:.4g}") for name in variants), largest])
+        cells.append([case, *(_ms(times.get(name)) for name in variants), largest])
     headers = ["ms", *variants, f"max diff from {variants[0]}"]
     if not (with_errors and any("max_abs_from_baseline" in row for row in rows)):
         headers, cells = headers[:-1], [line[:-1] for line in cells]
@@ -131,20 +135,21 @@ def _side_by_side(rows: Sequence[Row], with_errors: bool, markdown: bool) -> str
 
 def _details(rows: Sequence[Row], compared: bool, with_errors: bool, markdown: bool) -> str:
     columns = _COLUMNS | _ERROR_COLUMNS if with_errors else _COLUMNS
-    keys = [key for key in columns if key == "ms" or any(key in row for row in rows)]
+    keys = [key for key in columns if any(key in row for row in rows)]
     keys = [key for key in keys if compared or key != "speedup"]
     verdicts = {True: "ok", False: "FAILED", None: DASH}
     cells = [
         [
             row["case"],
             row["variant"],
+            _ms(row["ms"]),
             *(_cell(row.get(key), columns[key][1]) for key in keys),
             verdicts[row.get("passed")],
         ]
         for row in rows
     ]
     return table(
-        ["case", "variant", *(columns[key][0] for key in keys), "check"], cells, 2, markdown
+        ["case", "variant", "ms", *(columns[key][0] for key in keys), "check"], cells, 2, markdown
     )
 
 

@@ -119,13 +119,21 @@ def test_gdn_opens_with_every_time_by_length(report):
     assert opening[0] == ["ms per call", "type", "variant", "T=3", "T=70"]
     assert [line[2] for line in opening[1:]] == ["token_loop", "chunk_form", "forward", "backward"]
     times = [time for line in opening[1:] for time in line[3:]]
-    assert times == [f"{report.rows[i]['ms']:.4g}" for i in (0, 2, 1, 3, 4, 5, 6, 7)]
+    measured = [report.rows[i]["ms"] for i in (0, 2, 1, 3, 4, 5, 6, 7)]
+    assert list(map(float, times)) == pytest.approx(measured, rel=1e-3)
     assert report.format().splitlines()[2].startswith("ms per call")
     assert rendered_tables(Report.load(STORED).format("markdown"))[0][-3:] == [
         ["gdn_recurrence", "float32", "chunk_mma", "-"],
         ["gated_delta_rule", "bfloat16", "forward", "0.0238"],
         ["gated_delta_rule", "bfloat16", "forward, no decay", "0.02365"],
     ]
+
+
+def test_a_long_time_has_no_exponent():
+    report = Report.load(STORED)
+    report.rows[0]["ms"] = 12134.2
+    assert report.format(verbose=True).count(" 12134 ") == 2
+    assert report.format().splitlines()[4].endswith(" 12134")
 
 
 def test_a_failure_shows_the_errors_of_its_own_operation():
