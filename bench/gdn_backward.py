@@ -14,7 +14,7 @@ from dragonrt.runtime.dtypes import BFLOAT16
 
 
 def _peers_passes(x: BackwardInputs, arch: str | None) -> dict[str, Callable[[], object]]:
-    """Only FLA runs on cards before Hopper, and cuDNN takes no float16."""
+    """An older card's kernels are held against FLA, which runs there. cuDNN takes no float16."""
     if arch:
         return {"FLA": peers.delta_rule_backward("fla.ops.gated_delta_rule", x)}
     passes = {"FlashQLA": peers.delta_rule_backward("flash_qla", x)}
