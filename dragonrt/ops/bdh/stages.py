@@ -6,7 +6,8 @@ that a product with a weight can take the tokens of all batch rows as one matrix
 
 from dragonrt.ops.bdh import kernels
 from dragonrt.ops.bdh.problem import Problem
-from dragonrt.ops.recurrent.steps import Setting, Steps
+from dragonrt.ops.matmul.batched import Setting
+from dragonrt.ops.recurrent.steps import Steps
 from dragonrt.runtime.dtypes import FLOAT32, INT64
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import Packed
@@ -27,7 +28,7 @@ class Stages:
     def __init__(self, script: Script, problem: Problem) -> None:
         self.script, self.problem, inputs = script, problem, problem.inputs
         is_float32 = inputs.x.dtype == FLOAT32
-        setting = Setting.of(problem.operand, "highest" if is_float32 else "fast", None)
+        setting = Setting.of(problem.operand, "highest" if is_float32 else "fast")
         self.steps = Steps(script, setting)
         # For all that leads to a ReLU. The rounding of limbs would flip it far more often than
         # float32's own does, and each flip changes a gradient by a whole term.

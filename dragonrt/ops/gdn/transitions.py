@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from dragonrt.ops.recurrent.steps import Setting, Steps
+from dragonrt.ops.matmul.batched import Products, Setting
 from dragonrt.runtime import checks
 from dragonrt.runtime.declaration import NoOptions, Result
 from dragonrt.runtime.dtypes import FLOAT32
@@ -41,13 +41,13 @@ class _Chain(Operation[ChainArguments, ChainOptions]):
             raise ValueError(f"transitions: expected more than K = {rows} columns, got {columns}")
 
     def launches(self, script: Script, x: ChainArguments, options: ChainOptions) -> None:
-        steps = Steps(script, Setting.of(FLOAT32, "highest", None)._replace(tensor_cores=False))
+        products = Products(script, Setting.of(FLOAT32, "highest")._replace(tensor_cores=False))
         (count, *shape), (step, *strides) = x.transitions.shape, x.transitions.strides
         pieces = [x.transitions.view(tuple(shape), tuple(strides), i * step) for i in range(count)]
         size = shape[2]
         for before, piece in pairwise(pieces[::-1] if options.reverse else pieces):
             state, next_state = (y.sliced(3, size, shape[3] - size) for y in (before, piece))
-            steps.multiply(piece.sliced(3, 0, size), state.transposed(), next_state, add=True)
+            products.multiply(piece.sliced(3, 0, size), state.transposed(), next_state, add=True)
 
     def on_host(self, x: Any, options: ChainOptions) -> Sequence[Array]:
         size = x.transitions.shape[3]
@@ -80,7 +80,7 @@ class _OuterSum(Operation[SumArguments, NoOptions]):
 
     def launches(self, script: Script, x: SumArguments, options: NoOptions) -> None:
         left, right = (y.permuted(0, 2, 3, 1) for y in (x.left, x.right))
-        Steps(script, Setting.of(left.dtype, "highest", None)).long_product(left, right, x.out)
+        Products(script, Setting.of(left.dtype, "highest")).long_product(left, right, x.out)
 
     def on_host(self, x: Any, options: NoOptions) -> Sequence[Array]:
         left, right = (y.astype(working_type(x.left)) for y in (x.left, x.right))

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from dragonrt.ops.matmul.batched import Setting
 from dragonrt.ops.recurrent import backward, common, forward, sweep
-from dragonrt.ops.recurrent.steps import Setting, Steps
+from dragonrt.ops.recurrent.params import pack_decay
+from dragonrt.ops.recurrent.steps import Steps
 from dragonrt.reference import recurrent as reference
 from dragonrt.runtime import checks
 from dragonrt.runtime.declaration import Result, like
@@ -112,7 +114,7 @@ class _Forward(Operation[_ForwardArguments, Options]):
         _check_decay(x.decay, x.query)
 
     def launches(self, script: Script, x: _ForwardArguments, options: Options) -> None:
-        steps = Steps(script, Setting.of(x.query.dtype, options.precision, x.decay))
+        steps = Steps(script, Setting.of(x.query.dtype, options.precision), pack_decay(x.decay))
         forward.launch(steps, sweep.Arrays(x.query, x.value, x.out, x.rho, x.rho_out))
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
@@ -145,7 +147,7 @@ class _Backward(Operation[_BackwardArguments, BackwardOptions]):
         _check_decay(x.decay, x.query)
 
     def launches(self, script: Script, x: _BackwardArguments, options: BackwardOptions) -> None:
-        steps = Steps(script, Setting.of(x.query.dtype, options.precision, x.decay))
+        steps = Steps(script, Setting.of(x.query.dtype, options.precision), pack_decay(x.decay))
         arrays = backward.Arrays._make([getattr(x, name) for name in backward.Arrays._fields])
         backward.launch(steps, arrays)
 

@@ -84,7 +84,7 @@ def _sweep_kernel(steps: Steps, x: Arrays) -> Sweep | None:
 
 def _chunk(steps: Steps, kernel: Sweep | None, x: Arrays, in_panel: bool = False) -> None:
     if kernel:
-        first, second = sweep.calls(steps.script, steps.setting, kernel, x)
+        first, second = sweep.calls(steps, kernel, x)
         steps.script.launch(kernel, *first)
         steps.script.launch(Finish(kernel.element), *second)
         return

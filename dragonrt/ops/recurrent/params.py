@@ -1,8 +1,9 @@
 """The structures of the kernels in kernels/recurrent."""
 
 from dragonrt.ops.matmul.params import FusedEpilogue
-from dragonrt.ops.params import ANY_FLOATS
-from dragonrt.runtime.params import I32, I64, Struct, View
+from dragonrt.ops.params import ANY_FLOATS, any_floats
+from dragonrt.runtime.layout import Layout
+from dragonrt.runtime.params import I32, I64, Packed, Struct, View
 
 DECAY = Struct("recurrent::Decay", heads=ANY_FLOATS)
 RAMP = Struct("recurrent::Ramp", first=I32, step=I32)
@@ -87,3 +88,7 @@ FINISH = Struct(
     columns=I32,
     channels=I32,
 )
+
+
+def pack_decay(decay: Layout | None) -> Packed | None:
+    return decay and DECAY(heads=any_floats(decay))

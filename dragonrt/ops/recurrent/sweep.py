@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 from dragonrt.ops.recurrent import params
 from dragonrt.ops.recurrent.configs import Finish, FusedChunk, Sweep
-from dragonrt.ops.recurrent.steps import Setting
+from dragonrt.ops.recurrent.steps import Steps
 from dragonrt.runtime.dtypes import FLOAT32
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import Packed
-from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div, round_up
 
 
@@ -30,8 +29,9 @@ def vectorized_states(x: Arrays) -> bool:
     return x.value.shape[3] % 4 == 0 and all(s.tileable for s in (x.state_in, x.state_out) if s)
 
 
-def calls(script: Script, setting: Setting, sweep: Sweep, x: Arrays) -> tuple[Call, Call]:
+def calls(steps: Steps, sweep: Sweep, x: Arrays) -> tuple[Call, Call]:
     """Of the sweep, and of the Finish that adds up its parts. The value has all H heads."""
+    script, setting = steps.script, steps.setting
     (batch, heads, tokens, channels), columns = x.query.shape, x.value.shape[3]
     slabs, fused = ceil_div(columns, sweep.columns), isinstance(sweep, FusedChunk)
     resident = script.target.sm_count * sweep.resident
@@ -51,7 +51,7 @@ def calls(script: Script, setting: Setting, sweep: Sweep, x: Arrays) -> tuple[Ca
         state_out=x.state_out,
         parts=parts,
         dots=dots,
-        decay=setting.decay,
+        decay=steps.decay,
         heads=heads,
         tokens=tokens,
         channels=channels,
@@ -64,7 +64,7 @@ def calls(script: Script, setting: Setting, sweep: Sweep, x: Arrays) -> tuple[Ca
         dots=dots,
         value=x.value,
         context=x.context,
-        decay=setting.decay,
+        decay=steps.decay,
         splits=splits,
         dot_parts=splits * slabs,
         heads=heads,

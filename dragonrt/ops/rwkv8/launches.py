@@ -6,9 +6,11 @@ The recurrence is linear in its columns, so more than a block can hold are taken
 from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from dragonrt.ops.matmul.batched import Setting
 from dragonrt.ops.params import any_floats
 from dragonrt.ops.recurrent import sweep
-from dragonrt.ops.recurrent.steps import Setting, Steps
+from dragonrt.ops.recurrent.params import pack_decay
+from dragonrt.ops.recurrent.steps import Steps
 from dragonrt.ops.rwkv8 import params
 from dragonrt.ops.rwkv8.configs import (
     CHUNK,
@@ -129,9 +131,8 @@ def _one_token(script: Script, x: ForwardArguments) -> None:
     element, value = x.query.dtype, x.value.shaped(*x.out.shape)
     arrays = sweep.Arrays(x.query, value, x.out, x.rho, x.rho_out)
     config = Token(element, sweep.vectorized_states(arrays))
-    first, second = sweep.calls(
-        script, Setting.of(element, "highest", _matrix(x.decay)), config, arrays
-    )
+    steps = Steps(script, Setting.of(element, "highest"), pack_decay(_matrix(x.decay)))
+    first, second = sweep.calls(steps, config, arrays)
     script.launch(config, first.blocks, params.TOKEN(sweep=first.argument, rho_norm=x.rho_norm))
     finish = params.TOKEN_FINISH(
         parts=second.argument, query=x.query, rho_norm=x.rho_norm, rho_norm_out=x.rho_norm_out
@@ -186,7 +187,7 @@ class _Pass(Generic[Arguments]):
             return self.slabs
         sums = recalled.permuted(3, 0, 1, 2, 4).sliced(4, _RECALLED - 2 * CHUNK, 2 * CHUNK)
         first = sums.view(sums.shape[1:], sums.strides[1:])
-        Steps(self.script, Setting.of(FLOAT32, "highest", None)).weigh(sums, first)
+        Steps(self.script, Setting.of(FLOAT32, "highest")).weigh(sums, first)
         return 1
 
     def parts(self, config: Sweep) -> Layout:
