@@ -198,7 +198,9 @@ def replayed(call: Call, settings: Settings, stream: Any = None) -> Timing:
     with torch.cuda.graph(graph, stream=stream):
         for index in range(settings.iters):
             call(index)
-    return device_time(graph.replay, settings)
+    timing = device_time(graph.replay, settings)
+    graph.reset()  # left to the collector, this could fall within the next capture and end it
+    return timing
 
 
 def differentiated(
