@@ -55,9 +55,9 @@ class Script:
         else:
             self.precompile(config)
 
-    def precompile(self, config: KernelConfig) -> None:
-        """Compiles with the others a kernel that only a longer call would launch."""
-        self.precompiled.append(config)
+    def precompile(self, *configs: KernelConfig) -> None:
+        """Compiles with the others some kernels that only a later call would launch."""
+        self.precompiled += configs
 
     def scratch(self, dtype: DType, *shape: int, alignment: int = SCRATCH_ALIGNMENT) -> Layout:
         """An uninitialised dense array, which lasts until the script ends."""

@@ -71,8 +71,7 @@ class _Forward(Operation[Arguments, Options]):
         stages.norm(update, x.out.with_axis(1), x=x.x.with_axis(1))
         if options.save:  # both passes' kernels then compile side by side
             later = BDH_BACKWARD.script(script.target, options, **x._asdict(), grad_output=x.out)
-            for config in later.configs:
-                script.precompile(config)
+            script.precompile(*later.configs)
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         call = OnHost(x, options, working_type(x.x, x.rho, x.rho_out))

@@ -80,7 +80,7 @@ class Rule(NamedTuple):
         """The fields of a Problem."""
         q, _, v, g, beta, out = self[:6]
         types = q.dtype, g.dtype, beta.dtype, out.dtype
-        flags = self.normalize, len(g.shape) == 4, self.routes is not None
+        flags = self.normalize, self.by_channel, self.routes is not None
         return *types, q.shape[3], v.shape[3], *flags
 
     @property
@@ -93,7 +93,7 @@ class Rule(NamedTuple):
         return self.sequences.number * self.v.shape[2]
 
     def call(self) -> Packed:
-        return (CALL_BY_CHANNEL if len(self.g.shape) == 4 else CALL)(
+        return (CALL_BY_CHANNEL if self.by_channel else CALL)(
             q=self.q,
             k=self.k,
             v=self.v,

@@ -20,11 +20,21 @@ def forward(
     elif design.kernels is Kernels.SM90_FP32:
         sm90_fp32.launch(script, _with_vector_rows(script, x, FLOAT32), precision, norm)
     else:
+        if design.cut:
+            _precompile_unsplit(script, design, x, precision)
         x = _with_vector_rows(script, x, tensor_core_type(x.q.dtype))
         if design.kernels is Kernels.SM80:
             sm80.launch(script, x)
         else:
             sm90.launch(script, x, design.cut)
+
+
+def _precompile_unsplit(script: Script, design: Design, x: Rule, precision: str) -> None:
+    """So that a shorter call compiles nothing after one that was split."""
+    kernels = Kernels.SM90_FP32 if x.q.dtype == FLOAT32 else Kernels.SM90
+    unsplit = script.nested()
+    forward(unsplit, Design(kernels, design.algorithm), x, precision)
+    script.precompile(*unsplit.configs)
 
 
 def tensor_core_type(element: DType) -> DType:

@@ -62,8 +62,8 @@ def precompile_unsplit(script: Script, x: Rule) -> list[ChunkMma]:
     fields, scaled = (*x.problem, can_tile_output(x), "Output"), bool(x.out_scales)
     kinds = (False, False), (True, True), (False, _may_lead_in(x))
     configs = [ChunkMma(*fields, producer, scaled, leads_in) for producer, leads_in in kinds]
-    for config in configs:
-        script.precompile(config)
+    script.precompile(*configs)
+    script.target.clusters_of_four()  # the first time, this compiles a kernel too
     if _may_lead_in(x) and _same_memory(x.state_in, x.state_out):
         script.precompile(Gather(FLOAT32, FLOAT32))
     return configs

@@ -90,8 +90,7 @@ def launch(
     x, options, target = problem.inputs, problem.options, script.target
     types = x.x.dtype, x.a.dtype, x.b.dtype, x.conv_weight.dtype
     configs = [LogStep(*pool.fields, *types, n).fitted_to(target.arch) for n in _TOKEN_CLASSES]
-    for config in configs:  # so that the first draft compiles nothing
-        script.precompile(config)
+    script.precompile(*configs)  # so that the first draft compiles nothing
     config = next(y for y in configs if y.tokens >= problem.tokens)
     call = _CALLS[config.by_channel](
         x=x.x,

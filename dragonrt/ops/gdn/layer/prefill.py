@@ -71,6 +71,10 @@ class _Prefill(Operation[Arguments, Options]):
         # Routes give a sequence one state, and a split one has a state for each piece. It has few
         # heads, so that copying its states costs little.
         routed = rule_design(script, problem, sequences).cut is None
+        if not routed:  # a shorter call will be routed, and must compile nothing
+            unsplit = script.nested()
+            self.launches(unsplit, x, options._replace(split_sequence=False))
+            script.precompile(*unsplit.configs)
         current, writable = (pool.current_states, pool.writable_states) if routed else (None, None)
         history = script.scratch(FLOAT32, *problem.history_shape)
         copies = _copies(script, pool, problem, needed=not current)

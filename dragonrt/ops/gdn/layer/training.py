@@ -13,8 +13,7 @@ class _Training(Forward):
         super().launches(script, x, options)
         if options.save:
             later = LAYER_BACKWARD.script(script.target, options, **x._asdict(), grad_output=x.out)
-            for config in later.configs:
-                script.precompile(config)
+            script.precompile(*later.configs)
 
 
 TRAINING_FORWARD = _Training()
