@@ -89,6 +89,7 @@ DEVICE void scan_chunks(const matmul::Call<Config>& call,
       const int chunk = ends.reverse ? chunks - 1 - i : i;
       const int tokens = min(ends.chunk_tokens, call.terms - chunk * ends.chunk_tokens);
       const float decay = ends.decay.power(tile.inner, tokens);
+      static_assert(4 * sizeof(unloader) == sizeof(common::Tile), "no warp may touch another's");
       keep_state(tile, chunk, warp, (common::Tile&)shared.unloaders[warp / 4 * 4], state);
 #pragma unroll
       for (auto& block : state)
