@@ -137,7 +137,6 @@ DEVICE void run(const Call& call) {
     auto& before = shared.state[step % 2];
     before[warp][lane()] = common::Block<3>::of(state);
     state = constant;
-    if (step + 1 < call.steps) constant = load_state(step + 2);
     common::Block<2> linear[kWarps];
     shared.full.wait(step);
 #pragma unroll
@@ -146,6 +145,7 @@ DEVICE void run(const Call& call) {
     __syncthreads();
     if (step + kStages < call.steps) ptx::cluster_sync();  // all blocks have read this step's A
     start_loading(step + kStages);
+    constant = load_state(min(step + 2, call.steps));  // the last step's is not used
 
     state = add_product(state, before, linear);
     Quad after[2];

@@ -17,8 +17,11 @@ DEVICE void wait_for_previous_kernel() {
 // Replaces that wait in a kernel that needs nothing from the previous one and runs concurrently
 // with it. The previous kernel must have made its own wait before allowing this one to start, so
 // that all earlier kernels have ended. The fence drops what L1 may still hold from before then.
+// CUDA 12.6 has only the slower form, which also releases.
 DEVICE void run_beside_previous_kernel() {
-#if DRAGONRT_ARCH >= 90
+#if DRAGONRT_ARCH >= 90 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#elif DRAGONRT_ARCH >= 90
   asm volatile("fence.acq_rel.gpu;" ::: "memory");
 #endif
 }
