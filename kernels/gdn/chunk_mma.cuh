@@ -70,16 +70,18 @@ DEVICE void run(const Call<Config>& call, const Schedule& schedule, const ptx::T
   // wait above. So it may not be allowed to start any earlier.
   ptx::allow_next_kernel();
 
+  // Gains need more registers in the scan, which the auxiliary warps give up.
+  constexpr int kMovedRegisters = !kHasGains<Config> ? 0 : Config::kPass == Pass::kReverse ? 16 : 8;
   const bool is_producer_block = Cluster::is_producer_block();
   if (warpgroup == 0) {
-    ptx::grow_registers<kHasGains<Config> ? 240 : 232>();
+    ptx::grow_registers<232 + kMovedRegisters>();
     if (!is_producer_block) scan<Scan<Config>>(jobs, shared, warp);
   } else if (warpgroup == 1) {
     ptx::grow_registers<160>();
     const int group = Cluster::rank() % kProducerGroups;
     if (Cluster::hosts(group)) Preparation<Config>(jobs, shared, group, warp).run();
   } else if (warpgroup == 2) {
-    ptx::shrink_registers<kHasGains<Config> ? 72 : 80>();
+    ptx::shrink_registers<80 - kMovedRegisters>();
     // Warps 6 and 7 invert, since they share their schedulers with the preparing warps that have
     // the fewest blocks to work on.
     if (const int group = warp % 2; Cluster::hosts(group)) {
