@@ -187,7 +187,7 @@ class CupyDevice(Device):
         """The driver tells only for a given kernel, so this compiles an empty one."""
         (probe,) = self.functions(render_text(_CLUSTER_PROBE, HOPPER, {})).values()
         assert isinstance(probe, cupy_module.CupyFunction)
-        with self.current():
+        with self.current(), driver.beside_captures():
             return probe.resident_clusters(4)
 
     def load(self, program: Program) -> dict[str, Function]:

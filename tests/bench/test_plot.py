@@ -30,7 +30,7 @@ def colours(axes):
     ("suite", "key", "labels"),
     [
         ("gdn", "tokens_per_s", [f"{x}M tokens/s" for x in ("1.10", "1.24", "2.30", "1.89")]),
-        ("decode", "gb_per_s", ["113 GB/s", "126 GB/s", "235 GB/s", "194 GB/s"]),
+        ("decode", "gb_per_s", ["113 GB/s", "127 GB/s", "235 GB/s", "194 GB/s"]),
         ("rwkv8", "speedup", ["1.00x", "1.12x", "2.09x", "1.72x"]),
     ],
 )

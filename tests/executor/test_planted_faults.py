@@ -113,8 +113,8 @@ FAULTS = {
     ),
     "swapped operands": (
         "gdn/sm90/prepare.cuh",
-        "(products, &stage.k, &stage.k)",
-        "(products, &stage.q, &stage.k)",
+        "(products, &stage.k,",
+        "(products, &stage.q,",
         ragged(MMA),
         "assert",
     ),

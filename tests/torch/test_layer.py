@@ -1,6 +1,7 @@
 """`DeltaLayer` on tensors: training, and serving on a pool."""
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -280,6 +281,7 @@ def test_serving_under_inductor(place):
 @pytest.mark.gpu
 def test_serving_in_a_graph(cuda):
     replayed, direct, graph = serving(cuda), serving(cuda), torch.cuda.CUDAGraph()
+    gc.collect()  # freeing another test's graph or memory would end the capture
     with torch.cuda.graph(graph):
         results = serve(*replayed)
     for _ in range(3):
