@@ -133,6 +133,9 @@ struct Jobs {
   // Calls work(job, item), where `item` counts the chunks of the cluster's earlier jobs.
   template <class Work>
   DEVICE void each(Work work) const {
+    // With lead-ins a cluster has one job, and the kernel compiles sooner without the loop.
+    if constexpr (Config::kLeadsIn)
+      return work(Job<Config>(call, schedule, Cluster<Config>::index()), 0);
     u32 item = 0;
     for (u32 index = Cluster<Config>::index(); index < schedule.jobs;
          index += Cluster<Config>::count()) {
