@@ -1,6 +1,6 @@
 """Where to cut long sequences with few heads, so that the scans on wgmma fill the card.
 
-`heads` are counted over all sequences. Times were measured on an H100. Their unit is that of one
+`heads` are counted over all sequences. Times were measured on an H200. Their unit is that of one
 chunk of 64 tokens in a forward pass on a full card.
 """
 
