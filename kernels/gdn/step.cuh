@@ -66,19 +66,27 @@ struct Job {
   }
 
   DEVICE void decode_slab(i64 slot, int first) const {
-    const int column = first + threadIdx.x, last = call.tokens - 1;
+    const int column = first + S::finished_column(), last = call.tokens - 1;
     const auto fetch = [&](int t) { return Token<Config>(call, batch, t, head, key_head, column); };
     Token<Config> token = fetch(0);
     const GateInputs<Config> inputs(call, batch, 0, head);
     RowGates<Config> row_gates(call, batch, 0, head);
     Patch<Config> patch(call.pool[slot][head], first);
+    // The write slots of 32 tokens, one to a lane. If each token loaded its own, that load would
+    // wait behind the previous token's stores.
+    const auto load_targets = [&](int t) -> int {
+      return call.write_slots.load(batch, min(t + lane(), last), slot);
+    };
+    int targets = load_targets(0);
     const bool has_column = threadIdx.x < S::kSlab;  // the same in a whole warp
     Gates gates = has_column ? inputs.evaluated(call) : Gates{};
     row_gates.publish(call, shared);
     if constexpr (Config::kByChannel) __syncthreads();
     for (int t = 0; t <= last; ++t) {
-      const i64 target = call.write_slots.load(batch, t, slot);
-      if (t > 0 && t % 32 == 0) gates = GateInputs<Config>(call, batch, t, head).evaluated(call);
+      if (t > 0 && t % 32 == 0) {
+        gates = GateInputs<Config>(call, batch, t, head).evaluated(call);
+        targets = load_targets(t);
+      }
       if (t < last) row_gates = {call, batch, t + 1, head};
       if constexpr (Config::kByChannel) patch.decay_rows(shared);
       patch.read(token, shared);
@@ -94,26 +102,20 @@ struct Job {
       __syncthreads();
       patch.write(token, shared);
       if (t < last) token = fetch(t + 1);
+      const i64 target = __shfl_sync(common::kAllLanes, targets, t % 32);
       if (target >= 0 && (t == last || call.writes_every_token))
         patch.store(call.pool[target][head]);
     }
   }
 
-  // Prefetches the block's part of the state into L2.
+  // The blocks of a head prefetch equal shares of its state into L2.
   DEVICE void prefetch() const {
-    constexpr int kBytes = sizeof(typename Config::State);
-    const int columns = min(end_column, +Config::kValueSize) - first_column;
+    constexpr int kBytes = sizeof(typename Config::State) * Config::kKeySize * Config::kValueSize;
+    constexpr int kShare = kBytes / kBlocksAcross / 16 * 16;
     const i64 slot = call.slots.guess(batch);
-    if (slot < 0) return;
-    const auto matrix = call.pool[slot][head];
-    for (int n = threadIdx.x; n < (Config::kKeysDense ? columns : Config::kKeySize);
-         n += S::kThreads) {
-      if constexpr (Config::kKeysDense) {
-        ptx::prefetch_to_l2(&matrix[0][first_column + n], kBytes * Config::kKeySize);
-      } else {
-        ptx::prefetch_to_l2(&matrix[n][first_column], kBytes * columns);
-      }
-    }
+    if (slot < 0 || kShare == 0) return;
+    const char* state = (const char*)call.pool[slot][head].data;
+    ptx::prefetch_to_l2(state + blockIdx.x % kBlocksAcross * kShare, kShare);
   }
 
   // Each warp takes one token at a time.
@@ -147,7 +149,7 @@ template <class Config>
 DEVICE void run(const Call<Config>& call) {
   const Job<Config> job{call};
   // The prefetch overlaps the previous kernel (PDL).
-  if (int(blockIdx.x) < call.prefetching_blocks) job.prefetch();
+  if (int(blockIdx.x) < call.prefetching_blocks && threadIdx.x == 0) job.prefetch();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const i64 slot = call.slots.load(job.batch, 0, job.batch);

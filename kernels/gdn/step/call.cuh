@@ -26,7 +26,7 @@ struct Call {
   gates::Weights logits;  // null if g and beta are gates already
   common::AnyFloats gamma;
   int tokens, key_heads, value_heads, cyclic_heads, writes_every_token;
-  int prefetching_blocks;  // zero unless the pool's lines are whole, aligned vectors
+  int prefetching_blocks;  // zero unless each head's state is contiguous and aligned
   float scale, eps;
 };
 
@@ -49,8 +49,15 @@ struct Shape {
   }
   DEVICE static int first_row(int quad) { return 4 * (quad * kRowThreads + row_thread()); }
   DEVICE static int column_quad(int quad) {
-    return Config::kPairedQuads ? 2 * column_thread() + quad
-                                : quad * kColumnThreads + column_thread();
+    return Config::kPairedQuads ? 2 * column_thread() + quad : shared_quad(quad);
+  }
+
+  // Where that quad lies in shared memory. Paired quads lie apart there, or they would share banks.
+  DEVICE static int shared_quad(int quad) { return quad * kColumnThreads + column_thread(); }
+  // The column of the slab whose sums lie at the thread's index in shared memory.
+  DEVICE static int finished_column() {
+    const u32 quad = threadIdx.x / 4, paired = quad % kColumnThreads * 2 + quad / kColumnThreads;
+    return Config::kPairedQuads ? 4 * paired + threadIdx.x % 4 : threadIdx.x;
   }
 };
 

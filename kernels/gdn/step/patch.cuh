@@ -71,8 +71,8 @@ class Patch : Shape<Config> {
     auto& sums = shared.sums[S::row_thread()];
 #pragma unroll
     for (int j = 0; j < S::kColumnQuads; ++j) {
-      sums.by_key[S::column_quad(j)] = by_key[j];
-      sums.by_query[S::column_quad(j)] = by_query[j];
+      sums.by_key[S::shared_quad(j)] = by_key[j];
+      sums.by_query[S::shared_quad(j)] = by_query[j];
     }
     if (S::column_thread() == 0) sums.dots = dots;
   }
@@ -81,7 +81,7 @@ class Patch : Shape<Config> {
   DEVICE void write(const Token<Config>& token, const Shared<Config>& shared) {
 #pragma unroll
     for (int j = 0; j < S::kColumnQuads; ++j) {
-      const Quad delta = shared.delta[S::column_quad(j)];
+      const Quad delta = shared.delta[S::shared_quad(j)];
 #pragma unroll
       for (int i = 0; i < 4 * kRows; ++i) {
         const int r = i / 4;

@@ -141,6 +141,13 @@ def test_the_last_state_goes_to_its_write_slot(anywhere, tokens):
     assert (pool[5] != x["state"][5]).any()
 
 
+def test_each_of_more_tokens_than_a_warp_has_lanes_finds_its_slot(backend):
+    x = arguments(1, 35, pool=6, state=BFLOAT16, heads=(1, 1))
+    targets = np.full((1, 35), -1)
+    targets[0, [1, 31, 32, 34]] = 5, 2, 4, 3
+    check(backend, x | {"write_slots": targets})
+
+
 @pytest.mark.parametrize("fused", [False, more(True)])
 def test_a_speculative_step_has_the_bits_of_single_steps(backend, fused):
     x = arguments(2, 4, pool=10, fused=fused)

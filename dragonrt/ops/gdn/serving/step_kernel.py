@@ -165,6 +165,7 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
     prefetching = early_blocks(script.target) if x.slots else blocks
     if blocks > 2 * prefetching and pool.dtype == FLOAT32:
         prefetching = 0  # the previous kernel then still needs all of the bandwidth
+    contiguous = lines.strides[2] == lines.shape[3] * pool.dtype.itemsize
     call = _CALLS[config.by_channel](
         q=x.q,
         k=x.k,
@@ -184,7 +185,7 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
         value_heads=heads,
         cyclic_heads=options.head_map == "cyclic",
         writes_every_token=write_rank == 2,
-        prefetching_blocks=prefetching if config.vector_lines else 0,
+        prefetching_blocks=prefetching if config.vector_lines and contiguous else 0,
         scale=key_size**-0.5 if options.scale is None else float(options.scale),
         eps=float(options.eps),
     )
