@@ -15,6 +15,7 @@
 //     warps 8-11    prepare    computes T and P of every second chunk  sm90/prepare.cuh
 //     warp 4 or 5   gates      computes their c, beta and decays       sm90/auxiliary.cuh
 //     warp 6 or 7   invert     inverts the diagonal blocks of their T  sm90/auxiliary.cuh
+//     two of 4-7    measure    find the norms of their queries         sm90/auxiliary.cuh
 //     warp 0 or 1   broadcast  copies the results to the other block   sm90/producer_broadcast.cuh
 //     warp 2        values     loads V and stores O                    sm90/transfer.cuh
 //     warp 3        keys       loads half of K and Q for both blocks   sm90/transfer.cuh
@@ -26,7 +27,7 @@
 // producer block of its own. Still more SMs take pieces with lead-ins (sm90/job.cuh).
 // sm90/shared.cuh lists who arrives at and waits on each barrier.
 //
-// The roles' loops together have 1,600 instructions, or 1,950 with norms. Near 2,000 they begin to
+// The roles' loops together have 1,600 instructions, or 1,850 with norms. Near 2,000 they begin to
 // evict each other from the instruction cache, so none is unrolled further than it must be.
 //
 // Sums and the carried S are float32. S, V - e^c K S, E, T and P are rounded to Element as
@@ -86,6 +87,8 @@ DEVICE void run(const Call<Config>& call, const Schedule& schedule, const ptx::T
     // the fewest blocks to work on.
     if (const int group = warp % 2; Cluster::hosts(group)) {
       warp >= 2 ? invert_blocks(jobs, shared, group) : load_gates(jobs, shared, group);
+    } else if (kMeasuresQueries<Config> && Cluster::hosts(1 - group)) {
+      measure_queries(jobs, shared, 1 - group, warp / 2);
     }
   } else {
     ptx::shrink_registers<40>();

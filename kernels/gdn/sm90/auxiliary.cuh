@@ -1,6 +1,6 @@
-// The two auxiliary warps of a producer group in chunk_mma. The invert warp inverts T's diagonal
-// blocks, and the gates warp loads the gates and computes the scan's factors. Each also finds the
-// norms of half the queries.
+// The auxiliary warps of a producer group in chunk_mma. The invert warp inverts T's diagonal
+// blocks, and the gates warp loads the gates and computes the scan's factors. If the queries' norms
+// are needed, two measuring warps find them.
 #pragma once
 
 #include "gdn/sm90/shared.cuh"
@@ -11,40 +11,43 @@ namespace gdn::sm90 {
 template <class Config>
 constexpr bool kNormalizesQueries = Config::kNormalize && kReadsQueries<Config>;
 
-// Each lane finds the norm of one query in this half of the chunk. This runs while the preparing
-// warpgroup waits for its wgmma. In a lead-in it only keeps the barrier's phases in step.
-template <class Config>
-DEVICE void compute_query_norms(const Call<Config>& call, Shared<Config>& shared, u32 item,
-                                int half, bool leads_in) {
-  if constexpr (kMeasuresQueries<Config>) {
-    ProducerShared& producer = shared.producer;
-    if (leads_in) return arrive_as_warp(producer.query_norms_full[item / kProducerGroups]);
-    Stage& stage = shared.stage(item);
-    const int t = 32 * half + lane();
-    float sums[4] = {};
-    shared.keys_full.wait(item);
+// The squared length of query t.
+template <class Element>
+DEVICE float sum_query_squares(Stage& stage, int t) {
+  float sums[4] = {};
 #pragma unroll 2
-    for (int p = 0; p < 8; ++p) {
-      const Tile::Vector vectors[2] = {stage.q.vector(t, p), stage.q_right.vector(t, p)};
+  for (int p = 0; p < 8; ++p) {
+    const Tile::Vector vectors[2] = {stage.q.vector(t, p), stage.q_right.vector(t, p)};
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const u32 pair = vectors[i / 8].at[i / 2 % 4];
-        const float x = common::widen_from_pair<typename Config::Element>(pair, i % 2);
-        sums[i % 4] = fmaf(x, x, sums[i % 4]);
-      }
+    for (int i = 0; i < 16; ++i) {
+      const float x = common::widen_from_pair<Element>(vectors[i / 8].at[i / 2 % 4], i % 2);
+      sums[i % 4] = fmaf(x, x, sums[i % 4]);
     }
-    const float squares = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    producer.norms_of(item).query_scale[t] =
-        Config::kNormalize ? query_scale_of(call) * row_scale(squares) : squares;
-    arrive_as_warp(producer.query_norms_full[item / kProducerGroups]);
   }
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+// Each lane finds the norm of one query in this half of the chunk, while the preparing warpgroup
+// waits for its wgmma. In a lead-in it only keeps the barrier's phases in step.
+template <class Config>
+DEVICE void measure_queries(const Jobs<Config>& jobs, Shared<Config>& shared, int group, int half) {
+  ProducerShared& producer = shared.producer;
+  each_own_chunk(jobs, group, [&](const Job<Config>& job, int step, u32 item) {
+    const int t = 32 * half + lane();
+    shared.keys_full.wait(item);
+    if (!job.leads_in(step)) {
+      const float squares = sum_query_squares<typename Config::Element>(shared.stage(item), t);
+      producer.norms_of(item).query_scale[t] =
+          Config::kNormalize ? query_scale_of(jobs.call) * row_scale(squares) : squares;
+    }
+    arrive_as_warp(producer.query_norms_full[item / kProducerGroups]);
+  });
 }
 
 template <class Config>
 DEVICE void invert_blocks(const Jobs<Config>& jobs, Shared<Config>& shared, int group) {
   ProducerShared& producer = shared.producer;
-  each_own_chunk(jobs, group, [&](const Job<Config>& job, int step, u32 item) {
-    compute_query_norms(jobs.call, shared, item, 0, job.leads_in(step));
+  each_own_chunk(jobs, group, [&](const Job<Config>&, int, u32 item) {
     producer.n_full.wait(item / kProducerGroups);
     invert_diagonal(shared.stage(item).t, producer.diagonal);
     // The fence also covers the preparing warpgroup's stores of N, which its wgmma reads next.
@@ -156,14 +159,11 @@ struct Gates {
 template <class Config>
 DEVICE void load_gates(const Jobs<Config>& jobs, Shared<Config>& shared, int group) {
   ProducerShared& producer = shared.producer;
-  const LeadIn<Config> lead_in = jobs.lead_in();
   Gates previous = {};
   u32 item = group;
-  // Hands over the gates of `item`. Before that it computes the query norms of the group's previous
-  // chunk, and afterwards that chunk's factors.
+  // Hands over the gates of `item`. Afterwards it computes the factors of the group's previous
+  // chunk.
   const auto hand_over = [&](bool is_finished, auto store) {
-    if (const u32 earlier = item - kProducerGroups; item >= kProducerGroups)
-      compute_query_norms(jobs.call, shared, earlier, 1, lead_in.has(earlier));
     producer.n_full.wait_for_predecessor(item / kProducerGroups);
     store();
     if (lane() == 0) producer.is_finished = is_finished;

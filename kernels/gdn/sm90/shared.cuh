@@ -15,7 +15,7 @@
 // Within a producer group:
 //
 //     gates_full         gates warp                                        prepare
-//     query_norms_full   gates warp and invert warp                        prepare, gates
+//     query_norms_full   each measuring warp                               prepare, gates
 //     n_full             each preparing warp                               invert, gates
 //     diagonal_full      invert warp, once T's diagonal blocks are stored  prepare
 //     p_full             each preparing warp                               broadcast
