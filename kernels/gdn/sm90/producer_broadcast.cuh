@@ -26,8 +26,9 @@ DEVICE void broadcast(const Jobs<Config>& jobs, Shared<Config>& shared, int grou
     end = item + 1;
     Stage& stage = shared.stage(item);
     ptx::Mbarrier& stage_full = shared.stage_full[item];
+    // Also in a lead-in, since every phase of a barrier must be waited for.
+    if constexpr (kReadsQueries<Config>) producer.p_full.wait(item / kProducerGroups);
     if (has_p) {
-      producer.p_full.wait(item / kProducerGroups);
       ptx::fence_async_proxy();
       each_receiver<Config>(
           [&](int rank) { ptx::copy_to_block(rank, &stage.p, sizeof(Tile), stage_full); });
