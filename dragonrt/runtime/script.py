@@ -1,6 +1,6 @@
 """A call's launches, written down from its layouts alone. It needs no card."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from dragonrt.runtime.arch import Target
@@ -15,6 +15,9 @@ SCRATCH_ALIGNMENT = 256  # which every allocator gives
 Moves: TypeAlias = Mapping[
     str, tuple[str, int]
 ]  # lets a name stand for so many bytes after another
+
+# Adds a launch later, and is told whether that is to run beside the previous one.
+PendingLaunch: TypeAlias = Callable[["Script", bool], None]
 
 
 class Launch(NamedTuple):

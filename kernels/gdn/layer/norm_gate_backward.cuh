@@ -24,6 +24,8 @@ struct Call {
   View<typename Config::Raw, 4> grad_raw;
   View<typename Config::Element, 4> grad_z;
   View<float, 2> partials;  // [block, channel]
+  // If set, the launch runs beside the previous one, and waits for it only before it ends.
+  int concurrent;
 };
 
 template <class Config>
@@ -80,7 +82,7 @@ DEVICE void store_partial(const Call<Config>& call, const Job<Config>& job,
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
   constexpr int kInFlight = Config::kInFlight, kCount = Job<Config>::kCount;
-  ptx::wait_for_previous_kernel();
+  call.concurrent ? ptx::run_beside_previous_kernel() : ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const Job<Config> job(call.inputs, blockIdx.x);
   auto raw_rows = job.rows_of(call.inputs.raw), grad_y_rows = job.rows_of(call.grad_y);
@@ -98,6 +100,13 @@ DEVICE void run(const Call<Config>& call) {
       z[t] = z_rows.load(t < left);
       grad_y[t] = grad_y_rows.load(t < left);
     }
+    // A concurrent launch starts on only a few SMs, whose registers hold too few loads to keep
+    // memory busy. So it prefetches the next tokens, one for each of the lanes that share a sector.
+    const int ahead = 1 + lane() % kInFlight;
+    const bool prefetches = call.concurrent && kInFlight + ahead <= left;
+    raw_rows.prefetch(ahead, prefetches);
+    z_rows.prefetch(ahead, prefetches);
+    grad_y_rows.prefetch(ahead, prefetches);
 #pragma unroll
     for (int t = 0; t < kInFlight; ++t) {
       const RowGradients<Config> grad(job, raw[t], z[t], grad_y[t], call.inputs.eps);
@@ -110,6 +119,7 @@ DEVICE void run(const Call<Config>& call) {
     }
   }
   store_partial(call, job, grad_gamma);
+  ptx::outlast_previous_kernel();
 }
 
 }  // namespace gdn::norm_gate_backward

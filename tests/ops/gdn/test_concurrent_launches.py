@@ -11,7 +11,7 @@ from dragonrt.inputs.gdn_layer import Geometry
 from dragonrt.ops.gdn import choose, cuts
 from dragonrt.ops.gdn.layer import overlap
 from dragonrt.ops.gdn.pieces import Schedule
-from dragonrt.ops.gdn.stages import conv
+from dragonrt.ops.gdn.stages import conv, norm
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
 from dragonrt.runtime.script import Script
 from tests.comparisons import assert_same_bits, more
@@ -24,15 +24,18 @@ class Reversal:
 
     def __init__(self, monkeypatch):
         self.moved, self._concurrent, self._first = 0, False, 0
-        packed, conv_call, launch = Schedule.packed, conv._CALL, Script.launch
+        packed, launch = Schedule.packed, Script.launch
 
         def pack_schedule(schedule):
             self._concurrent = schedule.concurrent
             return packed(schedule)
 
-        def pack_conv(**fields):
-            self._concurrent = fields["concurrent"]
-            return conv_call(**fields)
+        def noting(struct):
+            def pack(**fields):
+                self._concurrent = fields["concurrent"]
+                return struct(**fields)
+
+            return pack
 
         def add(script, *arguments, **options):
             launch(script, *arguments, **options)
@@ -43,16 +46,17 @@ class Reversal:
                 self._first = len(script.steps) - 1
 
         monkeypatch.setattr(Schedule, "packed", pack_schedule)
-        monkeypatch.setattr(conv, "_CALL", pack_conv)
+        monkeypatch.setattr(conv, "_CALL", noting(conv._CALL))
+        monkeypatch.setattr(norm, "_BACKWARD_CALL", noting(norm._BACKWARD_CALL))
         monkeypatch.setattr(Script, "launch", add)
 
 
 @pytest.fixture
 def in_both_orders(compiler, monkeypatch):
-    def check(sm_count, call):
+    def check(sm_count, call, least_moved=1):
         in_order, reversal = call(card(compiler, sm_count)), Reversal(monkeypatch)
         assert_same_bits(call(card(compiler, sm_count)), in_order)
-        assert reversal.moved
+        assert reversal.moved >= least_moved
 
     return check
 
@@ -106,3 +110,9 @@ def test_the_layers_convolution_beside_its_scan(in_both_orders, monkeypatch):
     monkeypatch.setattr(overlap, "_FEWEST_TOKENS", 400)
     x = test_layer.inputs(1, 403, geometry=Geometry(1, 2))
     in_both_orders(6, lambda backend: test_layer.run(backend, "forward", x))
+
+
+def test_the_norms_backward_pass_beside_a_scan(in_both_orders):
+    x = test_layer.inputs(1, 530, geometry=Geometry(1, 2))
+    x = x._replace(a_log=x.a_log - 5)
+    in_both_orders(6, lambda backend: test_layer.run(backend, "backward", x), least_moved=2)

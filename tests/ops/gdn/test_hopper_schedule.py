@@ -87,7 +87,7 @@ def test_no_lead_in_reads_what_another_piece_has_replaced(compiler, replaces_v):
     assert_same_bits(map(backend.numpy, result), cases.MMA.run(backend, x))
 
 
-@pytest.mark.parametrize(("sm_count", "beside"), [(6, (1, WHOLE // 2)), (8, (2, WHOLE))])
+@pytest.mark.parametrize(("sm_count", "beside"), [(6, (1, WHOLE * 3 // 5)), (8, (2, WHOLE))])
 @pytest.mark.parametrize("variant", [NATIVE, more(NATIVE._replace(dtype=FLOAT16))], ids=str)
 def test_backward_with_its_passes_side_by_side(compiler, variant, sm_count, beside):
     tokens, offsets = 1030, np.array([0, 70, 530])

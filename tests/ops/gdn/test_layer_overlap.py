@@ -6,11 +6,11 @@ from dragonrt.inputs.gdn_layer import Geometry, LayerInputs, output_limit
 from dragonrt.ops.gdn.layer import overlap
 from dragonrt.ops.gdn.layer.forward import LAYER_FORWARD
 from dragonrt.ops.gdn.layer.problem import Options
-from dragonrt.runtime.dtypes import BFLOAT16
+from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
 from tests.comparisons import assert_same_bits, more
 from tests.ops.gdn.cases import assert_close
 from tests.ops.gdn.test_hopper_schedule import card
-from tests.ops.gdn.test_layer import inputs
+from tests.ops.gdn.test_layer import inputs, run
 
 
 @pytest.mark.parametrize("save", [False, more(True)])
@@ -25,6 +25,31 @@ def test_it_equals_the_launches_in_turn(compiler, monkeypatch, save):
         assert [name for name, _ in backend.device.launched].count("chunk_mma") == scans
     assert_same_bits(*results)
     assert_close(results[0][:3], x.expected(), output_limit(BFLOAT16))
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, more(FLOAT16)], ids=str)
+def test_the_backward_pass_equals_the_launches_in_turn(compiler, dtype):
+    x = inputs(1, 530, dtype, geometry=Geometry(1, 2))
+    x = x._replace(a_log=x.a_log - 5)
+    beside, in_turn = cards = card(compiler, 6), card(compiler, 2)
+    found = [run(backend, "backward", x) for backend in cards]
+    # The weights' gradients are summed in an order that depends on the card.
+    assert_same_bits(*((*y[:4], y.initial_state) for y in found))
+    for backend, earlier_scans in (beside, 2), (in_turn, 1):
+        names = [name for name, _ in backend.device.launched]
+        assert names[: names.index("norm_gate_backward")].count("chunk_mma") == earlier_scans
+
+
+@pytest.mark.gpu
+def test_no_launch_of_the_backward_pass_overtakes_what_it_reads(cupy):
+    first = LayerInputs.random(cupy, Geometry(), 1, 8200, BFLOAT16)
+    sets = first, first._replace(grad_output=first.grad_output[:, ::-1].copy())
+    # With a second, empty sequence the card counts as full, and the launches take turns.
+    states = "history", "initial_state", "grad_history", "grad_state"
+    doubled = {name: getattr(first, name).repeat(2, 0) for name in states}
+    expected = [x._replace(**doubled).backward(cu_seqlens=[0, 8200, 8200]).x for x in sets]
+    for i in range(20):
+        assert (sets[i % 2].backward().x.view("u2") == expected[i % 2].view("u2")).all()
 
 
 @pytest.mark.gpu

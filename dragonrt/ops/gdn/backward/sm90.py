@@ -12,11 +12,13 @@ from dragonrt.ops.gdn.problem import Problem, Rule
 from dragonrt.ops.gdn.sequences import CHUNK_INDEX, Sequences
 from dragonrt.runtime.dtypes import FLOAT16, FLOAT32, INT8
 from dragonrt.runtime.params import F32, I32, POINTER, TENSOR_MAP, Struct, View
-from dragonrt.runtime.script import Script
+from dragonrt.runtime.script import PendingLaunch, Script
 from dragonrt.runtime.sizes import ceil_div
 
 _SEGMENT = 128
 _FEWEST_CONCURRENT_SEGMENTS = 2  # of a sequence; fewer do not repay a launch
+# How much longer "Reverse" takes. It is a little under the ratio in cuts.py, which was slower here.
+_REVERSE_OVER_ERRORS = 1.2
 _MATRIX = SM90_HEAD_SIZE, SM90_HEAD_SIZE
 _RECORDS_BYTES = 512  # follow a float16 checkpoint; see kernels/gdn/sm90/gains.cuh
 
@@ -60,6 +62,7 @@ def launch(
     options: Options,
     cut: BackwardCut | None,
     consumes_v: bool,
+    pending: PendingLaunch | None,
 ) -> None:
     element, key_heads, heads = x.q.dtype, x.q.shape[2], x.v.shape[2]
     segments = sequences.chunks(_SEGMENT)
@@ -80,7 +83,7 @@ def launch(
     if cut:
         split.backward(script, scan_pass, errors, reverse, cut)
     else:
-        _unsplit_scans(script, scan_pass, errors, reverse)
+        _unsplit_scans(script, scan_pass, errors, reverse, pending)
 
     jobs = segments * key_heads
     call = _CALL(
@@ -112,34 +115,44 @@ def launch(
     script.launch(SegmentGradients(*errors.problem), min(jobs, script.target.sm_count), call, maps)
 
 
-def _unsplit_scans(script: Script, scan: Scan, errors: Rule, reverse: Rule) -> None:
+def _unsplit_scans(
+    script: Script, scan: Scan, errors: Rule, reverse: Rule, pending: PendingLaunch | None
+) -> None:
     """The two passes, which leave the state and its gradient at every segment."""
     sequences, sm_count = errors.sequences, script.target.sm_count
     clusters = resident_clusters(sm_count)
     mean_tokens = sequences.tokens // (max(1, sequences.number) if sequences.offsets else 1)
     idle_clusters, share = concurrent_share(sm_count, errors.heads, mean_tokens)
+    first = rest = errors
+    if in_parts := 0 < share < WHOLE:
+        midway = script.scratch(FLOAT32, sequences.number, errors.v.shape[2], *_MATRIX)
+        first, rest = errors._replace(state_out=midway), errors._replace(state_in=midway)
+    if pending and in_parts:
+        # The part of "Errors" that has the card to itself goes first, and leaves SMs to `pending`.
+        scan("Errors", first, Schedule(clusters, end=WHOLE - share, joined=True))
+        pending(script, True)
+        scan("Reverse", reverse, Schedule(clusters, joined=True))
+        scan("Errors", rest, Schedule(idle_clusters, begin=WHOLE - share, concurrent=True))
+        return
+    if pending:
+        pending(script, False)
     if share:
-        midway = None
-        if share < WHOLE:
-            midway = script.scratch(FLOAT32, sequences.number, errors.v.shape[2], *_MATRIX)
-        schedule = Schedule(idle_clusters, end=share, joined=True)
-        scan("Errors", errors._replace(state_out=midway), schedule)
-        errors = errors._replace(state_in=midway)
+        scan("Errors", first, Schedule(idle_clusters, end=share, joined=True))
     scan("Reverse", reverse, Schedule(clusters, concurrent=share > 0))
     if share < WHOLE:
-        scan("Errors", errors, Schedule(clusters, begin=share))
+        scan("Errors", rest, Schedule(clusters, begin=share))
 
 
 def concurrent_share(sm_count: int, jobs: int, tokens: int) -> tuple[int, int]:
-    """The two passes are independent, so clusters that "Reverse" leaves idle begin "Errors".
+    """The two passes are independent, so clusters that "Reverse" leaves idle take part of "Errors".
 
-    Returns how many do, and the place in each sequence where they stop. Bits do not depend on it.
+    Returns how many do, and their share of each sequence. Bits do not depend on it.
     """
     idle = resident_clusters(sm_count) - jobs
     if idle <= 0 or not jobs:
         return 0, 0
     rounds = ceil_div(jobs, idle)
-    share = WHOLE // rounds
+    share = min(WHOLE, int(WHOLE * _REVERSE_OVER_ERRORS / rounds))
     if share < WHOLE and tokens * share < _FEWEST_CONCURRENT_SEGMENTS * _SEGMENT * WHOLE:
         return 0, 0
     return ceil_div(jobs, rounds), share

@@ -19,7 +19,7 @@ from dragonrt.runtime.declaration import Result, like
 from dragonrt.runtime.dtypes import FLOAT32
 from dragonrt.runtime.layout import Array, Layout, working_type
 from dragonrt.runtime.operation import Operation
-from dragonrt.runtime.script import Script
+from dragonrt.runtime.script import PendingLaunch, Script
 
 
 class Arguments(NamedTuple):
@@ -98,10 +98,10 @@ class _Backward(Operation[Arguments, Options]):
         grad = RuleInputs(*problem.split(grad_h), grad_g, script.scratch(FLOAT32, *x.b.shape))
 
         found = norm.Gradients(grad_o, x.z_gradient, x.gamma_gradient)
-        gamma_sum = norm.norm_gate_backward(
+        through_norm, gamma_sum = norm.norm_gate_backward(
             script, o, problem.norm, sequences, x.grad_output, found
         )
-        _through_rule(script, problem, sequences, x, given, grad_o, grad)
+        _through_rule(script, problem, sequences, x, given, grad_o, grad, through_norm)
         weights = gates.Weights(x.a_log_gradient, x.dt_bias_gradient)
         logits = gates.Logits(x.a_gradient, x.b_gradient, weights)
         through_gates = script, problem.logits, sequences, (grad.g, grad.beta), logits
@@ -143,6 +143,7 @@ def _through_rule(
     inputs: RuleInputs,
     grad_o: Layout,
     grad: RuleInputs,
+    through_norm: PendingLaunch,
 ) -> None:
     given = *inputs, grad_o, x.initial_state, x.grad_state
     found = *grad, x.initial_state_gradient
@@ -160,6 +161,7 @@ def _through_rule(
         sequences,
         rule_options,
         consumes_v=True,
+        pending=through_norm,
     )
     script.include(inner)
 

@@ -88,7 +88,9 @@ class _Backward(Operation[BackwardArguments, Options]):
 
     def launches(self, script: Script, x: BackwardArguments, options: Options) -> None:
         arrays = *_inputs(x, options), x.grad_output, norm.Gradients(*x[4:])
-        sum_partials(script, [norm.norm_gate_backward(script, *arrays)])
+        launch, gamma_sum = norm.norm_gate_backward(script, *arrays)
+        launch(script, False)
+        sum_partials(script, [gamma_sum])
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
         o, gate = x.x.astype(working_type(x.x)), (options.eps, options.gate)

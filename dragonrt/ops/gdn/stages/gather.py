@@ -26,13 +26,14 @@ class Gather(KernelConfig):
     target: DType
 
 
+def has_vector_rows(x: Layout) -> bool:
+    # Kernels step by the tokens' stride even if there is one token, to rows that they do not read.
+    return x.shape[3] % 8 == 0 and x.strides[1] % ALIGNMENT == 0 and x.tileable
+
+
 def vector_rows(script: Script, x: Layout, element: DType) -> Layout:
     """[B,T,H,size] as `element`, in aligned vectors of 16 bytes: x itself, or else a copy."""
-    size = x.shape[3]
-    # Kernels step by the tokens' stride even if there is one token, to rows that they do not read.
-    if x.dtype == element and size % 8 == 0 and x.strides[1] % ALIGNMENT == 0 and x.tileable:
-        return x
-    return copied(script, x, element)
+    return x if x.dtype == element and has_vector_rows(x) else copied(script, x, element)
 
 
 def copied(script: Script, x: Layout, element: DType) -> Layout:

@@ -10,7 +10,7 @@ from dragonrt.runtime.config import PdlConfig
 from dragonrt.runtime.dtypes import FLOAT32, DType
 from dragonrt.runtime.layout import Layout, Scalar
 from dragonrt.runtime.params import F32, I32, POINTER, Packed, Struct, View
-from dragonrt.runtime.script import Script
+from dragonrt.runtime.script import PendingLaunch, Script
 from dragonrt.runtime.sizes import ceil_div
 
 MAX_ROW_SIZE = 1024  # a warp holds a row in registers
@@ -42,6 +42,7 @@ _BACKWARD_CALL = Struct(
     grad_raw=View(4),
     grad_z=View(4),
     partials=View(2),
+    concurrent=I32,
 )
 
 
@@ -175,8 +176,11 @@ def norm_gate_backward(
     sequences: Sequences,
     grad_y: Layout,
     found: Gradients,
-) -> Sum:
-    """`grad_y` has the type of `raw`. It leaves gamma's gradient to `sum_partials`."""
+) -> tuple[PendingLaunch, Sum]:
+    """`grad_y` has the type of `raw`.
+
+    The caller adds the launch, and leaves the sum for gamma's gradient to `sum_partials`.
+    """
     config = NormGateBackward(*norm.fields(raw, grad_y, found.raw, found.z))
     batch, tokens, heads, size = raw.shape
     # All blocks run at once, and for equally long.
@@ -185,12 +189,16 @@ def norm_gate_backward(
     runs = Runs(sequences, max(_SHORTEST_BACKWARD_RUN, ceil_div(tokens, most_runs)))
     blocks = ceil_div(runs.number * heads, _WARPS)
     partials = script.scratch(FLOAT32, blocks, size)
-    call = _BACKWARD_CALL(
-        inputs=norm.pack(raw, runs),
-        grad_y=grad_y,
-        grad_raw=found.raw,
-        grad_z=found.z,
-        partials=partials,
-    )
-    script.launch(config, blocks, call)
-    return Sum(partials.with_axis(1), found.gamma)
+
+    def add_to(inner: Script, concurrent: bool) -> None:
+        call = _BACKWARD_CALL(
+            inputs=norm.pack(raw, runs),
+            grad_y=grad_y,
+            grad_raw=found.raw,
+            grad_z=found.z,
+            partials=partials,
+            concurrent=concurrent,
+        )
+        inner.launch(config, blocks, call)
+
+    return add_to, Sum(partials.with_axis(1), found.gamma)
