@@ -16,9 +16,10 @@ _OPTIONS: dict[str, Any] = {"position": 1000, "dropout": 0.25, "seed": 3}
 
 
 def checks(arch: Arch) -> Iterator[Check]:
-    decode, streamed = ("gate_decode, ", "streamed_wgmma, ") if arch.features["wgmma"] else ("", "")
+    wgmma = arch.features["wgmma"]
+    last, streamed = ("gate_decode", "streamed_wgmma, ") if wgmma else ("layer_norms", "")
     for kernels, tokens, states, method in (
-        (f"rope_tables, products, {decode}layer_norms", 70, False, "forward"),
+        (f"rope_tables, products, {last}", 70, False, "forward"),
         (f"products, {streamed}layer_norms", 70, False, "backward"),
         ("products, apply_epilogue", 70, True, "backward"),
         ("token_recall, token_update, token_norm", 1, True, "forward"),

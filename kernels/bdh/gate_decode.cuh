@@ -1,16 +1,20 @@
-// The gate and the decoder's product in one kernel, so that Y never leaves the registers (9.0):
+// All that follows the attention, in one kernel, so that Y never leaves the registers (9.0):
 //
-//     Y = dropout(X * relu(LN(a) Ey))          z = sum over heads of Y U
+//     Y = dropout(X * relu(LN(a) Ey))       z = sum over heads of Y U       out = LN(x + LN(z))
 //
 // The parameters are those of matmul/product.cuh for X U, in bfloat16, with D up to 256. A block
 // owns 128 tokens of z at a time, and a step is 64 neurons of one head. The gate's sums for a step
 // become Y, rounded to bfloat16, which is then the left operand of the step's product with U.
 //
+// Each warp normalises its own rows: those of a into shared memory, before a head's first step, and
+// those of z once it has stored them.
+//
 // The roles are those of matmul/tiled_wgmma.cuh. One warpgroup multiplies while the other computes
-// its Y. Each of the three rings is filled by the producer and released by every consumer warp.
+// its Y. Each of the two rings is filled by the producer and released by every consumer warp.
 #pragma once
 
 #include "bdh/epilogue.cuh"
+#include "bdh/layer_norm.cuh"
 #include "common/ring.cuh"
 #include "common/tile.cuh"
 #include "matmul/tensor_map.cuh"
@@ -26,13 +30,24 @@ using common::Operand;
 using common::Tile;
 
 constexpr int kConsumerWarps = 8, kThreads = 32 * kConsumerWarps + 128;
-constexpr int kWidth = 256, kWidthTiles = kWidth / 64;
+// A block's columns. Those from D on, which is Config::kWidth, hold zeros.
+constexpr int kPaddedWidth = 256, kWidthTiles = kPaddedWidth / 64;
+constexpr int kRowsAtOnce = 4;  // that a warp normalises, so that their latencies overlap
 
 template <class Config>
 using Tokens = matmul::Tile<Config, 64>;
 
-struct TensorMaps {
-  ptx::TensorMap normalized, encoder_v;  // LN(a) and Ey
+struct Norms {
+  common::View<const BFloat16, 4> context;  // a: [batch, head, token, column]
+  common::View<const BFloat16, 3> x;        // [batch, token, column]
+  common::View<BFloat16, 3> out;            // null if the sum over the neurons is split
+  int tokens;
+
+  // The product numbers its rows through all of the batch.
+  template <class Element>
+  DEVICE auto row_of(common::View<Element, 3> array, u32 row) const {
+    return array[row / tokens][row % tokens];
+  }
 };
 
 struct Shared {
@@ -41,7 +56,6 @@ struct Shared {
     Tile encoder_v[kWidthTiles], fired[2];
   } gate[2];
   Tile decoder[2][kWidthTiles];
-  common::Handover<1, kConsumerWarps> normalized_ring;
   common::Handover<2, kConsumerWarps> gate_ring, decoder_ring;
 };
 
@@ -59,36 +73,25 @@ struct Step {
         head(tokens.addend(0)),
         neuron(tokens.term(0)) {}
 
-  DEVICE bool ends_head() const { return left == 1 || neuron + 64 >= neurons; }
-
   DEVICE void advance() {
-    starts_head = ends_head();
+    starts_head = neuron + 64 >= neurons;
     head += starts_head, neuron = starts_head ? 0 : neuron + 64, --left;
   }
 };
 
 template <class Config>
 DEVICE void produce(const matmul::Call<Config>& call, Shared& shared, const ptx::TensorMap& fired,
-                    const ptx::TensorMap& decoder, const TensorMaps& maps) {
+                    const ptx::TensorMap& decoder, const ptx::TensorMap& encoder_v) {
   matmul::start_loading(fired, decoder);
-  u32 count = 0, heads = 0;
+  u32 count = 0;
   for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
     const Tokens<Config> tokens(call, index);
     for (Step step(tokens); step.left > 0; step.advance(), ++count) {
       const int head = step.head, neuron = step.neuron;
       auto& gate = shared.gate[count % 2];
       ptx::Mbarrier& gate_full = shared.gate_ring.start_filling(count, sizeof(gate));
-      ptx::load_box(gate.encoder_v, maps.encoder_v, {{neuron, 0, head}}, gate_full);
+      ptx::load_box(gate.encoder_v, encoder_v, {{neuron, 0, head}}, gate_full);
       ptx::load_box(gate.fired, fired, {{neuron, tokens.row, head}}, gate_full);
-
-      if (step.starts_head) {
-        auto& full = shared.normalized_ring.start_filling(heads++, sizeof(shared.normalized));
-        for (int i = 0; i < 2 * kWidthTiles; ++i) {
-          const int group = i / kWidthTiles, j = i % kWidthTiles;
-          ptx::load_box(&shared.normalized[group][j], maps.normalized,
-                        {{64 * j, tokens.row + 64 * group, head}}, full);
-        }
-      }
 
       auto& full = shared.decoder_ring.start_filling(count, sizeof(shared.decoder[0]));
       for (int j = 0; j < kWidthTiles; ++j)
@@ -113,19 +116,45 @@ DEVICE Operand draw_block(const Mask& mask, int first_token, int first_neuron) {
   return block;
 }
 
+DEVICE void sync_warpgroup(int warp) {
+  warp < 4 ? ptx::sync_threads<1, 128>() : ptx::sync_threads<2, 128>();
+}
+
+// Writes LN(a) for the warp's rows, from `top` on. Those past the end repeat the last.
+template <class Config>
+DEVICE void normalize(const matmul::Call<Config>& call, const Norms& norms, int head, int top,
+                      Tile (&tiles)[kWidthTiles], int warp) {
+  sync_warpgroup(warp);  // all have finished the previous head's products
+#pragma unroll 1
+  for (u32 first = top; first < top + 16; first += kRowsAtOnce) {
+    write_rows<Config::kWidth, kPaddedWidth, kRowsAtOnce>(
+        [&](int r) {
+          const auto a = norms.row_of(norms.context.head(head), min(int(first + r), call.rows - 1));
+          return layer_norm<Config::kWidth>(widened(a));
+        },
+        [&](int r, u32 i, float x) {
+          auto& vector = tiles[i / 64].vector((first + r) % 64, i / 8 % 8);
+          ((BFloat16*)&vector)[i % 8] = common::narrow<BFloat16>(x);
+        });
+  }
+  ptx::fence_async_proxy();
+  sync_warpgroup(warp);
+}
+
 DEVICE void start_gate(Accumulator (&sums)[4], const Tile* normalized, const Tile* encoder_v) {
   const common::Steps a(normalized->descriptor()), b(encoder_v->descriptor());
   ptx::wgmma_fence();
   ptx::wgmma_nt<BFloat16, false, false, true>(sums, a + 0, b + 0);
 #pragma unroll
-  for (int j = 1; j < kWidth / 16; ++j)
+  for (int j = 1; j < kPaddedWidth / 16; ++j)
     ptx::wgmma_nt<BFloat16, true, false, true>(sums, a + Tile::column_step(j),
                                                b + Tile::row_step(j));
   ptx::wgmma_commit();
 }
 
 template <class Config>
-DEVICE void store(const Tokens<Config>& tokens, int top, const Accumulator (&z)[kWidth / 16]) {
+DEVICE void store(const Tokens<Config>& tokens, int top,
+                  const Accumulator (&z)[kPaddedWidth / 16]) {
   const auto& call = tokens.call;
 #pragma unroll
   for (int e = 0; e < 4; e += 2) {
@@ -134,7 +163,7 @@ DEVICE void store(const Tokens<Config>& tokens, int top, const Accumulator (&z)[
     const auto row = call.c[tokens.split][0][0][token];
     float* target = &row[left];
 #pragma unroll
-    for (int i = 0; i < kWidth / 4; ++i) {
+    for (int i = 0; i < kPaddedWidth / 4; ++i) {
       ptx::store_if(i / 2 * 8 + i % 2 < columns, *target,
                     z[i / 4].value[e + i / 2 % 2 * 4 + i % 2]);
       ptx::walk(target, (i % 2 ? 7 : 1) * row.stride[0]);
@@ -142,21 +171,39 @@ DEVICE void store(const Tokens<Config>& tokens, int top, const Accumulator (&z)[
   }
 }
 
+// Computes `out` from the rows of z that the warp has stored.
 template <class Config>
-DEVICE void consume(const matmul::Call<Config>& call, const Dropout& dropout, Shared& shared,
-                    int warp) {
+DEVICE void add_residual(const matmul::Call<Config>& call, const Norms& norms, int top) {
+  __syncwarp();
+#pragma unroll 1
+  for (int first = top; first < min(top + 16, call.rows); first += kRowsAtOnce) {
+    const auto row = [&](int r) { return min(first + r, call.rows - 1); };
+    write_rows<Config::kWidth, Config::kWidth, kRowsAtOnce>(
+        [&](int r) {
+          const auto normalized = layer_norm<Config::kWidth>(widened(call.c[0][0][0][row(r)]));
+          return residual_norm<Config::kWidth>(widened(norms.row_of(norms.x, row(r))), normalized);
+        },
+        [&](int r, int i, float x) {
+          norms.row_of(norms.out, row(r)).store_if(first + r < call.rows, i, x);
+        });
+  }
+}
+
+template <class Config>
+DEVICE void consume(const matmul::Call<Config>& call, const Dropout& dropout, const Norms& norms,
+                    Shared& shared, int warp) {
   ptx::wait_for_previous_kernel();
   const int group = warp / 4;
   const Mask first_mask(dropout, 0);
-  u32 count = 0, heads = 0;
+  u32 count = 0;
   for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
     const Tokens<Config> tokens(call, index);
     const int top = tokens.row + 16 * warp;
-    Accumulator z[kWidth / 16] = {};
+    Accumulator z[kPaddedWidth / 16] = {};
 #pragma unroll 1
     for (Step step(tokens); step.left > 0; step.advance(), ++count) {
       auto& stage = shared.gate[count % 2];
-      if (step.starts_head) shared.normalized_ring.full.wait(heads);
+      if (step.starts_head) normalize(call, norms, step.head, top, shared.normalized[group], warp);
       shared.gate_ring.full.wait(count);
       Accumulator gate[4], kept[4];  // `kept` is dropout(X)
       start_gate(gate, shared.normalized[group], stage.encoder_v);
@@ -177,7 +224,6 @@ DEVICE void consume(const matmul::Call<Config>& call, const Dropout& dropout, Sh
       ptx::stop_reordering();  // or all of this waits for the gate
       common::finish<0>(gate);
       shared.gate_ring.release(count);
-      if (step.ends_head()) shared.normalized_ring.release(heads++);
 
       Operand y[4];
       common::round_blocks<BFloat16>(
@@ -187,25 +233,27 @@ DEVICE void consume(const matmul::Call<Config>& call, const Dropout& dropout, Sh
       shared.decoder_ring.release(count);
     }
     store(tokens, top, z);
+    if (norms.out.data) add_residual(call, norms, top);
   }
 }
 
 template <class Config>
 DEVICE void run(const matmul::Call<Config>& call, const ptx::TensorMap& fired,
-                const ptx::TensorMap& decoder, const TensorMaps& maps, const Dropout& dropout) {
-  static_assert(Config::kRows == 16 * kConsumerWarps && Config::kColumns == kWidth);
+                const ptx::TensorMap& decoder, const ptx::TensorMap& encoder_v,
+                const Dropout& dropout, const Norms& norms) {
+  static_assert(Config::kRows == 16 * kConsumerWarps && Config::kColumns == kPaddedWidth);
   auto& shared = ptx::shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.normalized_ring.init(), shared.gate_ring.init(), shared.decoder_ring.init();
+    shared.gate_ring.init(), shared.decoder_ring.init();
     ptx::fence_async_proxy();
   }
   __syncthreads();
   if (const int warp = common::warp(); warp < kConsumerWarps) {
     ptx::grow_registers<232>();
-    consume(call, dropout, shared, warp);
+    consume(call, dropout, norms, shared, warp);
   } else {
     ptx::shrink_registers<40>();
-    if (threadIdx.x == 32 * kConsumerWarps) produce(call, shared, fired, decoder, maps);
+    if (threadIdx.x == 32 * kConsumerWarps) produce(call, shared, fired, decoder, encoder_v);
   }
 }
 

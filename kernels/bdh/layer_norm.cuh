@@ -4,11 +4,18 @@
 // row of a few hundred columns, the compiler loads each value once and keeps it in a register.
 #pragma once
 
+#include "common/view.cuh"
 #include "common/warp.cuh"
 
 namespace bdh {
 
 constexpr float kEpsilon = 1e-5f;
+
+// A row in memory, as such a function.
+template <class Element>
+DEVICE auto widened(common::View<Element, 1> row) {
+  return [=](int i) { return common::widen(row[i]); };
+}
 
 template <int kWidth, class Visit>
 DEVICE void each_column(Visit visit) {
@@ -53,6 +60,19 @@ DEVICE LayerNorm<kWidth, Row> layer_norm(Row row) {
 template <int kWidth, class Row, class Normalized>
 DEVICE auto residual_norm(Row x, Normalized normalized) {
   return layer_norm<kWidth>([=](int i) { return x(i) + normalized(i); });
+}
+
+// Calls write(r, column, value) for kRows rows, row(r), each padded with zeros to kPadded columns.
+// All are evaluated first, since a write would keep the later rows' loads from being issued early.
+template <int kWidth, int kPadded, int kRows, class MakeRow, class Write>
+DEVICE void write_rows(MakeRow row, Write write) {
+  float values[kRows][common::ceil_div(kPadded, 32)] = {};
+#pragma unroll
+  for (int r = 0; r < kRows; ++r)
+    each_column<kWidth>([&, y = row(r)](u32 i) { values[r][i / 32] = y(i); });
+#pragma unroll
+  for (int r = 0; r < kRows; ++r)
+    each_column<kPadded>([&](u32 i) { write(r, i, values[r][i / 32]); });
 }
 
 }  // namespace bdh

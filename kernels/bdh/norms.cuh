@@ -32,9 +32,7 @@ DEVICE void run(const Call<Config>& call) {
   const auto own = [&](auto array) {
     return array[matrix / call.heads][matrix % call.heads][row % call.tokens];
   };
-  const auto read = [&](auto array) {
-    return [values = own(array)](int i) { return common::widen(values[i]); };
-  };
+  const auto read = [&](auto array) { return widened(own(array)); };
   const auto write = [&](auto array, auto values) {
     const auto target = own(array);
     each_column<kWidth>([&](int i) { target.store_if(true, i, values(i)); });

@@ -59,8 +59,7 @@ DEVICE void run(const Call<Config>& call) {
   };
   const auto normalized = layer_norm<kWidth>([&](int i) { return shared.row[i]; });
   if constexpr (Config::kResidual) {
-    const auto x = call.x[blockIdx.x];
-    write(residual_norm<kWidth>([=](int i) { return common::widen(x[i]); }, normalized));
+    write(residual_norm<kWidth>(widened(call.x[blockIdx.x]), normalized));
   } else {
     write(normalized);
   }

@@ -62,13 +62,13 @@ class _Forward(Operation[Arguments, Options]):
         stages = Stages(script, problem)
         (fired, query), context = stages.encode(), x.context or stages.new(problem.width)
         attention.attend(stages, query, context, x.rho_out, x.scores)
-        normalized, update = stages.normalized(context), stages.update(x.update)
+        update = stages.update(x.update)
         if gate_decode.serves(stages):
-            gate_decode.launch(stages, normalized, fired, update)
+            gate_decode.launch(stages, context, fired, update, x.out)
         else:
-            stages.gate(normalized, fired, fired)
+            stages.gate(stages.normalized(context), fired, fired)
             stages.decode(fired, update)
-        stages.norm(update, x.out.with_axis(1), x=x.x.with_axis(1))
+            stages.norm(update, x.out.with_axis(1), x=x.x.with_axis(1))
         if options.save:  # both passes' kernels then compile side by side
             later = BDH_BACKWARD.script(script.target, options, **x._asdict(), grad_output=x.out)
             script.precompile(*later.configs)

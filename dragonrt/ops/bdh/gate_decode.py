@@ -1,4 +1,4 @@
-"""The forward pass's gate and decoder as one product, kernels/bdh/gate_decode.cuh."""
+"""The forward pass's gate, decoder and norms as one product, kernels/bdh/gate_decode.cuh."""
 
 from dragonrt.ops.bdh import kernels
 from dragonrt.ops.bdh.stages import Stages, flat
@@ -23,16 +23,19 @@ def serves(stages: Stages) -> bool:
     )
 
 
-def launch(stages: Stages, normalized: Layout, fired: Layout, update: Layout) -> None:
-    problem = stages.problem
+def launch(stages: Stages, context: Layout, fired: Layout, update: Layout, out: Layout) -> None:
+    problem, rows = stages.problem, stages.problem.inputs.x
     types, drops = (BFLOAT16, BFLOAT16, FLOAT32, BLEND, 1), problem.options.dropout > 0
-    config, script = kernels.GateDecode(*types, _TOKENS, _WIDTH, drops), stages.script.nested()
+    config = kernels.GateDecode(*types, _TOKENS, _WIDTH, problem.width, drops)
+    script = stages.script.nested()
     x = Operands(flat(fired).batched(), stages.decoder.transposed().batched(), may_split=True)
-    maps = kernels.GATE_MAPS(
-        normalized=tensor_map(flat(normalized).batched(), Box(64, 64)),
-        encoder_v=tensor_map(stages.encoder_v.batched(), Box(64, _WIDTH)),
-    )
+    encoder_v = tensor_map(stages.encoder_v.batched(), Box(64, _WIDTH))
     splits = split_count(config, x, script.target.sm_count, stages.steps.setting.longest_sum)
+    norms = kernels.FUSED_NORMS(
+        context=context, x=rows, out=out if splits == 1 else None, tokens=problem.tokens
+    )
     store = BLEND(alpha=1, beta=0)
-    split_product(script, config, x, flat(update), store, splits, maps, problem.dropout)
+    split_product(script, config, x, flat(update), store, splits, encoder_v, problem.dropout, norms)
     stages.script.include(script)
+    if splits > 1:
+        stages.norm(update, out.with_axis(1), x=rows.with_axis(1))

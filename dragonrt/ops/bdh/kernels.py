@@ -33,7 +33,7 @@ GATES = [
 GATE_BACKWARD = FusedEpilogue("bdh::GateBackward", 2, twin=POINTER, dropout_scale=F32)
 ENCODE_BACKWARD = FusedEpilogue("bdh::EncodeBackward", 1, angles=ANGLES)
 
-GATE_MAPS = Struct("bdh::gate_decode::TensorMaps", normalized=TENSOR_MAP, encoder_v=TENSOR_MAP)
+FUSED_NORMS = Struct("bdh::gate_decode::Norms", context=View(4), x=View(3), out=View(3), tokens=I32)
 
 ROPE_TABLES = Struct(
     "bdh::rope_tables::Call",
@@ -76,11 +76,12 @@ class GateDecode(Tiled):
     step_terms = 64
     boxes = Box(64, 128), Box(64, 64, by_rows=True)
     shared_bytes = (8 + 2 * 6 + 2 * 4) * 64 * 128 + 1024
+    width: int
     drops: bool
 
     @property
     def parameters(self) -> Parameters:
-        return *super().parameters, GATE_MAPS, DROPOUT
+        return *super().parameters, TENSOR_MAP, DROPOUT, FUSED_NORMS
 
 
 @dataclass(frozen=True)

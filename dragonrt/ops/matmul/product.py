@@ -121,7 +121,7 @@ def split_product(
     c: Layout,
     epilogue: Packed,
     splits: int,
-    *others: Packed,
+    *others: Packed | TensorMap,
 ) -> None:
     """A product whose sum is cut into parts, which a second kernel adds up. c has no split axis."""
     if splits == 1:

@@ -7,8 +7,12 @@ import pytest
 
 import dragonrt
 from dragonrt.inputs.bdh import BDHInputs, Sizes, gradient_limit, output_limit
+from dragonrt.ops.bdh import catalog
+from dragonrt.ops.bdh.forward import BDH_FORWARD
+from dragonrt.ops.bdh.problem import Options
 from dragonrt.reference import bdh as reference
 from dragonrt.reference.accuracy import errors
+from dragonrt.runtime.arch import Arch, Target
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests import views
 from tests.comparisons import assert_same_bits, more
@@ -90,6 +94,31 @@ def test_other_sizes(backend, dtype, sizes, tokens):
 def test_the_gate_and_the_decoder_as_one_kernel(backend, sizes, tokens, options):
     x = inputs(2, tokens, sizes=sizes)
     assert_close(forward(backend, x, **options), x.expected(**options), output_limit(BFLOAT16))
+
+
+@pytest.mark.parametrize("in_place", [False, more(True)])
+def test_that_kernel_writes_the_output_where_the_tokens_fill_the_card(backend, in_place):
+    """So few neurons are never split. A warp's rows span batch rows, and the last are ragged."""
+    x = inputs(3, 43, sizes=Sizes(200, 2, 34))
+    moved = on(backend, x)
+    out = moved.x if in_place else views.every_second(backend, x.x)
+    found = backend.call(moved.forward, out=out)
+    assert_close(found, x.expected(), output_limit(BFLOAT16))
+
+
+@pytest.mark.parametrize("width", [132, more(256)])
+def test_that_kernel_reads_the_context_that_training_saves(backend, width):
+    """Unlike the one in scratch memory, it has the batch first, and no padding."""
+    x = inputs(sizes=Sizes(width, 2, 34))
+    arguments = *on(backend, x)[:4], None, 0, None
+    out, *_ = BDH_FORWARD.run(arguments, Options(return_state=False, save=True))
+    assert_same_bits([backend.numpy(out)], [forward(backend, x).output])
+
+
+def test_a_training_batch_launches_no_norm():
+    names = catalog.script(Target(Arch(90), 132), BFLOAT16, 32, 512).kernel_names
+    assert names.endswith("gate_decode")
+    assert "layer_norms" not in names
 
 
 @pytest.mark.parametrize(
