@@ -46,7 +46,7 @@ def wants_gradients(*tensors: torch.Tensor | None) -> bool:
 
 def autocast_type(x: torch.Tensor) -> torch.dtype | None:
     """What autocast asks for on the tensor's device; None if it is off."""
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else x.device.type  # the second is several times slower
     enabled = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if enabled else None
 
