@@ -7,12 +7,13 @@ The weights have the names and shapes of Pathway's public model, so its `state_d
 """
 
 import argparse
-import os
+import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import charset_normalizer
 import torch
 from torch.nn.functional import cross_entropy, layer_norm
 
@@ -20,7 +21,8 @@ import dragonrt.torch
 
 MANUAL = sorted(Path(__file__).parent.glob("*.md"))
 VOCABULARY = 256  # tokens are bytes
-LAYERS = 6  # which share one set of weights, so that a file does not say how many there are
+LAYERS = 6  # as in Pathway's model. They share one set of weights, which do not tell their number.
+STEPS_BETWEEN_SAVES = 100
 
 
 @dataclass
@@ -59,25 +61,52 @@ class Model(torch.nn.Module):  # type: ignore[misc]
         return x @ self.lm_head
 
 
-def load(path: Path, layers: int = LAYERS) -> Model:
+def read_text(path: Path) -> bytes:
+    """In UTF-8 and with line feeds, as prompts and samples are."""
+    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16"]).best()
+    if text is None:
+        raise ValueError(f"{path}: expected text in UTF-8 or UTF-16; save it as UTF-8")
+    return io.StringIO(str(text), newline=None).read().encode()
+
+
+def save(model: Model, path: Path) -> None:
+    """If it fails, the file keeps what it had."""
+    content, partial = io.BytesIO(), path.with_name(f".{path.name}.partial")
+    torch.save(model.state_dict() | {"layers": torch.tensor(model.layers)}, content)
+    try:
+        partial.write_bytes(content.getbuffer())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(f"{path}: cannot save the model: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load(path: Path, layers: int | None = None) -> Model:
     with path.open("rb") as file:
         try:
             stored = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged file can raise almost anything
-            raise ValueError(f"{path}: expected weights that torch.save has written") from error
-    # torch.compile puts this before the names. Pathway's model also stores rope's frequencies.
-    entries = stored.items() if isinstance(stored, dict) else ()
-    weights = {str(name).removeprefix("_orig_mod."): x for name, x in entries if torch.is_tensor(x)}
+            raise ValueError(
+                f"{path}: expected a file from torch.save(model.state_dict())"
+            ) from error
+    # torch.compile and DistributedDataParallel put these before the names.
+    weights = {
+        str(name).replace("_orig_mod.", "").removeprefix("module."): x
+        for name, x in (stored.items() if isinstance(stored, dict) else ())
+    }
     names = "encoder", "encoder_v", "decoder", "embed.weight", "lm_head"
-    if missing := [name for name in names if name not in weights]:
-        raise ValueError(f"{path}: expected the weights of a Dragon Hatchling, found no {missing}")
+    if missing := [name for name in names if not torch.is_tensor(weights.get(name))]:
+        raise ValueError(f"{path}: expected the tensors {missing}, found {list(weights)[:10]}")
     if not all(weights[name].isfinite().all() for name in names):
         raise ValueError(f"{path}: expected finite weights; its training may have diverged")
+    if len(shape := list(weights["encoder"].shape)) != 3:
+        raise ValueError(f"{path}: expected an encoder of shape [H,D,N], got {shape}")
+    heads, width, neurons = shape
+    model = Model(width, heads, neurons, layers or int(weights.get("layers", LAYERS)))
     try:
-        heads, width, neurons = weights["encoder"].shape
-        model = Model(width, heads, neurons, layers)
         model.load_state_dict({name: weights[name] for name in names})
-    except (RuntimeError, ValueError) as error:
+    except RuntimeError as error:
         raise ValueError(f"{path}: its weights do not fit together: {error}") from error
     return model
 
@@ -105,6 +134,27 @@ def train(
         loss.backward()
         optimizer.step()
         yield loss.item()
+
+
+def record(model: Model, losses: Iterable[float], path: Path) -> None:
+    """Prints the losses and saves the model as it learns, and once more however that ends."""
+    try:
+        path.touch(exist_ok=False)  # claims the name, so that no other run can take it meanwhile
+    except OSError as error:
+        raise ValueError(f"--weights: cannot create {path}: {error.strerror}") from None
+    step = 0
+    try:
+        for step, loss in enumerate(losses, 1):
+            if step == 1 or step % 20 == 0:
+                print(f"step {step}: loss {loss:.3f}", flush=True)
+            if step == 1 or step % STEPS_BETWEEN_SAVES == 0:
+                save(model, path)
+    finally:
+        if path.exists() and not path.stat().st_size:  # not even the first step was saved
+            path.unlink()
+        else:
+            save(model, path)
+            print(f"saved {path} after step {step}")
 
 
 def sample(model: Model, prompt: bytes, count: int, top: int = 3) -> bytes:
@@ -144,26 +194,21 @@ def main(arguments: list[str] | None = None) -> None:
         training.add_argument(f"--{name}", type=positive, default=gpu if on_gpu else cpu)
     sampling.add_argument("prompt", nargs="?", default="The layer ")
     sampling.add_argument("--count", type=positive, default=200)
+    training.add_argument("--layers", type=positive, default=LAYERS)
+    sampling.add_argument("--layers", type=positive, help="by default, as many as were trained")
     for command in training, sampling:
         command.add_argument("--weights", type=Path, default=Path("bdh.pt"))
-        command.add_argument("--layers", type=positive, default=LAYERS)
     given, device = parser.parse_args(arguments), "cuda" if on_gpu else "cpu"
 
     if given.command == "sample":
         prompt = given.prompt.encode()
         text = prompt + sample(load(given.weights, given.layers).to(device), prompt, given.count)
-        print(text.decode(errors="replace"))
-        return
-    if given.weights.exists() or not os.access(f"{given.weights.parent}/", os.W_OK):
-        raise ValueError(f"{given.weights}: expected a new file in a writable folder (--weights)")
-    text = b"".join(path.read_bytes() for path in given.text)
-    model = Model(given.width, 4, given.neurons, given.layers).to(device)
-    for step, loss in enumerate(train(model, text, given.steps, given.batch, given.tokens), 1):
-        if step % 20 == 0 or step in (1, given.steps):
-            print(f"step {step}: loss {loss:.3f}", flush=True)
-    with given.weights.open("xb") as file:
-        torch.save(model.state_dict(), file)
-    print(f"saved {given.weights}")
+        console = sys.stdout.encoding  # which may lack some of the characters
+        print(text.decode(errors="replace").encode(console, "replace").decode(console))
+    else:
+        text = b"".join(map(read_text, given.text))
+        model = Model(given.width, 4, given.neurons, given.layers).to(device)
+        record(model, train(model, text, given.steps, given.batch, given.tokens), given.weights)
 
 
 if __name__ == "__main__":
@@ -171,3 +216,5 @@ if __name__ == "__main__":
         main()
     except (OSError, ValueError) as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
