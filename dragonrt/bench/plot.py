@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from dragonrt.bench import tables
+from dragonrt.bench.files import check_writable
 from dragonrt.bench.tables import Row
 from dragonrt.runtime import checks
 from dragonrt.runtime.install import extra_command
@@ -92,13 +93,7 @@ class _NotebookFigure(Figure):
 def check_path(name: str, path: str | os.PathLike[str]) -> None:
     """Raises ValueError unless a picture can be written there. Leaves the file as it is."""
     checks.one_of(f"{name}'s suffix", Path(path).suffix.lower(), SUFFIXES)
-    existed = os.path.lexists(path)
-    try:
-        Path(path).open("ab").close()
-    except OSError as error:
-        raise ValueError(f"{name}: cannot write {path}: {error.strerror}") from None
-    if not existed:
-        Path(path).unlink()
+    check_writable(name, path)
 
 
 def save(figure: Figure, path: str | os.PathLike[str]) -> None:

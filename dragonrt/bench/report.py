@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dragonrt.bench import tables
+from dragonrt.bench.files import check_writable
 from dragonrt.runtime import checks
 
 if TYPE_CHECKING:
@@ -120,6 +121,16 @@ def format_all(reports: Sequence[Report], format: str, *, verbose: bool = False)
 
 def save_all(reports: Sequence[Report], folder: str | os.PathLike[str]) -> None:
     _save(partial(format_all, reports), folder)
+
+
+def prepare_folder(name: str, folder: Path) -> None:
+    """Creates it, and raises ValueError unless a report can be saved in it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"{name}: cannot create {folder}: {error.strerror}") from None
+    for file in _FILES:
+        check_writable(name, folder / file)
 
 
 def _check_contents(file: Path, stored: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """`dragonrt bench`."""
 
 import inspect
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -152,12 +151,13 @@ def _all(common: Common) -> None:
     from dragonrt.bench.suites import CPU_SECONDS, NEED_A_GPU, SUITES, check_environment
 
     check_environment()
-    _prepare_outputs(common)
     notice = _cpu_notice(common)
     on_cpu = common.device == Where.CPU or notice is not None
+    suites = [suite for suite in SUITES if not (on_cpu and suite in NEED_A_GPU)]
+    _prepare_outputs(common, suites)
     reports, end = [], time.monotonic() + CPU_SECONDS
     for suite in SUITES:
-        if on_cpu and suite in NEED_A_GPU:
+        if suite not in suites:
             typer.echo(f"Leaving out the {suite} suite, which needs a GPU.", err=True)
         else:
             seconds = (end - time.monotonic()) / 2  # the slow suites come first
@@ -181,14 +181,13 @@ def _run_one(suite: str, common: Common, **options: Any) -> None:
     _finish(common, [report])
 
 
-def _prepare_outputs(common: Common) -> None:
+def _prepare_outputs(common: Common, subfolders: Sequence[str] = ()) -> None:
     """Fails before the run, not after it."""
-    if (folder := common.output_dir) is not None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise ValueError(f"--output-dir: cannot write in {folder}: {error.strerror}") from None
+    from dragonrt.bench.report import prepare_folder
+
+    if common.output_dir is not None:
+        for name in "", *subfolders:
+            prepare_folder("--output-dir", common.output_dir / name)
     if common.plot is not None:
         try:
             from dragonrt.bench import plot

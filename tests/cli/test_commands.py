@@ -101,6 +101,14 @@ def test_wrong_usage_exits_2(run, arguments, message):
     assert err.startswith(("Error: ", "Usage: "))  # nothing ran, and no notice came first
 
 
+@pytest.mark.parametrize(("suite", "file"), [("gdn", "report.json"), ("all", "rwkv8/summary.csv")])
+def test_a_report_that_cannot_be_saved_is_not_measured(run, tmp_path, suite, file):
+    (tmp_path / file).mkdir(parents=True)
+    code, out, err = run("bench", suite, "--output-dir", tmp_path)
+    assert (code, out) == (2, "")
+    assert err.startswith(f"Error: --output-dir: cannot write {tmp_path / file}")
+
+
 def test_bench_all_says_what_it_left_out(run, no_driver, monkeypatch):
     monkeypatch.setattr(suites, "CPU_SECONDS", 0)
     code, out, err = run("bench", "all", "--format", "json")
