@@ -9,10 +9,10 @@ from dragonrt.runtime.params import I64, POINTER, I64s, Packed, Struct
 SLOTS = Struct("gdn::Slots", data=POINTER, stride=I64s(2), bytes_each=I64, pool_size=I64)
 
 
-def check_slots(pool: Layout, slots: Layout | None, batch: int) -> None:
+def check_slots(pool: Layout, slots: Layout | None, batch: int, axis: str = "B") -> None:
     if slots is not None:
         checks.dtype(slots, *INDICES)
-        checks.shape(slots, "B", (batch,))
+        checks.shape(slots, axis, (batch,))
     elif pool.shape[0] < batch:
         raise ValueError(
             f"{pool.name}: expected a slot for each of the {batch} rows, or `slots`, "

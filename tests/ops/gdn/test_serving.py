@@ -246,6 +246,8 @@ def test_bad_input_leaves_every_slot_as_it_was(anywhere, kind):
             server.call(method, x, slots=[0.0, 1.0])
         with pytest.raises(TypeError, match="pool: expected a StatePool, got tuple"):
             getattr(server.layer, method)(*map(anywhere.array, x), ())
+    with pytest.raises(ValueError, match=r"slots: expected shape \[N\] = \[2\]"):
+        server.call("prefill", x, slots=[0])
     with pytest.raises(TypeError, match="fresh: expected bool, got int64"):
         server.call("prefill", x, fresh=[0, 1])
     with pytest.raises(

@@ -55,7 +55,7 @@ class _Prefill(Operation[Arguments, Options]):
         problem.check()
         problem.check_pool(either.pool_of(x.history, x.state, options.pool_format))
         count = problem.state_shape[0]
-        check_slots(x.state, x.slots, count)
+        check_slots(x.state, x.slots, count, "N")
         for given, types in (x.write_slots, INDICES), (x.fresh, (np.dtype(bool),)):
             if given:
                 checks.dtype(given, *types)
