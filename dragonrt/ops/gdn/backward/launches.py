@@ -34,8 +34,9 @@ def backward(
         by_channel=by_channel,
         may_split=jobs if options.split_sequence else None,
     )
-    can_wait = design == choose.Design(Kernels.SM90, "chunk_mma") and not by_channel
-    if pending and not (can_wait and has_vector_rows(x.grad_output)):
+    # Only Hopper's unsplit scans can run beside it, and not if its result must be copied first.
+    unsplit_sm90 = design.kernels is Kernels.SM90 and not (design.backward_cut or by_channel)
+    if pending and not (unsplit_sm90 and has_vector_rows(x.grad_output)):
         pending(script, False)
         pending = None
     q, k, v, grad = [vector_rows(script, y, element) for y in (x.q, x.k, x.v, x.grad_output)]

@@ -17,7 +17,7 @@ from dragonrt.runtime.sizes import ceil_div
 
 _SEGMENT = 128
 _FEWEST_CONCURRENT_SEGMENTS = 2  # of a sequence; fewer do not repay a launch
-# How much longer "Reverse" takes. It is a little under the ratio in cuts.py, which was slower here.
+# How much longer "Reverse" takes. A share at the larger ratio of cuts.py is slower.
 _REVERSE_OVER_ERRORS = 1.2
 _MATRIX = SM90_HEAD_SIZE, SM90_HEAD_SIZE
 _RECORDS_BYTES = 512  # follow a float16 checkpoint; see kernels/gdn/sm90/gains.cuh
