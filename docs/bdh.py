@@ -95,6 +95,7 @@ def load(path: Path, layers: int | None = None) -> Model:
         str(name).replace("_orig_mod.", "").removeprefix("module."): x
         for name, x in (stored.items() if isinstance(stored, dict) else ())
     }
+    # Pathway's model also stores rope's frequencies, which are left out.
     names = "encoder", "encoder_v", "decoder", "embed.weight", "lm_head"
     if missing := [name for name in names if not torch.is_tensor(weights.get(name))]:
         raise ValueError(f"{path}: expected the tensors {missing}, found {list(weights)[:10]}")
@@ -203,8 +204,7 @@ def main(arguments: list[str] | None = None) -> None:
     if given.command == "sample":
         prompt = given.prompt.encode()
         text = prompt + sample(load(given.weights, given.layers).to(device), prompt, given.count)
-        console = sys.stdout.encoding  # which may lack some of the characters
-        print(text.decode(errors="replace").encode(console, "replace").decode(console))
+        print(text.decode(errors="replace"))
     else:
         text = b"".join(map(read_text, given.text))
         model = Model(given.width, 4, given.neurons, given.layers).to(device)
@@ -212,6 +212,8 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack characters of a sample
+        sys.stdout.reconfigure(errors="replace")
     try:
         main()
     except (OSError, ValueError) as error:

@@ -82,6 +82,8 @@ def test_it_trains_saves_and_samples(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "bdh.pt").read_bytes() == before
     with pytest.raises(ValueError, match=r"cannot create absent/w\.pt: No such file"):
         bdh.main(["train", "--weights", "absent/w.pt", *TINY])
+    with pytest.raises(ValueError, match=r"cannot create short\.txt/w\.pt: Not a directory"):
+        bdh.main(["train", "--weights", "short.txt/w.pt", *TINY])
 
 
 def test_sampling_takes_as_many_layers_as_were_trained(tmp_path, monkeypatch):
