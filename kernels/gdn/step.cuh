@@ -53,11 +53,12 @@ struct Job {
   static constexpr int kBlocksAcross = Config::kGated ? 1 : S::kSlabs;
 
   const Call<Config>& call;
+  const u32 block;
   Shared<Config>& shared = ptx::shared_memory<Shared<Config>>();
-  const int first_column = blockIdx.x % kBlocksAcross * S::kSlab;
+  const int first_column = block % kBlocksAcross * S::kSlab;
   const int end_column = Config::kGated ? Config::kValueSize : first_column + S::kSlab;
-  const int head = blockIdx.x / kBlocksAcross % call.value_heads;
-  const int batch = blockIdx.x / kBlocksAcross / call.value_heads;
+  const int head = block / kBlocksAcross % call.value_heads;
+  const int batch = block / kBlocksAcross / call.value_heads;
   const int key_head = key_head_of(call, head);
 
   DEVICE View<float, 2> raw() const {
@@ -115,7 +116,7 @@ struct Job {
     const i64 slot = call.slots.guess(batch);
     if (slot < 0 || kShare == 0) return;
     const char* state = (const char*)call.pool[slot][head].data;
-    ptx::prefetch_to_l2(state + blockIdx.x % kBlocksAcross * kShare, kShare);
+    ptx::prefetch_to_l2(state + block % kBlocksAcross * kShare, kShare);
   }
 
   // Each warp takes one token at a time.
@@ -147,9 +148,14 @@ struct Job {
 
 template <class Config>
 DEVICE void run(const Call<Config>& call) {
-  const Job<Config> job{call};
-  // The prefetch overlaps the previous kernel (PDL).
-  if (int(blockIdx.x) < call.prefetching_blocks && threadIdx.x == 0) job.prefetch();
+  const Job<Config> job{call, blockIdx.x};
+  // The first thread prefetches for this block, which overlaps the previous kernel (PDL). The last
+  // does for a later block that has no SM yet, so that reads go on while blocks compute and store.
+  const bool looks_ahead = threadIdx.x == blockDim.x - 1;
+  const u32 block = blockIdx.x + looks_ahead * call.lookahead;
+  if (looks_ahead ? call.first_late_block <= block && block < gridDim.x
+                  : threadIdx.x == 0 && block < call.early_blocks)
+    Job<Config>{call, block}.prefetch();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const i64 slot = call.slots.load(job.batch, 0, job.batch);

@@ -26,7 +26,9 @@ struct Call {
   gates::Weights logits;  // null if g and beta are gates already
   common::AnyFloats gamma;
   int tokens, key_heads, value_heads, cyclic_heads, writes_every_token;
-  int prefetching_blocks;  // zero unless each head's state is contiguous and aligned
+  // Early blocks prefetch their own states, and late ones have theirs prefetched `lookahead` blocks
+  // before. There are neither unless each head's state is contiguous and aligned.
+  u32 early_blocks, first_late_block, lookahead;
   float scale, eps;
 };
 

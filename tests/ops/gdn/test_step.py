@@ -5,13 +5,15 @@ import pytest
 
 import dragonrt
 from dragonrt.inputs.gdn import Generator
+from dragonrt.ops.gdn.serving import step_kernel
 from dragonrt.reference import gdn as reference
 from dragonrt.reference import gdn_serving
 from dragonrt.reference.accuracy import error_limit
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests import views
-from tests.backends import needs_memory
+from tests.backends import needs_memory, on_executor
 from tests.comparisons import assert_same_bits, more
+from tests.executor import Executor
 from tests.ops.gdn.cases import assert_close, expected, inputs
 
 TOKEN_ARRAYS = ("q", "k", "v", "g", "beta", "z")
@@ -272,3 +274,11 @@ def test_only_a_bfloat16_pool_rounds_a_slow_decay_away(anywhere, dtype, kept):
     np.testing.assert_allclose(
         step(anywhere, x)[1].astype(float), kept * x["state"].astype(float), 1e-6
     )
+
+
+def test_prefetches_for_later_blocks_stay_inside_the_pool(compiler, monkeypatch):
+    """The executor refuses one outside it, as that for a padding row or past the batch would be."""
+    monkeypatch.setattr(step_kernel, "_LOOKAHEAD_BYTES", 2**16)
+    backend, x = on_executor(Executor(compiler, sm_count=1)), arguments(5, 1, pool=5)
+    check(backend, x)
+    check(backend, x | {"slots": np.array([4, 0, -1, 2, 5])})

@@ -36,13 +36,16 @@ def _call(gate_rank: int) -> Struct:
         value_heads=I32,
         cyclic_heads=I32,
         writes_every_token=I32,
-        prefetching_blocks=I32,
+        early_blocks=I32,
+        first_late_block=I32,
+        lookahead=I32,
         scale=F32,
         eps=F32,
     )
 
 
 _CALLS = _call(3), _call(4)  # by whether the decay is by channel
+_LOOKAHEAD_BYTES = 3 * 2**19  # of states; further ahead, stores begin to evict them from L2
 
 
 class Arguments(NamedTuple):
@@ -162,10 +165,12 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
     write_rank = len(x.write_slots.shape) if x.write_slots else 0
     idle = tokens == 0 and write_rank != 1  # otherwise even no tokens copy a state to its new slot
     blocks = 0 if idle else batch * heads * ceil_div(value_size, config.block_columns)
-    prefetching = early_blocks(script.target) if x.slots else blocks
-    if blocks > 2 * prefetching and pool.dtype == FLOAT32:
-        prefetching = 0  # the previous kernel then still needs all of the bandwidth
+    early = early_blocks(script.target) if x.slots else blocks
+    if blocks > 2 * early and pool.dtype == FLOAT32:
+        early = 0  # the previous kernel then still needs all of the bandwidth
     contiguous = lines.strides[2] == lines.shape[3] * pool.dtype.itemsize
+    prefetches = config.vector_lines and contiguous
+    block_bytes = key_size * min(config.block_columns, value_size) * pool.dtype.itemsize
     call = _CALLS[config.by_channel](
         q=x.q,
         k=x.k,
@@ -185,7 +190,9 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
         value_heads=heads,
         cyclic_heads=options.head_map == "cyclic",
         writes_every_token=write_rank == 2,
-        prefetching_blocks=prefetching if config.vector_lines and contiguous else 0,
+        early_blocks=early if prefetches else 0,
+        first_late_block=config.resident * script.target.sm_count if prefetches else blocks,
+        lookahead=_LOOKAHEAD_BYTES // max(block_bytes, 1),
         scale=key_size**-0.5 if options.scale is None else float(options.scale),
         eps=float(options.eps),
     )
