@@ -155,6 +155,8 @@ def record(model: Model, losses: Iterable[float], path: Path) -> None:
             path.unlink()
         else:
             save(model, path)
+            if step > 1 and step % 20:
+                print(f"step {step}: loss {loss:.3f}")
             print(f"saved {path} after step {step}")
 
 

@@ -75,7 +75,9 @@ def test_it_trains_saves_and_samples(tmp_path, monkeypatch, capsys):
     bdh.main(["train", "short.txt", *TINY])
     bdh.main(["train", "--weights", "manual.pt", *TINY])
     bdh.main(["sample", "Żółw", "--count", "5"])
-    assert "saved manual.pt after step 2\nŻółw" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "step 2: loss" in printed
+    assert "saved manual.pt after step 2\nŻółw" in printed
     before = (tmp_path / "bdh.pt").read_bytes()
     with pytest.raises(ValueError, match=r"cannot create bdh\.pt: File exists"):
         bdh.main(["train", *TINY])
