@@ -30,7 +30,7 @@ from dragonrt.ops.gdn.layer.forward import LAYER_FORWARD
 from dragonrt.ops.gdn.layer.problem import Options
 from dragonrt.reference.gdn_layer import Gradients
 from dragonrt.runtime.dtypes import BFLOAT16
-from dragonrt.runtime.script import Launch, Script
+from dragonrt.runtime.script import Script
 
 # The heads, beta's scale, and the module of the fastest peer's delta rule.
 _MODELS = {
@@ -198,8 +198,9 @@ def kernel_microseconds(gpu: Gpu, x: LayerInputs, names: Sequence[str]) -> float
     class Part(type(LAYER_BACKWARD)):  # type: ignore[misc]
         def launches(self, script: Script, x: Any, options: Options) -> None:
             super().launches(script, x, options)
-            steps: list[Launch] = list(script.launches())
-            script.steps = [step for step in steps if step.config.name in names]
+            first, *rest = (step for step in script.launches() if step.config.name in names)
+            # A kernel that runs beside a scan would otherwise overlap the previous call.
+            script.steps = [first._replace(pdl=False), *rest]
 
     inputs, options, part = (*x[:11], None), Options(x.key_heads, save=True), Part()
     saved = LAYER_FORWARD.run(inputs, options)[3:]
