@@ -66,10 +66,14 @@ DEVICE void run(const Call<Config>& call, const Schedule& schedule, const ptx::T
   if (threadIdx.x == 32)
     ptx::prefetch_tensor_map(q), ptx::prefetch_tensor_map(k), ptx::prefetch_tensor_map(v);
   ptx::cluster_sync();
-  schedule.concurrent ? ptx::run_beside_previous_kernel() : ptx::wait_for_previous_kernel();
+  // Only the scan reads the states that a join writes, so the first chunks are prepared beside it.
+  const bool waits = !schedule.concurrent && (warpgroup == 0 || !schedule.follows_join);
+  waits ? ptx::wait_for_previous_kernel() : ptx::run_beside_previous_kernel();
   // PDL: if the next launch is concurrent, it starts without a wait of its own and relies on the
-  // wait above. So it may not be allowed to start any earlier.
-  ptx::allow_next_kernel();
+  // scan's wait above. So it may not be allowed to start any earlier. A join may start only at the
+  // end, or its clusters would take the few SMs that are free, in several waves.
+  constexpr bool kPrecedesJoin = Config::kPass == Pass::kTransitions;
+  if (warpgroup == 0 && !kPrecedesJoin) ptx::allow_next_kernel();
 
   // Gains need more registers in the scan, which the auxiliary warps give up.
   constexpr int kMovedRegisters = !kHasGains<Config> ? 0 : Config::kPass == Pass::kReverse ? 16 : 8;
@@ -101,6 +105,7 @@ DEVICE void run(const Call<Config>& call, const Schedule& schedule, const ptx::T
   // No block may exit while another can still access its shared memory.
   __syncwarp();
   ptx::cluster_sync();
+  if constexpr (kPrecedesJoin) ptx::allow_next_kernel();
   // A concurrent launch has not waited yet. It does so here, so that the next kernel's wait covers
   // both launches.
   ptx::wait_for_previous_kernel();

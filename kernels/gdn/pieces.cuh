@@ -26,7 +26,11 @@ struct Pieces {
   DEVICE int end_of(int piece) const { return piece == count - 1 ? end : begin_of(piece + 1); }
 };
 
-// One head of one piece. The head varies fastest with the index.
+struct JobId {
+  u32 sequence, head, piece;  // the jobs for B count as further pieces
+};
+
+// One head of one piece.
 template <class Config, int kColumns, bool kTransitions>
 struct PieceJob : Job<Config, kColumns> {
   const Pieces& pieces;
@@ -35,13 +39,19 @@ struct PieceJob : Job<Config, kColumns> {
   bool is_linear_part;  // it finds A, by starting from the identity with V = 0
 
   // It has all of the sequence's tokens until `cut` is called.
-  DEVICE PieceJob(const Call<Config>& call, const Pieces& pieces, u32 index, int first_column)
-      : PieceJob::Job(call, index / call.value_heads / jobs_each(pieces), index % call.value_heads,
-                      first_column),
+  DEVICE PieceJob(const Call<Config>& call, const Pieces& pieces, JobId id, int first_column)
+      : PieceJob::Job(call, id.sequence, id.head, first_column),
         pieces(pieces),
-        piece(index / call.value_heads % jobs_each(pieces)),
+        piece(id.piece),
         is_linear_part(kTransitions && piece < pieces.count) {
     if (kTransitions && !is_linear_part) piece -= pieces.constants;
+  }
+
+  // The head varies fastest with the index.
+  DEVICE static JobId id_of(const Call<Config>& call, const Pieces& pieces, u32 index) {
+    const u32 each = pieces.count + (kTransitions ? pieces.constants : 0);
+    const u32 piece = index / call.value_heads;
+    return {piece / each, index % call.value_heads, piece % each};
   }
 
   DEVICE int tokens_before(u32 place) const {
@@ -68,10 +78,6 @@ struct PieceJob : Job<Config, kColumns> {
   }
 
  private:
-  DEVICE static u32 jobs_each(const Pieces& pieces) {
-    return pieces.count + (kTransitions ? pieces.constants : 0);
-  }
-
   template <class Float>
   DEVICE View<Float, 2> own(View<Float, 4> states, int head, i64 offset, bool exists) const {
     View<Float, 2> state = states[this->sequence][head];

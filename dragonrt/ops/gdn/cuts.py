@@ -4,7 +4,8 @@
 chunk of 64 tokens in a forward pass on a full card.
 """
 
-from itertools import accumulate, product
+from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from dragonrt.runtime.arch import Target
@@ -19,9 +20,12 @@ _FEW_HEADS_TIME = 0.68  # of an unsplit chunk, with producer blocks and lead-ins
 _JOIN_TIME_PER_PIECE = 0.9
 _EXTRA_LAUNCHES_TIME = 14
 
-_LEAD_IN_SAVING = 0.25, 0.18  # of a chunk's time, without producer blocks and with them
-_SLOWER_PREFIX = 42  # the 64ths that a cluster without them takes beside one that has them
-_MOST_LEAD_IN_PIECES = 3  # a fourth would have a 200th of the tokens
+# Where one, two and three clusters cut a sequence, in 64ths, so that they finish together. A
+# lead-in saves about a fifth of a chunk's time, so a fourth would have a 200th of the tokens.
+_PLAIN_CUTS = (0, 64), (0, 51, 64), (0, 51, 62, 64)
+_PRODUCER_CUTS = (0, 64), (0, 54, 64), (0, 53, 62, 64)
+# The same for one and two plain clusters beside one with producer blocks, which takes the rest.
+_PREFIX_CUTS = (0, 42), (0, 42, 52)
 _FEWEST_LEAD_IN_CHUNKS = 16
 
 
@@ -40,13 +44,12 @@ class BackwardCut(NamedTuple):
     step: int  # from one to the next, in places
 
 
-class Sharing(NamedTuple):
-    """How an unsplit forward pass uses idle SMs. None of it changes a bit."""
+class Share(NamedTuple):
+    """What one launch takes of an unsplit forward pass. No way of sharing it changes a bit."""
 
     has_producer_blocks: bool
-    # In 64ths, around the pieces that have lead-ins. A launch without producer blocks takes what
-    # lies before them.
-    cuts: tuple[int, ...]
+    heads: range
+    cuts: tuple[int, ...] = (0, 64)  # in 64ths, around its pieces, each of which has a lead-in
 
 
 def tokens_before(place: int, tokens: int) -> int:
@@ -58,18 +61,29 @@ def resident_clusters(sm_count: int) -> int:
     return max(1, sm_count // 2)
 
 
-def share_card(target: Target, heads: int, tokens: int) -> Sharing:
-    """Cuts the sequences where all clusters will finish together."""
+def share_card(target: Target, heads: int, tokens: int) -> list[Share]:
+    """The launches of an unsplit forward pass, which run beside each other.
+
+    Clusters of four come first, since those of two fit wherever the others leave room.
+    """
     fours, twos = target.clusters_of_four(), resident_clusters(target.sm_count)
-    has_producers = heads <= fours
-    count = min((fours if has_producers else twos) // max(heads, 1), _MOST_LEAD_IN_PIECES)
-    if tokens < _FEWEST_LEAD_IN_CHUNKS * _CHUNK:
-        return Sharing(has_producers, (0, 64))
-    if has_producers and count == 1 and 3 * heads <= twos:
-        return Sharing(True, (_SLOWER_PREFIX, 64))
-    saving = _LEAD_IN_SAVING[has_producers]
-    ends = list(accumulate(saving**i for i in range(max(count, 1))))
-    return Sharing(has_producers, (0, *(round(64 * end / ends[-1]) for end in ends)))
+    every = range(heads)
+    if not heads or tokens < _FEWEST_LEAD_IN_CHUNKS * _CHUNK:
+        return [Share(heads <= fours, every)]
+    if heads > fours:
+        # The SMs that no cluster of four can use may suffice for the last few heads.
+        if fours and twos - 2 * fours >= len(_PLAIN_CUTS) * (heads - fours):
+            return [Share(True, every[:fours]), Share(False, every[fours:], _PLAIN_CUTS[-1])]
+        return [Share(False, every, _cuts(_PLAIN_CUTS, twos // heads))]
+    if 2 * heads > fours and (spare := twos // heads - 2) > 0:
+        prefix = _cuts(_PREFIX_CUTS, spare)
+        return [Share(True, every, (prefix[-1], 64)), Share(False, every, prefix)]
+    return [Share(True, every, _cuts(_PRODUCER_CUTS, fours // heads))]
+
+
+def _cuts(table: Sequence[tuple[int, ...]], clusters: int) -> tuple[int, ...]:
+    """For as many clusters as a head can have and use."""
+    return table[min(max(clusters, 1), len(table)) - 1]
 
 
 def best_cut(sm_count: int, heads: int, tokens: int, leads_in: bool = True) -> Cut | None:

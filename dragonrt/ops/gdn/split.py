@@ -66,8 +66,7 @@ class _Matrices:
         count, _, heads = states.shape
         blocks = count * heads * JoinPieces.blocks_per_head if steps else 0
         call = _JOIN(linear=linear, states=states, heads=heads, steps=steps)
-        # Started early, its clusters would take the few SMs that are free, in several waves.
-        self._script.launch(JoinPieces(reverse), blocks, call, pdl=False)
+        self._script.launch(JoinPieces(reverse), blocks, call)
 
 
 def forward(script: Script, scan: Scan, x: Rule, cut: Cut) -> None:

@@ -46,7 +46,8 @@ struct Schedule {
 template <class Config, Pass kPass>
 struct Job : PieceJob<Config, kColumns, kPass == Pass::kTransitions> {
   DEVICE Job(const Call<Config>& call, const Pieces& pieces, u32 block)
-      : Job::PieceJob(call, pieces, block / kBlocks, block % kBlocks * kColumns) {
+      : Job::PieceJob(call, pieces, Job::id_of(call, pieces, block / kBlocks),
+                      block % kBlocks * kColumns) {
     this->cut(pieces.begin_of(this->piece), pieces.end_of(this->piece));
   }
 };
@@ -294,7 +295,7 @@ DEVICE void run(const Scans<Config>& scans, const Scratch<Config>& scratch, cons
   __syncthreads();
   ptx::cluster_sync();
   schedule.concurrent ? ptx::run_beside_previous_kernel() : ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
+  if (!Config::kTransitions) ptx::allow_next_kernel();  // a join would start on too few SMs
   const auto scan = [&](auto tag, const Call<Config>& call, u32 block) {
     constexpr Pass kPass = decltype(tag)::kValue;
     const Walk<Config, kPass> walk{Job<Config, kPass>(call, schedule.pieces, block), scratch};

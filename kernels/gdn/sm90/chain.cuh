@@ -42,7 +42,7 @@ struct Chain {
         warp(warp),
         state(state),
         output_scales((float*)schedule.checkpoints),
-        resumes(schedule.resumes) {
+        resumes(!schedule.follows_join) {
     const i64 segment =
         ChunkIndex<kSegment>::first_of(job.call, job.sequence) + job.skipped / kSegment;
     checkpoints =

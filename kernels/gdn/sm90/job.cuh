@@ -46,17 +46,32 @@ DEVICE float remaining_scale_of(const Call<Config>& call) {
 constexpr int kSegment = 2 * kChunk;
 using Checkpoint = common::Squares<kHeadSize, kHeadSize>;  // [value, key]
 
+// The jobs of a launch with Config::kLeadsIn, which has a cluster for each.
+struct Share {
+  u32 first_head, heads;  // counted through all sequences
+  u32 cuts;               // the pieces lie between the 64ths that these bytes give
+
+  template <class Config>
+  DEVICE JobId job(const Call<Config>& call, u32 index) const {
+    const u32 head = first_head + index % heads;
+    return {head / call.value_heads, head % call.value_heads, index / heads};
+  }
+
+  DEVICE int place(int cut) const { return (cuts >> 8 * cut & 0xff) * (kWhole / 64); }
+};
+
 struct Schedule {
   // CheckpointOf<Config> [segment, head], as ChunkIndex numbers the segments. With
   // Config::kScaledOutput, the inverse gains of one sequence's output: [chunk, head, columns / 16].
   void* checkpoints;
   int jobs;
   Pieces pieces;
-  // With Config::kLeadsIn the pieces are unequal, and lie between the 64ths that these bytes give.
-  u32 cuts;
+  Share share;
   // If set, the launch runs beside the previous one, and waits for it only before it ends.
   int concurrent;
-  int resumes;  // a piece's first state is the one at which an earlier launch stopped
+  // The pieces' first states come from join_pieces.cuh. Otherwise a piece that does not begin its
+  // sequence resumes where an earlier launch stopped.
+  int follows_join;
 };
 
 // Which block of the cluster does what. Each consumer block hosts one producer group, unless
@@ -86,14 +101,15 @@ struct Job : PieceJob<Config, kHeadSize / kConsumerBlocks, Config::kPass == Pass
   int lead_in = 0;  // how many of them
 
   DEVICE Job(const Call<Config>& call, const Schedule& schedule, u32 index)
-      : Job::PieceJob(call, schedule.pieces, index,
+      : Job::PieceJob(call, schedule.pieces,
+                      Config::kLeadsIn ? schedule.share.job(call, index)
+                                       : Job::id_of(call, schedule.pieces, index),
                       Cluster<Config>::rank() * kHeadSize / kConsumerBlocks) {
     static_assert(kGrain % kSegment == 0);
     const int piece = this->piece;
     if constexpr (Config::kLeadsIn) {
-      const auto place = [&](int i) { return (schedule.cuts >> 8 * i & 0xff) * (kWhole / 64); };
-      lead_in = ceil_div(this->tokens_before(place(piece)), kChunk);
-      this->cut(0, place(piece + 1));
+      lead_in = ceil_div(this->tokens_before(schedule.share.place(piece)), kChunk);
+      this->cut(0, schedule.share.place(piece + 1));
     } else {
       this->cut(schedule.pieces.begin_of(piece), schedule.pieces.end_of(piece));
     }

@@ -6,7 +6,7 @@ import pytest
 import dragonrt
 from dragonrt.ops.gdn import catalog
 from dragonrt.ops.gdn.backward.sm90 import concurrent_share
-from dragonrt.ops.gdn.cuts import WHOLE, share_card
+from dragonrt.ops.gdn.cuts import WHOLE, Share, share_card
 from dragonrt.runtime.arch import Arch, Target
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16
 from tests.backends import on_executor
@@ -51,29 +51,50 @@ def test_forward_with_producer_blocks_and_without(compiler, dtype, normalize):
     x, variant = cases.inputs(dtype, 900, sequences=4), cases.Variant("chunk_mma", dtype)
     options = {"cu_seqlens": np.array([0, 5, 5, 700, 890]), "normalize_qk": normalize}
     helped = variant.check(card(compiler, 132), x, **options)
-    assert share_card(Target(Arch(90), 132), 4 * x.v.shape[2], 900) == (True, (0, 64))
+    heads = 4 * x.v.shape[2]
+    assert share_card(Target(Arch(90), 132), heads, 900) == [Share(True, range(heads))]
     assert_same_bits(helped, variant.run(card(compiler, 2), x, **options))
 
 
-@pytest.mark.parametrize(("sm_count", "clusters", "pieces"), [(8, 0, 2), (132, 32, 3), (12, 3, 1)])
+@pytest.mark.parametrize(
+    ("sm_count", "fours", "launches"),
+    [
+        (8, 0, [(False, 2, 2)]),
+        (132, 32, [(True, 2, 3)]),
+        (12, 3, [(True, 2, 1), (False, 2, 1)]),
+        (16, 3, [(True, 2, 1), (False, 2, 2)]),
+        (10, 1, [(True, 1, 1), (False, 1, 3)]),
+    ],
+)
 @pytest.mark.parametrize(("dtype", "normalize"), [(BFLOAT16, False), more(FLOAT16, True)])
 def test_forward_with_lead_ins_and_without(
-    compiler, monkeypatch, sm_count, clusters, pieces, dtype, normalize
+    compiler, monkeypatch, sm_count, fours, launches, dtype, normalize
 ):
+    """A launch is whether it has producer blocks, its heads, and the pieces of each."""
     x, variant = (
         cases.inputs(dtype, 1100, sequences=2, heads=(1, 1)),
         cases.Variant("chunk_mma", dtype),
     )
     options = {"cu_seqlens": np.array([0, 70, 1090]), "normalize_qk": normalize}
-    monkeypatch.setattr(Executor, "clusters_of_four", lambda _: clusters)
-    has_producer, cuts = share_card(card(compiler, sm_count).device.target, 2, 1100)
-    assert has_producer == bool(clusters)
-    assert len(cuts) == pieces + 1
-    assert cuts != (0, 64)
+    monkeypatch.setattr(Executor, "clusters_of_four", lambda _: fours)
+    shares = share_card(card(compiler, sm_count).device.target, 2, 1100)
+    assert [(s.has_producer_blocks, len(s.heads), len(s.cuts) - 1) for s in shares] == launches
     x = x._replace(g=x.g / 100)
     led_in = variant.check(card(compiler, sm_count), x, **options)
     monkeypatch.undo()
     assert_same_bits(led_in, variant.run(card(compiler, 2), x, **options))
+
+
+@pytest.mark.parametrize(("sm_count", "fours"), [(132, 30), (132, 32), (114, 24), (16, 0), (2, 0)])
+def test_the_shares_cover_each_head_once_and_fit_the_card_together(sm_count, fours):
+    for heads in range(1, 70):
+        shares = share_card(Target(Arch(90), sm_count, lambda: fours), heads, 8192)
+        taken = [(h, i) for s in shares for h in s.heads for i in range(s.cuts[0], s.cuts[-1])]
+        assert sorted(taken) == [(h, i) for h in range(heads) for i in range(64)]
+        if shares != [Share(False, range(heads))]:  # which takes its jobs in turn
+            clusters = [(s.has_producer_blocks, len(s.heads) * (len(s.cuts) - 1)) for s in shares]
+            assert sum(count for is_four, count in clusters if is_four) <= fours
+            assert sum((2 + 2 * is_four) * count for is_four, count in clusters) <= sm_count
 
 
 @pytest.mark.parametrize("replaces_v", [False, True])
@@ -108,7 +129,7 @@ def test_only_a_launch_with_another_beside_it_waits_for_an_idle_card(split):
         else catalog.backward_script(target, x)
     )
     early = [launch.pdl and launch.config.pdl for launch in script.launches()]
-    assert early == [False, True] + [False] * split + [True]
+    assert early == [False] + [True] * (2 + split)
 
 
 @pytest.mark.parametrize(("jobs", "tokens"), [(66, 8192), (64, 1024), (48, 512), (0, 8192)])

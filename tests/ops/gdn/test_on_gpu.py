@@ -48,9 +48,10 @@ def test_standard_geometry_repeats_its_bits(gpu, cupy, variant, batch, tokens):
 
 
 @pytest.mark.parametrize("normalize_qk", [False, True])
-def test_idle_sms_help_and_change_no_bit(gpu, cupy, normalize_qk):
-    """Alone, a sequence leaves some idle; two do not. They alternate, so stale memory is wrong."""
-    x = Generator(cupy, 0, 16, 32).delta_rule(2, 8190, BFLOAT16, decay=False)
+@pytest.mark.parametrize("heads", [(16, 32), (31, 31), (16, 16), (4, 12)], ids=str)
+def test_idle_sms_help_and_change_no_bit(gpu, cupy, normalize_qk, heads):
+    """Alone, a sequence leaves some idle; four do not. They alternate, so stale memory is wrong."""
+    x = Generator(cupy, 0, *heads).delta_rule(4, 8190, BFLOAT16, decay=False)
     unhelped = call(gpu, MMA, x, normalize_qk=normalize_qk)
     for row in 5 * [slice(0, 1), slice(1, 2)]:
         helped = call(gpu, MMA, x._make(a[row] for a in x), normalize_qk=normalize_qk)

@@ -4,23 +4,24 @@ from dataclasses import dataclass
 
 from dragonrt.ops.gdn import split
 from dragonrt.ops.gdn.choose import SM90_CHUNK, SM90_CONSUMER_BLOCKS
-from dragonrt.ops.gdn.cuts import WHOLE, Cut, resident_clusters, share_card
+from dragonrt.ops.gdn.cuts import Cut, Share, resident_clusters, share_card
 from dragonrt.ops.gdn.pieces import PIECES, Schedule
 from dragonrt.ops.gdn.problem import CALL, Problem, Rule
 from dragonrt.ops.gdn.stages.gather import Gather, copied
 from dragonrt.runtime.dtypes import FLOAT16, FLOAT32
 from dragonrt.runtime.layout import ALIGNMENT, Layout
-from dragonrt.runtime.params import I32, POINTER, TENSOR_MAP, Struct, TensorMap
+from dragonrt.runtime.params import I32, POINTER, TENSOR_MAP, Packed, Struct, TensorMap
 from dragonrt.runtime.script import Script
 
+_SHARE = Struct("gdn::sm90::Share", first_head=I32, heads=I32, cuts=I32)
 _SCHEDULE = Struct(
     "gdn::sm90::Schedule",
     checkpoints=POINTER,
     jobs=I32,
     pieces=PIECES,
-    cuts=I32,
+    share=_SHARE,
     concurrent=I32,
-    resumes=I32,
+    follows_join=I32,
 )
 _BOX = SM90_CHUNK, 1, SM90_CHUNK, 1, 1
 _ANY_END = 2**31  # the window does all the masking, so one tensor map serves every length
@@ -76,18 +77,19 @@ def _may_lead_in(x: Rule) -> bool:
 
 def _unsplit(script: Script, x: Rule) -> None:
     plain, with_producer, with_lead_ins = precompile_unsplit(script, x)
-    producer, cuts = share_card(script.target, x.heads, _may_lead_in(x) * x.sequences.tokens)
-    has_lead_ins = cuts != (0, 64)
+    shares = share_card(script.target, x.heads, _may_lead_in(x) * x.sequences.tokens)
+    has_lead_ins = any(share.cuts != (0, 64) for share in shares)
     if has_lead_ins and x.state_in and _same_memory(x.state_in, x.state_out):
         x = x._replace(state_in=copied(script, x.state_in, FLOAT32))
-    config = with_producer if producer else with_lead_ins if has_lead_ins else plain
-    clusters, prefix = resident_clusters(script.target.sm_count), cuts[0] * WHOLE // 64
-    scan(
-        script, config, x, Schedule(clusters, len(cuts) - 1, joined=prefix > 0), x.out_scales, cuts
-    )
-    if prefix:
-        schedule = Schedule(clusters, end=prefix, concurrent=True)
-        scan(script, plain, x._replace(state_out=None), schedule, x.out_scales)
+    clusters, others = resident_clusters(script.target.sm_count), len(shares) > 1
+    without_producer = with_lead_ins if has_lead_ins else plain
+    for i, share in enumerate(shares):
+        config = with_producer if share.has_producer_blocks else without_producer
+        rule = x if share.cuts[-1] == 64 else x._replace(state_out=None)
+        schedule = Schedule(
+            clusters, len(share.cuts) - 1, concurrent=i > 0, joined=others and not i
+        )
+        scan(script, config, rule, schedule, x.out_scales, share)
 
 
 def _same_memory(x: Layout | None, y: Layout | None) -> bool:
@@ -104,10 +106,11 @@ def scan(
     x: Rule,
     schedule: Schedule,
     checkpoints: Layout | None = None,
-    cuts: tuple[int, ...] = (),
+    share: Share | None = None,
 ) -> None:
     """One launch of the kernel."""
-    jobs, (q, k, v) = schedule.jobs(x), map(token_window, x[:3])
+    jobs = len(share.heads) * schedule.pieces if share else schedule.jobs(x)
+    q, k, v = map(token_window, x[:3])
     script.launch(
         config,
         SM90_CONSUMER_BLOCKS * (1 + config.has_producer_blocks) * min(jobs, schedule.clusters),
@@ -116,13 +119,18 @@ def scan(
             checkpoints=checkpoints,
             jobs=jobs,
             pieces=schedule.packed(),
-            cuts=int.from_bytes(cuts, "little"),
+            share=share and _packed(share),
             concurrent=schedule.concurrent,
-            resumes=not schedule.in_step,
+            follows_join=schedule.in_step != 0,
         ),
         *(q, k, v, token_window(x.out) if config.tiled_output else v),
         pdl=not schedule.joined,
     )
+
+
+def _packed(share: Share) -> Packed:
+    cuts = int.from_bytes(share.cuts, "little")
+    return _SHARE(first_head=share.heads.start, heads=len(share.heads), cuts=cuts)
 
 
 def token_window(x: Layout) -> TensorMap | None:
