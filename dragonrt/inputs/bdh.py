@@ -4,7 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dragonrt.ops.bdh.backward import BDH_BACKWARD
+from dragonrt.ops.bdh.forward import BDH_FORWARD
 from dragonrt.ops.bdh.layer import BDHLayer, BDHResult
+from dragonrt.ops.bdh.problem import Options
 from dragonrt.reference import bdh as reference
 from dragonrt.reference.accuracy import error_limit, gradient_error_limit
 from dragonrt.reference.arrays import Array, namespace
@@ -80,6 +83,15 @@ class BDHInputs(NamedTuple):
     def backward(self, **options: Any) -> reference.Gradients:
         states = {"rho": self.rho, "grad_rho": self.grad_rho}
         return self.layer.backward(self.x, self.grad_output, **states, **options)
+
+    def backward_from_saved(
+        self, position: int | None = None, dropout: float = 0.0, seed: int | None = None
+    ) -> reference.Gradients:
+        """As autograd runs it, after a forward pass that saves."""
+        inputs, options = (*self[:4], self.rho, position, seed), Options(dropout=dropout, save=True)
+        saved = BDH_FORWARD.run(inputs, options)[2:]
+        arguments = *inputs, self.grad_output, self.grad_rho, *saved
+        return reference.Gradients(*BDH_BACKWARD.run(arguments, options))
 
     def expected(self, position: Any = 0, **options: Any) -> BDHResult:
         layer, x, positions = self._exact(position)

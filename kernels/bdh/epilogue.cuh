@@ -11,16 +11,27 @@
 //
 // W Q is the attention's dQ. A row of these arrays is a token, and a column a neuron. Everything
 // between a product's sums and its stores is float32.
+//
+// The norms (norms.cuh) follow the products whose rows are D wide, each as a NormEpilogue:
+//
+//     product              norm
+//     P x                  ContextNorm; P x is the attention of one chunk
+//     Y U                  OutputNorm, or in the backward pass OutputNormBackward
+//     d(LN(a) Ey) Ey^T     ContextNormBackward
+//
+// A backward pass that is given a and z has neither of the first two products, and takes their
+// norms as the prologue of x Ex.
 #pragma once
 
 #include "bdh/dropout.cuh"
+#include "bdh/norms.cuh"
 #include "bdh/rope.cuh"
 #include "matmul/epilogue.cuh"
+#include "matmul/rows.cuh"
 
 namespace bdh {
 
 using common::Quad;
-using common::View;
 using matmul::Fused;
 using matmul::Quads;
 
@@ -68,6 +79,18 @@ struct Encode : Fused<matmul::kNeither, matmul::kBoth> {
   };
 
   DEVICE Function start(int outer, int) const { return {angles, outer}; }
+};
+
+template <class Context, class Output>
+struct EncodeWithNorms : Encode {
+  Context context;
+  Output output;
+
+  template <int kRegisters>
+  DEVICE void prologue(i64 warp, i64 warps) const {
+    share_norm<kRegisters>(context, warp, warps);
+    share_norm<kRegisters>(output, warp, warps);
+  }
 };
 
 template <bool kDrops>
@@ -132,6 +155,22 @@ struct EncodeBackward : Fused<matmul::kC, matmul::kC> {
   };
 
   DEVICE Function start(int outer, int) const { return {angles, outer}; }
+};
+
+// The product has a matrix for each batch row, or one for all of them.
+template <class Norm>
+struct NormEpilogue : matmul::RowEpilogue {
+  static constexpr int kColumns = Norm::kWidth;
+  u32* arrivals;
+  Norm norm;
+
+  static constexpr int rows_at_once(int registers) { return rows_that_fit<Norm>(registers); }
+
+  template <int kRows>
+  DEVICE void finish(int batch, int head, int first, int end) const {
+    const int before = batch * norm.extent.tokens;
+    apply_norm<kRows>(norm, head, before + first, before + end);
+  }
 };
 
 }  // namespace bdh

@@ -7,7 +7,7 @@
 // become Y, rounded to bfloat16, which is then the left operand of the step's product with U.
 //
 // Each warp normalises its own rows: those of a into shared memory, before a head's first step, and
-// those of z once it has stored them.
+// those of z once it has stored them, as a row epilogue (matmul/rows.cuh).
 //
 // The roles are those of matmul/tiled_wgmma.cuh. One warpgroup multiplies while the other computes
 // its Y. Each of the two rings is filled by the producer and released by every consumer warp.
@@ -37,17 +37,12 @@ constexpr int kRowsAtOnce = 4;  // that a warp normalises, so that their latenci
 template <class Config>
 using Tokens = matmul::Tile<Config, 64>;
 
-struct Norms {
-  common::View<const BFloat16, 4> context;  // a: [batch, head, token, column]
-  common::View<const BFloat16, 3> x;        // [batch, token, column]
-  common::View<BFloat16, 3> out;            // null if the sum over the neurons is split
+struct Context {
+  common::View<const BFloat16, 4> a;  // [batch, head, token, column]
   int tokens;
 
   // The product numbers its rows through all of the batch.
-  template <class Element>
-  DEVICE auto row_of(common::View<Element, 3> array, u32 row) const {
-    return array[row / tokens][row % tokens];
-  }
+  DEVICE auto row(int head, u32 r) const { return a.head(head)[r / tokens][r % tokens]; }
 };
 
 struct Shared {
@@ -122,14 +117,14 @@ DEVICE void sync_warpgroup(int warp) {
 
 // Writes LN(a) for the warp's rows, from `top` on. Those past the end repeat the last.
 template <class Config>
-DEVICE void normalize(const matmul::Call<Config>& call, const Norms& norms, int head, int top,
+DEVICE void normalize(const matmul::Call<Config>& call, const Context& context, int head, int top,
                       Tile (&tiles)[kWidthTiles], int warp) {
   sync_warpgroup(warp);  // all have finished the previous head's products
 #pragma unroll 1
   for (u32 first = top; first < top + 16; first += kRowsAtOnce) {
     write_rows<Config::kWidth, kPaddedWidth, kRowsAtOnce>(
         [&](int r) {
-          const auto a = norms.row_of(norms.context.head(head), min(int(first + r), call.rows - 1));
+          const auto a = context.row(head, min(int(first + r), call.rows - 1));
           return layer_norm<Config::kWidth>(widened(a));
         },
         [&](int r, u32 i, float x) {
@@ -171,27 +166,9 @@ DEVICE void store(const Tokens<Config>& tokens, int top,
   }
 }
 
-// Computes `out` from the rows of z that the warp has stored.
 template <class Config>
-DEVICE void add_residual(const matmul::Call<Config>& call, const Norms& norms, int top) {
-  __syncwarp();
-#pragma unroll 1
-  for (int first = top; first < min(top + 16, call.rows); first += kRowsAtOnce) {
-    const auto row = [&](int r) { return min(first + r, call.rows - 1); };
-    write_rows<Config::kWidth, Config::kWidth, kRowsAtOnce>(
-        [&](int r) {
-          const auto normalized = layer_norm<Config::kWidth>(widened(call.c[0][0][0][row(r)]));
-          return residual_norm<Config::kWidth>(widened(norms.row_of(norms.x, row(r))), normalized);
-        },
-        [&](int r, int i, float x) {
-          norms.row_of(norms.out, row(r)).store_if(first + r < call.rows, i, x);
-        });
-  }
-}
-
-template <class Config>
-DEVICE void consume(const matmul::Call<Config>& call, const Dropout& dropout, const Norms& norms,
-                    Shared& shared, int warp) {
+DEVICE void consume(const matmul::Call<Config>& call, const Dropout& dropout,
+                    const Context& context, Shared& shared, int warp) {
   ptx::wait_for_previous_kernel();
   const int group = warp / 4;
   const Mask first_mask(dropout, 0);
@@ -203,7 +180,8 @@ DEVICE void consume(const matmul::Call<Config>& call, const Dropout& dropout, co
 #pragma unroll 1
     for (Step step(tokens); step.left > 0; step.advance(), ++count) {
       auto& stage = shared.gate[count % 2];
-      if (step.starts_head) normalize(call, norms, step.head, top, shared.normalized[group], warp);
+      if (step.starts_head)
+        normalize(call, context, step.head, top, shared.normalized[group], warp);
       shared.gate_ring.full.wait(count);
       Accumulator gate[4], kept[4];  // `kept` is dropout(X)
       start_gate(gate, shared.normalized[group], stage.encoder_v);
@@ -233,14 +211,14 @@ DEVICE void consume(const matmul::Call<Config>& call, const Dropout& dropout, co
       shared.decoder_ring.release(count);
     }
     store(tokens, top, z);
-    if (norms.out.data) add_residual(call, norms, top);
+    matmul::RowWork<kConsumerWarps, true>::after_storing(tokens, warp);
   }
 }
 
 template <class Config>
 DEVICE void run(const matmul::Call<Config>& call, const ptx::TensorMap& fired,
                 const ptx::TensorMap& decoder, const ptx::TensorMap& encoder_v,
-                const Dropout& dropout, const Norms& norms) {
+                const Dropout& dropout, const Context& context) {
   static_assert(Config::kRows == 16 * kConsumerWarps && Config::kColumns == kPaddedWidth);
   auto& shared = ptx::shared_memory<Shared>();
   if (threadIdx.x == 0) {
@@ -250,7 +228,7 @@ DEVICE void run(const matmul::Call<Config>& call, const ptx::TensorMap& fired,
   __syncthreads();
   if (const int warp = common::warp(); warp < kConsumerWarps) {
     ptx::grow_registers<232>();
-    consume(call, dropout, norms, shared, warp);
+    consume(call, dropout, context, shared, warp);
   } else {
     ptx::shrink_registers<40>();
     if (threadIdx.x == 32 * kConsumerWarps) produce(call, shared, fired, decoder, encoder_v);

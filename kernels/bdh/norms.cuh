@@ -1,55 +1,148 @@
-// The layer's norms: LN(source) or, with Config::kResidual, LN(x + LN(source)). With
-// Config::kBackward, the gradients of that. A warp owns a row, and there is no barrier.
+// The layer's norms and their gradients, as work on the rows of its products (matmul/rows.cuh).
+//
+// A norm's `read(place)` loads a row of each of its kReads inputs, and returns the function that
+// computes and writes the results. So a warp can have the loads of several rows under way, and a
+// result may replace an input. Each array is [batch, head, token, column], and all but the caller's
+// x, `out` and `grad_out` have dense rows. All arithmetic is float32.
 #pragma once
 
 #include "bdh/layer_norm.cuh"
 #include "common/view.cuh"
-#include "ptx/pdl.cuh"
+#include "ptx/schedule.cuh"
 
-namespace bdh::norms {
+namespace bdh {
 
 using common::View;
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps;
-
-// Each array is [batch, head, token, column].
-template <class Config>
-struct Call {
-  View<const typename Config::Source, 4> source;
-  View<const typename Config::Given, 4> x, grad;
-  View<typename Config::Output, 4> out;  // the result, or the gradient of `source`
-  View<float, 4> grad_x;
-  int rows, heads, tokens;
+// Rows are numbered through all of the batch, for each head.
+struct Extent {
+  int heads, rows, tokens;
 };
 
-template <class Config>
-DEVICE void run(const Call<Config>& call) {
-  constexpr int kWidth = Config::kWidth;
-  const u32 row = blockIdx.x * kWarps + common::warp(), matrix = row / call.tokens;
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-  if (row >= u32(call.rows)) return;
-  const auto own = [&](auto array) {
-    return array[matrix / call.heads][matrix % call.heads][row % call.tokens];
-  };
-  const auto read = [&](auto array) { return widened(own(array)); };
-  const auto write = [&](auto array, auto values) {
-    const auto target = own(array);
-    each_column<kWidth>([&](int i) { target.store_if(true, i, values(i)); });
-  };
+// One row of every array.
+template <int kWidth>
+struct Place {
+  u32 batch, head, token;
 
-  const auto normalized = layer_norm<kWidth>(read(call.source));
-  if constexpr (!Config::kResidual && !Config::kBackward) {
-    write(call.out, normalized);
-  } else if constexpr (!Config::kResidual) {
-    write(call.out, normalized.backward(read(call.grad)));
-  } else if constexpr (!Config::kBackward) {
-    write(call.out, residual_norm<kWidth>(read(call.x), normalized));
-  } else {
-    const auto grad_sum = residual_norm<kWidth>(read(call.x), normalized).backward(read(call.grad));
-    write(call.out, normalized.backward(grad_sum));
-    write(call.grad_x, grad_sum);
+  template <class Element>
+  DEVICE View<Element, 1> strided(const View<Element, 4>& array) const {
+    return array[batch][head][token];
   }
+
+  template <class Element>
+  DEVICE View<Element, 1> dense(const View<Element, 4>& array) const {
+    return {strided(array).data, {sizeof(Element)}};
+  }
+
+  template <class Element>
+  DEVICE static auto load(View<Element, 1> row) {
+    return held<kWidth>(widened(row));
+  }
+
+  template <class Element, class Row>
+  DEVICE static void store(View<Element, 1> row, Row values) {
+    each_column<kWidth>([&](int i) { row[i] = common::narrow<Element>(values(i)); });
+  }
+};
+
+// LN(a)
+template <int kColumns, class Operand>
+struct ContextNorm {
+  static constexpr int kWidth = kColumns, kReads = 1;
+  Extent extent;
+  View<const Operand, 4> context;
+  View<Operand, 4> normalized;
+
+  DEVICE auto read(Place<kWidth> at) const {
+    return [this, at, a = at.load(at.dense(context))] {
+      at.store(at.dense(normalized), layer_norm<kWidth>(a));
+    };
+  }
+};
+
+// Turns the gradient of LN(a) into that of a.
+template <int kColumns, class Operand>
+struct ContextNormBackward {
+  static constexpr int kWidth = kColumns, kReads = 2;
+  Extent extent;
+  View<const Operand, 4> context;
+  View<Operand, 4> grad;
+
+  DEVICE auto read(Place<kWidth> at) const {
+    return [this, at, a = at.load(at.dense(context)), dy = at.load(at.dense(grad))] {
+      at.store(at.dense(grad), layer_norm<kWidth>(a).backward(dy));
+    };
+  }
+};
+
+// out = LN(x + LN(z))
+template <int kColumns, class Element>
+struct OutputNorm {
+  static constexpr int kWidth = kColumns, kReads = 2;
+  Extent extent;
+  View<const float, 4> update;
+  View<const Element, 4> x;
+  View<Element, 4> out;
+
+  DEVICE auto read(Place<kWidth> at) const {
+    return [this, at, z = at.load(at.dense(update)), residual = at.load(at.strided(x))] {
+      at.store(at.strided(out), residual_norm<kWidth>(residual, layer_norm<kWidth>(z)));
+    };
+  }
+};
+
+// From the gradient of `out` to those of z and of the residual x.
+template <int kColumns, class Element, class Operand>
+struct OutputNormBackward {
+  static constexpr int kWidth = kColumns, kReads = 3;
+  Extent extent;
+  View<const float, 4> update;
+  View<const Element, 4> x, grad_out;
+  View<Operand, 4> grad_update;
+  View<float, 4> grad_x;
+
+  DEVICE auto read(Place<kWidth> at) const {
+    return [this, at, z = at.load(at.dense(update)), residual = at.load(at.strided(x)),
+            dy = at.load(at.strided(grad_out))] {
+      const auto normalized = layer_norm<kWidth>(z);
+      const auto grad_sum = held<kWidth>(residual_norm<kWidth>(residual, normalized).backward(dy));
+      at.store(at.dense(grad_update), normalized.backward(grad_sum));
+      at.store(at.dense(grad_x), grad_sum);
+    };
+  }
+};
+
+// The rows that a warp takes at once, so that their latencies overlap: as many as the registers
+// hold.
+template <class Norm>
+constexpr int rows_that_fit(int registers) {
+  const int fit = registers / (Norm::kReads * common::ceil_div(Norm::kWidth, 32));
+  return fit >= 8 ? 8 : fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
 }
 
-}  // namespace bdh::norms
+// Takes kRows of a head's rows from `first` on. Those from `end` on repeat the last, which is right
+// even in place, since all are read before any is written.
+template <int kRows, class Norm>
+DEVICE void apply_norm(const Norm& norm, u32 head, int first, int end) {
+  const u32 row = min(first, end - 1), tokens = norm.extent.tokens;
+  const auto write = norm.read({row / tokens, head, row % tokens});
+  if constexpr (kRows > 1) {
+    static_assert(Norm::kWidth <= kMostHeld);
+    apply_norm<kRows - 1>(norm, head, first + 1, end);
+  } else {
+    ptx::stop_reordering();  // or some loads are issued only after others have been waited for
+  }
+  write();
+}
+
+// Takes one warp's share of all rows.
+template <int kRegisters, class Norm>
+DEVICE void share_norm(const Norm& norm, i64 warp, i64 warps) {
+  constexpr int kRows = rows_that_fit<Norm>(kRegisters);
+  const u32 groups = common::ceil_div(norm.extent.rows, kRows);
+#pragma unroll 1
+  for (i64 i = warp; i < groups * norm.extent.heads; i += warps)
+    apply_norm<kRows>(norm, u32(i) / groups, u32(i) % groups * kRows, norm.extent.rows);
+}
+
+}  // namespace bdh

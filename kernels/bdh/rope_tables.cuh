@@ -1,5 +1,5 @@
-// Lists each token's position and each pair's frequency, for the epilogues. A thread takes one of
-// each.
+// Lists each token's position and each pair's frequency, for the epilogues, and clears their
+// counters (matmul/rows.cuh). A thread takes one of each.
 #pragma once
 
 #include "bdh/rope.cuh"
@@ -13,7 +13,8 @@ struct Call {
   Rope rope;
   i64* positions;  // [batch * token]
   u64* frequencies;
-  int rows, tokens, pairs;
+  u32* arrivals;
+  int rows, tokens, pairs, counters;
 };
 
 DEVICE void run(const Call& call) {
@@ -22,6 +23,7 @@ DEVICE void run(const Call& call) {
   const int i = blockIdx.x * kThreads + threadIdx.x;
   if (i < call.rows) call.positions[i] = call.rope.positions[i / call.tokens] + i % call.tokens;
   if (i < call.pairs) call.frequencies[i] = call.rope.frequency(i);
+  if (i < call.counters) call.arrivals[i] = 0;
 }
 
 }  // namespace bdh::rope_tables

@@ -1,4 +1,4 @@
-// Adds up the parts that token.cuh leaves, and then does what norms.cuh does forwards. A block owns
+// Adds up the parts that token.cuh leaves, and then takes LN(a) or LN(x + LN(z)). A block owns
 // a row. Its groups of threads share out the parts, and meet at two barriers for each 256 columns.
 #pragma once
 
@@ -55,11 +55,12 @@ DEVICE void run(const Call<Config>& call) {
   if (common::warp() > 0) return;
 
   const auto write = [&](auto values) {
-    each_column<kWidth>([&](int i) { call.out[blockIdx.x].store_if(true, i, values(i)); });
+    each_column<kWidth, kColumns>(
+        [&](int i) { call.out[blockIdx.x].store_if(true, i, values(i)); });
   };
-  const auto normalized = layer_norm<kWidth>([&](int i) { return shared.row[i]; });
+  const auto normalized = layer_norm<kWidth, kColumns>([&](int i) { return shared.row[i]; });
   if constexpr (Config::kResidual) {
-    write(residual_norm<kWidth>(widened(call.x[blockIdx.x]), normalized));
+    write(residual_norm<kWidth, kColumns>(widened(call.x[blockIdx.x]), normalized));
   } else {
     write(normalized);
   }

@@ -14,7 +14,7 @@
 // `epilogue.start(inner)` returns the store function, store(row of c, first column, row length,
 // sums), which finishes and stores a quad: the sums of four neighbouring columns. An epilogue may
 // also bring a scale for each row of c (kScalesRows), or for each term of a (kScalesTerms).
-// fused.cuh has a second kind of epilogue, for the tiled_* kernels.
+// fused.cuh and rows.cuh have two more kinds of epilogue, for the tiled_* kernels.
 #pragma once
 
 #include "common/view.cuh"

@@ -9,13 +9,14 @@
 
 #include "matmul/loader.cuh"
 #include "matmul/product.cuh"
+#include "matmul/rows.cuh"
 #include "ptx/math.cuh"
 #include "ptx/pdl.cuh"
 #include "ptx/shared.cuh"
 
 namespace matmul::tiled_fma {
 
-constexpr int kThreads = 256;
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kWords = 16;
 
 template <class Config>
@@ -82,6 +83,7 @@ DEVICE void run(const Call<Config>& call) {
       }
     }
   };
+  RowWork<kWarps, false>::before_tiles(call.epilogue, threadIdx.x / 32);
   ptx::wait_for_previous_kernel();
   run_steps(tile, left, right, stage, multiply);
   ptx::allow_next_kernel();
@@ -93,6 +95,7 @@ DEVICE void run(const Call<Config>& call) {
     for (int j = 0; j < kAcross; ++j)
       writer.write(i / 4 * 64 + row + i % 4, 64 * j + column, sums[i][j]);
   }
+  RowWork<kWarps, false>::after_storing(tile, threadIdx.x / 32);
 }
 
 }  // namespace matmul::tiled_fma

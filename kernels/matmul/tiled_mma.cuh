@@ -12,6 +12,7 @@
 #include "common/exact.cuh"
 #include "matmul/loader.cuh"
 #include "matmul/product.cuh"
+#include "matmul/rows.cuh"
 #include "matmul/unload.cuh"
 #include "ptx/matrix.cuh"
 #include "ptx/mma.cuh"
@@ -104,6 +105,7 @@ DEVICE void run(const Call<Config>& call) {
       }
     }
   };
+  RowWork<kWarps, false>::before_tiles(call.epilogue, warp);
   ptx::wait_for_previous_kernel();
   run_steps(tile, left, right, stage, multiply);
   ptx::allow_next_kernel();
@@ -112,6 +114,7 @@ DEVICE void run(const Call<Config>& call) {
 #pragma unroll
   for (int i = 0; i < kDown; ++i)
     shared.unloaders[warp].unload(sums[i], row + 16 * i, column, writer);
+  RowWork<kWarps, false>::after_storing(tile, warp);
 }
 
 }  // namespace matmul::tiled_mma

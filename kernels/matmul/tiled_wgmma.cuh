@@ -18,6 +18,7 @@
 #include "common/tile.cuh"
 #include "matmul/fused_rows.cuh"
 #include "matmul/product.cuh"
+#include "matmul/rows.cuh"
 #include "matmul/tensor_map.cuh"
 #include "matmul/unload.cuh"
 #include "ptx/barrier.cuh"
@@ -116,6 +117,8 @@ DEVICE void add_steps(Stages& shared, int warp, int steps, u32& count, Sums& sum
 
 template <class Config>
 DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) {
+  using Rows = RowWork<kConsumerWarps<Config>, true>;
+  Rows::before_tiles(call.epilogue, warp);
   u32 count = 0;
   for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
     const StepTile<Config> tile(call, index);
@@ -134,6 +137,7 @@ DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) 
       const common::Quad scales = unloader.row_scales(store, 16 * warp);
       add_steps<Config>(shared, warp, tile.steps, count, sums);
       unloader.unload(sums, 16 * warp, 0, tile.writer(store), scales);
+      Rows::after_storing(tile, warp);
     }
   }
 }

@@ -6,6 +6,7 @@ import pytest
 from dragonrt.runtime.render import KERNELS
 from tests.backends import on_executor
 from tests.executor import Executor, KernelFaultError
+from tests.ops.bdh import test_norms
 from tests.ops.dragon import test_attention, test_rwkv8
 from tests.ops.gdn import (
     test_backward,
@@ -36,6 +37,10 @@ def exact_forwards(backend):
     test(backend, test_products.ALIGNED, "dp4a")
 
 
+def rows_of_several_tiles(backend):
+    test_norms.test_against_float64(backend, *test_norms.SEVERAL_TILES)
+
+
 # name: (header, right text, wrong text, test, how it fails)
 FAULTS = {
     "swapped scales": (
@@ -51,6 +56,20 @@ FAULTS = {
         "",
         lambda backend: test_plan.check(backend, 8, 64, 8),
         "before the wait for the previous kernel",
+    ),
+    "rows finished after their first tile": (
+        "matmul/rows.cuh",
+        "if (kAcross == 1) return true;",
+        "return true;",
+        rows_of_several_tiles,
+        "assert",
+    ),
+    "rows finished before all warps have stored them": (
+        "matmul/rows.cuh",
+        "kOwnRows ? __syncwarp() : __syncthreads();",
+        "__syncwarp();",
+        lambda backend: test_norms.test_against_float64(backend, *test_norms.FLOAT16_ROWS),
+        "assert",
     ),
     "square above the diagonal not transposed": (
         "matmul/gram.cuh",

@@ -1,14 +1,16 @@
 """The layer's attention, forward and backward.
 
 Training mostly has short sequences and no state. These are one chunk, whose scores P the backward
-pass can reuse, and whose dQ is a single product that can take an epilogue. All other calls go
+pass can reuse, and whose a and dQ are single products that can take epilogues. All other calls go
 through the launches of `recurrent_attention`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from dragonrt.ops.bdh import kernels
+from dragonrt.ops.bdh.norms import Norm
 from dragonrt.ops.bdh.stages import Stages
 from dragonrt.ops.matmul.product import apply_epilogue
 from dragonrt.ops.recurrent import backward, forward, sweep
@@ -16,19 +18,31 @@ from dragonrt.ops.recurrent.chunking import UNWEIGHED
 from dragonrt.ops.recurrent.steps import Steps
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.script import SCRATCH
+from dragonrt.runtime.sizes import ceil_div
 
 
 def attend(
-    stages: Stages, query: Layout, context: Layout, rho_out: Layout | None, scores: Layout | None
+    stages: Stages,
+    query: Layout,
+    context: Layout,
+    rho_out: Layout | None,
+    scores: Layout | None,
+    norm: Norm | None,
 ) -> None:
-    """A call of one chunk leaves P in `scores`, if that is given."""
+    """Writes a, and applies the norm to it. A call of one chunk leaves P in `scores`, if given."""
     if not stages.problem.is_one_chunk:
         arrays = sweep.Arrays(query, stages.x, context, stages.problem.inputs.rho, rho_out)
         _include(stages.exact_steps, forward.launch, arrays)
+        if norm:
+            config, rows = kernels.ContextNorm(norm.kind), math.prod(context.shape[:3])
+            stages.script.launch(config, ceil_div(rows, config.threads // 32), norm.fields)
         return
     steps, value = stages.exact_steps.nested(), stages.for_each_head(stages.x)
     (weights,) = steps.mask(steps.dots(query)[0], stages.problem.tokens, kept=scores)
-    steps.multiply(weights, value.transposed(), context)
+    if norm:
+        steps.product(weights, value.transposed(), context, *stages.then(norm))
+    else:
+        steps.multiply(weights, value.transposed(), context)
     stages.script.include(steps.script)
     if rho_out:
         stages.exact_steps.advance(None, rho_out, query, value, UNWEIGHED)

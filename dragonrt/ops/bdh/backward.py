@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dragonrt.ops.bdh import attention, kernels
+from dragonrt.ops.bdh import attention, kernels, norms
 from dragonrt.ops.bdh.problem import NUMBER_CHECKS, OnHost, Options, Problem, host_positions
 from dragonrt.ops.bdh.stages import Stages, flat
 from dragonrt.ops.recurrent.backward import Arrays
@@ -19,7 +19,7 @@ from dragonrt.runtime.script import Script
 
 
 class Arguments(NamedTuple):
-    """Without `context` and `update`, it recomputes what the forward pass can save."""
+    """It recomputes what the forward pass can save, unless `context` and `update` are given."""
 
     x: Layout
     encoder: Layout
@@ -66,26 +66,29 @@ class _Backward(Operation[Arguments, Options]):
     def launches(self, script: Script, x: Arguments, options: Options) -> None:
         problem = Problem(x, options)
         stages, width = Stages(script, problem), problem.width
-        (fired, query), gated = stages.encode(), stages.new(problem.neurons)
-        context, scores = x.context or stages.new(width), x.scores
-        if not x.context:
-            square = problem.saved[2]
-            scores = square and script.scratch(square.dtype, *square.shape)
-            attention.attend(stages, query, context, None, scores)
-        normalized, update = stages.normalized(context), stages.update(x.update)
-        stages.gate(normalized, fired, gated)
-        if not x.update:
-            stages.decode(gated, update)
-
+        saved = x.context, x.update
+        is_saved = all(y and y.strides[-1] == y.dtype.itemsize for y in saved)  # in dense rows
+        given_context, given_update = saved if is_saved else (None, None)
+        context, update = given_context or stages.new(width), stages.update(given_update)
+        normalized, grad_update = stages.new(width), stages.new(width, heads=1)
         # x's gradient is the sum of those through the residual, the attention's values and X.
         terms = script.scratch_rows(FLOAT32, 3, *update.shape)
         by_residual, by_value, by_fired = (
             terms.sliced(0, i, 1).permuted(1, 2, 3, 4) for i in range(3)
         )
-        grad_update, rows = stages.new(width, heads=1), x.x.with_axis(1)
-        stages.norm(
-            update, grad_update, x=rows, grad=x.grad_output.with_axis(1), grad_x=by_residual
-        )
+        context_norm = norms.of_context(context, normalized)
+        rows = x.x.with_axis(1), x.grad_output.with_axis(1)
+        output_norm = norms.through_output(update, *rows, grad_update, by_residual)
+
+        fired, query = stages.encode((context_norm, output_norm) if is_saved else None)
+        gated, scores = stages.new(problem.neurons), x.scores
+        if not is_saved:
+            square = problem.saved[2]
+            scores = square and script.scratch(square.dtype, *square.shape)
+            attention.attend(stages, query, context, None, scores, context_norm)
+        stages.gate(normalized, fired, gated)
+        if not is_saved:
+            stages.decode(gated, update, output_norm)
 
         steps, grad_update = stages.steps, stages.for_each_head(flat(grad_update))
         grad_decoder = problem.by_head(x.decoder_gradient).batched()
@@ -95,15 +98,15 @@ class _Backward(Operation[Arguments, Options]):
             *operands, kernels.GATE_BACKWARD, dropout_scale=problem.dropout_scale
         )
 
-        grad_normalized, grad_context = stages.new(width), stages.new(width)
-        _through_encoder(
-            stages, normalized, stages.encoder_v, gated, grad_normalized, x.encoder_v_gradient
-        )
-        stages.norm(context, grad_context, grad=grad_normalized)
+        grad_context = stages.new(width)
+        _encoder_gradient(stages, normalized, gated, x.encoder_v_gradient)
+        through_norm = stages.then(norms.through_context(context, grad_context))
+        steps.long_product(flat(gated), stages.encoder_v, flat(grad_context), *through_norm)
         states = x.rho, x.grad_rho, x.rho_gradient
         arrays = Arrays(query, stages.x, grad_context, gated, by_value, *states, None)
         attention.attend_backward(stages, arrays, scores, fired)
-        _through_encoder(stages, stages.x, stages.encoder, fired, by_fired, x.encoder_gradient)
+        _encoder_gradient(stages, stages.x, fired, x.encoder_gradient)
+        steps.long_product(flat(fired), stages.encoder, flat(by_fired))
         steps.weigh(terms, x.x_gradient.with_axis(1))
 
     def on_host(self, x: Any, options: Options) -> Sequence[Array]:
@@ -112,18 +115,10 @@ class _Backward(Operation[Arguments, Options]):
         return call.layer.backward(call.x, call.state(x.rho), call.positions, *given, *call.dropout)
 
 
-def _through_encoder(
-    stages: Stages,
-    rows: Layout,
-    weight: Layout,
-    grad: Layout,
-    grad_rows: Layout,
-    grad_weight: Layout,
-) -> None:
-    """From the gradient of rows * weight to theirs."""
+def _encoder_gradient(stages: Stages, rows: Layout, grad: Layout, grad_weight: Layout) -> None:
+    """From the gradient of rows * weight to the weight's."""
     columns = stages.for_each_head(flat(rows)).transposed()
     stages.steps.long_product(columns, flat(grad).transposed(), grad_weight.batched())
-    stages.steps.long_product(flat(grad), weight, flat(grad_rows))
 
 
 BDH_BACKWARD = _Backward()

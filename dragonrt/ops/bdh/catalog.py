@@ -19,6 +19,7 @@ def script(
     *,
     gradients: bool = False,
     state: bool = False,
+    save: bool = False,
     width: int = 256,
     dropout: float = 0.0,
 ) -> Script:
@@ -27,14 +28,16 @@ def script(
     rho = dense("rho", (batch, 4, 8192, width), FLOAT32) if state else None
     given = {"x": x, "encoder": encoder, "encoder_v": encoder, "decoder": decoder, "rho": rho}
     numbers = {name: Scalar(name) for name in ("position", "seed")}
-    options = Options(dropout=dropout, return_state=state)
+    options = Options(dropout=dropout, return_state=state, save=save)
     if gradients:
         return BDH_BACKWARD.script(target, options, **given, **numbers, grad_output=x)
     return BDH_FORWARD.script(target, options, **given, **numbers)
 
 
 def scripts(target: Target) -> Iterator[Script]:
+    yield script(target, BFLOAT16, 32, 512, save=True, dropout=0.1)  # with its backward pass
     yield script(target, BFLOAT16, 32, 512)
+    yield script(target, BFLOAT16, 32, 512, width=1032)
     yield script(target, BFLOAT16, 32, 512, gradients=True, dropout=0.1)
     yield script(target, BFLOAT16, 8, 512, gradients=True, state=True, dropout=0.1)
     yield script(target, BFLOAT16, 1, 1, state=True)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dragonrt.ops.bdh import attention, gate_decode, token
+from dragonrt.ops.bdh import attention, gate_decode, norms, token
 from dragonrt.ops.bdh.backward import BDH_BACKWARD
 from dragonrt.ops.bdh.problem import NUMBER_CHECKS, OnHost, Options, Problem, host_positions
 from dragonrt.ops.bdh.stages import Stages
@@ -61,14 +61,17 @@ class _Forward(Operation[Arguments, Options]):
             return
         stages = Stages(script, problem)
         (fired, query), context = stages.encode(), x.context or stages.new(problem.width)
-        attention.attend(stages, query, context, x.rho_out, x.scores)
+        is_one_kernel = gate_decode.serves(stages)  # which takes LN(a) itself
+        normalized = stages.new(problem.width) if x.context and not is_one_kernel else context
+        context_norm = None if is_one_kernel else norms.of_context(context, normalized)
+        attention.attend(stages, query, context, x.rho_out, x.scores, context_norm)
         update = stages.update(x.update)
-        if gate_decode.serves(stages):
-            gate_decode.launch(stages, context, fired, update, x.out)
+        output_norm = norms.of_output(update, x.x.with_axis(1), x.out.with_axis(1))
+        if is_one_kernel:
+            gate_decode.launch(stages, context, fired, update, output_norm)
         else:
-            stages.gate(stages.normalized(context), fired, fired)
-            stages.decode(fired, update)
-            stages.norm(update, x.out.with_axis(1), x=x.x.with_axis(1))
+            stages.gate(normalized, fired, fired)
+            stages.decode(fired, update, output_norm)
         if options.save:  # both passes' kernels then compile side by side
             later = BDH_BACKWARD.script(script.target, options, **x._asdict(), grad_output=x.out)
             script.precompile(*later.configs)

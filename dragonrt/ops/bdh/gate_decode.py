@@ -1,10 +1,10 @@
 """The forward pass's gate, decoder and norms as one product, kernels/bdh/gate_decode.cuh."""
 
 from dragonrt.ops.bdh import kernels
+from dragonrt.ops.bdh.norms import Norm
 from dragonrt.ops.bdh.stages import Stages, flat
 from dragonrt.ops.matmul.choose import Operands
 from dragonrt.ops.matmul.configs import Box
-from dragonrt.ops.matmul.params import BLEND
 from dragonrt.ops.matmul.product import split_count, split_product, tensor_map
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32
 from dragonrt.runtime.layout import Layout
@@ -23,19 +23,14 @@ def serves(stages: Stages) -> bool:
     )
 
 
-def launch(stages: Stages, context: Layout, fired: Layout, update: Layout, out: Layout) -> None:
-    problem, rows = stages.problem, stages.problem.inputs.x
-    types, drops = (BFLOAT16, BFLOAT16, FLOAT32, BLEND, 1), problem.options.dropout > 0
+def launch(stages: Stages, context: Layout, fired: Layout, update: Layout, norm: Norm) -> None:
+    problem, (kind, epilogue) = stages.problem, stages.then(norm)
+    types, drops = (BFLOAT16, BFLOAT16, FLOAT32, kind, 1), problem.options.dropout > 0
     config = kernels.GateDecode(*types, _TOKENS, _WIDTH, problem.width, drops)
     script = stages.script.nested()
     x = Operands(flat(fired).batched(), stages.decoder.transposed().batched(), may_split=True)
     encoder_v = tensor_map(stages.encoder_v.batched(), Box(64, _WIDTH))
     splits = split_count(config, x, script.target.sm_count, stages.steps.setting.longest_sum)
-    norms = kernels.FUSED_NORMS(
-        context=context, x=rows, out=out if splits == 1 else None, tokens=problem.tokens
-    )
-    store = BLEND(alpha=1, beta=0)
-    split_product(script, config, x, flat(update), store, splits, encoder_v, problem.dropout, norms)
+    others = encoder_v, problem.dropout, kernels.CONTEXT(a=context, tokens=problem.tokens)
+    split_product(script, config, x, flat(update), epilogue, splits, *others)
     stages.script.include(script)
-    if splits > 1:
-        stages.norm(update, out.with_axis(1), x=rows.with_axis(1))

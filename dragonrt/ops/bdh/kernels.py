@@ -33,27 +33,18 @@ GATES = [
 GATE_BACKWARD = FusedEpilogue("bdh::GateBackward", 2, twin=POINTER, dropout_scale=F32)
 ENCODE_BACKWARD = FusedEpilogue("bdh::EncodeBackward", 1, angles=ANGLES)
 
-FUSED_NORMS = Struct("bdh::gate_decode::Norms", context=View(4), x=View(3), out=View(3), tokens=I32)
+CONTEXT = Struct("bdh::gate_decode::Context", a=View(4), tokens=I32)
 
 ROPE_TABLES = Struct(
     "bdh::rope_tables::Call",
     rope=ROPE,
     positions=POINTER,
     frequencies=POINTER,
+    arrivals=POINTER,
     rows=I32,
     tokens=I32,
     pairs=I32,
-)
-NORMS = Struct(
-    "bdh::norms::Call",
-    source=View(4),
-    x=View(4),
-    grad=View(4),
-    out=View(4),
-    grad_x=View(4),
-    rows=I32,
-    heads=I32,
-    tokens=I32,
+    counters=I32,
 )
 TOKEN = Struct(
     "bdh::token::Call",
@@ -81,7 +72,7 @@ class GateDecode(Tiled):
 
     @property
     def parameters(self) -> Parameters:
-        return *super().parameters, TENSOR_MAP, DROPOUT, FUSED_NORMS
+        return *super().parameters, TENSOR_MAP, DROPOUT, CONTEXT
 
 
 @dataclass(frozen=True)
@@ -91,15 +82,13 @@ class RopeTables(PdlConfig):
 
 
 @dataclass(frozen=True)
-class Norms(PdlConfig):
-    template = "bdh/layer_norms"
-    parameters = (NORMS,)
-    source: DType
-    given: DType  # x and the result's gradient
-    output: DType
-    width: int
-    residual: bool
-    backward: bool
+class ContextNorm(PdlConfig):
+    template = "bdh/context_norm"
+    norm: Struct
+
+    @property
+    def parameters(self) -> Parameters:
+        return (self.norm,)
 
 
 @dataclass(frozen=True)

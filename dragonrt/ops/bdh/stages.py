@@ -1,14 +1,16 @@
-"""The layer's products and norms, of which both passes are made.
+"""The layer's products, of which both passes are made.
 
 An array with a row for each head and token is [B,H,T,columns]. The heads come first in memory, so
 that a product with a weight can take the tokens of all batch rows as one matrix.
 """
 
-from dragonrt.ops.bdh import kernels
+from dragonrt.ops.bdh import kernels, norms
+from dragonrt.ops.bdh.norms import Norm
 from dragonrt.ops.bdh.problem import Problem
 from dragonrt.ops.matmul.batched import Setting
+from dragonrt.ops.matmul.params import RowEpilogue
 from dragonrt.ops.recurrent.steps import Steps
-from dragonrt.runtime.dtypes import FLOAT32, INT64
+from dragonrt.runtime.dtypes import FLOAT32, INT32, INT64
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import Packed
 from dragonrt.runtime.script import Script
@@ -51,21 +53,22 @@ class Stages:
         positions = self._positions.view((matrices, rows), (rows * INT64.itemsize, INT64.itemsize))
         return kernels.ANGLES(positions=positions, frequencies=self._frequencies)
 
-    def encode(self) -> tuple[Layout, Layout]:
-        """X and Q."""
-        fired, query = self.new(self.problem.neurons), self.new(self.problem.neurons)
-        rows = self.for_each_head(flat(self.x))
-        epilogue = kernels.ENCODE(twin=query, angles=self.angles(1, rows.shape[2]))
-        self.exact_steps.product(
-            rows, self.encoder.transposed(), flat(fired), kernels.ENCODE, epilogue
-        )
-        return fired, query
+    def then(self, norm: Norm) -> tuple[RowEpilogue, Packed]:
+        """The epilogue by which the norm follows a product."""
+        kind = norms.row_epilogue(norm.kind)
+        return kind, kind(arrivals=self._arrivals, norm=norm.fields)
 
-    def normalized(self, context: Layout) -> Layout:
-        """LN(a)."""
-        result = self.new(self.problem.width)
-        self.norm(context, result)
-        return result
+    def encode(self, prologue: tuple[Norm, Norm] | None = None) -> tuple[Layout, Layout]:
+        """X and Q. The prologue is a norm of the context and one of the output."""
+        fired, query = self.new(self.problem.neurons), self.new(self.problem.neurons)
+        rows, kind, fields = self.for_each_head(flat(self.x)), kernels.ENCODE, {}
+        if prologue:
+            context, output = prologue
+            kind = norms.encode_with(context.kind, output.kind)
+            fields = {"context": context.fields, "output": output.fields}
+        epilogue = kind(twin=query, angles=self.angles(1, rows.shape[2]), **fields)
+        self.exact_steps.product(rows, self.encoder.transposed(), flat(fired), kind, epilogue)
+        return fired, query
 
     def gate(self, normalized: Layout, fired: Layout, gated: Layout) -> None:
         """Writes Y to `gated`, which may be X."""
@@ -77,33 +80,9 @@ class Stages:
         """Where z lies, as [B,1,T,D] in float32."""
         return (given or self.script.scratch(FLOAT32, *self.problem.inputs.x.shape)).with_axis(1)
 
-    def decode(self, gated: Layout, update: Layout) -> None:
-        self.steps.long_product(flat(gated), self.decoder.transposed(), flat(update))
-
-    def norm(
-        self,
-        source: Layout,
-        out: Layout,
-        *,
-        x: Layout | None = None,
-        grad: Layout | None = None,
-        grad_x: Layout | None = None,
-    ) -> None:
-        """As kernels/bdh/norms.cuh has them."""
-        (batch, heads, tokens, width), given = source.shape, (x or source).dtype
-        config = kernels.Norms(source.dtype, given, out.dtype, width, bool(x), bool(grad))
-        rows = batch * heads * tokens
-        call = kernels.NORMS(
-            source=source,
-            x=x,
-            grad=grad,
-            out=out,
-            grad_x=grad_x,
-            rows=rows,
-            heads=heads,
-            tokens=tokens,
-        )
-        self.script.launch(config, ceil_div(rows, config.threads // 32), call)
+    def decode(self, gated: Layout, update: Layout, norm: Norm) -> None:
+        arrays = flat(gated), self.decoder.transposed(), flat(update)
+        self.steps.long_product(*arrays, *self.then(norm))
 
     def _operand(self, x: Layout) -> Layout:
         """A stack of matrices that TMA can load, and that is also one matrix. It may be a copy."""
@@ -119,12 +98,18 @@ class Stages:
         problem, config = self.problem, kernels.RopeTables()
         rows, pairs = problem.batch * problem.tokens, round_up(problem.neurons, 4) // 2
         self._positions, self._frequencies = (self.script.scratch(INT64, n) for n in (rows, pairs))
+        counters = (
+            problem.batch * problem.heads * ceil_div(problem.tokens, RowEpilogue.counted_rows)
+        )
+        self._arrivals = self.script.scratch(INT32, counters)
         call = kernels.ROPE_TABLES(
             rope=problem.rope,
             positions=self._positions,
             frequencies=self._frequencies,
+            arrivals=self._arrivals,
             rows=rows,
             tokens=problem.tokens,
             pairs=pairs,
+            counters=counters,
         )
-        self.script.launch(config, ceil_div(max(rows, pairs), config.threads), call)
+        self.script.launch(config, ceil_div(max(rows, pairs, counters), config.threads), call)

@@ -101,13 +101,20 @@ class Products:
         else:
             self.product(a, b, out, kind, epilogue)
 
-    def long_product(self, a: Layout, b: Layout, out: Layout) -> None:
-        """`multiply` for a sum that may be too long for one accumulator, or to fill the card."""
+    def long_product(
+        self,
+        a: Layout,
+        b: Layout,
+        out: Layout,
+        kind: Struct = BLEND,
+        epilogue: Packed = _BLEND_STORE,
+    ) -> None:
+        """`product` for a sum that may be too long for one accumulator, or to fill the card."""
         x = _over_heads(a, b) if out.shape[1] < a.shape[1] else by_head(a, b)
         x, inner = x._replace(may_split=True), self.script.nested()
-        config = self._kernel(x, out.dtype, BLEND)
+        config = self._kernel(x, out.dtype, kind)
         splits = split_count(config, x, inner.target.sm_count, self.setting.longest_sum)
-        split_product(inner, config, x, out.ranked(4), _BLEND_STORE, splits)
+        split_product(inner, config, x, out.ranked(4), epilogue, splits)
         self.script.include(inner)
 
     def _kernel(self, x: Operands, output: DType, epilogue: Struct) -> Tiled:

@@ -260,6 +260,12 @@ class AddSplits(PdlConfig):
 
 
 @dataclass(frozen=True)
+class AddSplitRows(AddSplits):
+    template = "matmul/add_split_rows"
+    threads_each: int  # of a row
+
+
+@dataclass(frozen=True)
 class ApplyEpilogue(PdlConfig):
     template = "matmul/apply_epilogue"
     element: DType

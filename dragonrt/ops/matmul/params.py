@@ -18,6 +18,12 @@ class FusedEpilogue(Struct):
         self.reads = reads
 
 
+class RowEpilogue(Struct):
+    """One of kernels/matmul/rows.cuh."""
+
+    counted_rows = 8  # that share one of its `arrivals`
+
+
 STORE = FusedEpilogue("matmul::Store<false>", 0)
 ADD = FusedEpilogue("matmul::Store<true>", 1)
 STREAMED_MAPS = Struct("matmul::streamed_wgmma::TensorMaps", c=TENSOR_MAP, twin=TENSOR_MAP)

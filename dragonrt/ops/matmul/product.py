@@ -7,6 +7,7 @@ from dragonrt.ops.matmul.choose import Operands
 from dragonrt.ops.matmul.configs import (
     GRAM,
     GRAM_SECOND,
+    AddSplitRows,
     AddSplits,
     ApplyEpilogue,
     Box,
@@ -18,6 +19,7 @@ from dragonrt.ops.matmul.params import (
     KEEP,
     SCALE_TERMS,
     STREAMED_MAPS,
+    RowEpilogue,
     add_splits_call,
     apply_epilogue_call,
     product_call,
@@ -128,8 +130,8 @@ def split_product(
         product(script, config, x, c.batched(), epilogue, *others)
         return
     # The parts lie the way c does, so that adding them reads and writes whole cache lines.
-    # Rows that have scales of their own must stay rows.
-    transposed = c.strides[2] < c.strides[3] and not _scales_rows(config.epilogue)
+    # Rows that the epilogue knows as such must stay rows.
+    transposed = c.strides[2] < c.strides[3] and not _knows_rows(config.epilogue)
     c = c.transposed() if transposed else c
     outers, inners, rows, columns = c.shape
     sums = INT32 if config.left == INT8 else FLOAT32
@@ -140,7 +142,10 @@ def split_product(
     stores_parts = dataclasses.replace(config, output=sums, epilogue=of_parts[0])
     target = parts.transposed() if transposed else parts
     product(script, stores_parts, x, target, of_parts[1], *others)
-    add = AddSplits(sums, config.output, of_sum[0])
+    add, threads_each = AddSplits(sums, config.output, of_sum[0]), ceil_div(columns, 4)
+    if isinstance(add.epilogue, RowEpilogue):
+        threads_each = next((n for n in (32, 64, 128) if n >= threads_each), add.threads)
+        add = AddSplitRows(sums, config.output, add.epilogue, threads_each)
     call = add_splits_call(add.epilogue)(
         parts=parts,
         c=c,
@@ -151,7 +156,7 @@ def split_product(
         columns=columns,
         epilogue=of_sum[1],
     )
-    script.launch(add, ceil_div(parts.size // splits, 4 * add.threads), call)
+    script.launch(add, ceil_div(outers * inners * rows * threads_each, add.threads), call)
 
 
 def apply_epilogue(script: Script, sums: Layout, c: Layout, kind: Struct, epilogue: Packed) -> None:
@@ -164,8 +169,9 @@ def apply_epilogue(script: Script, sums: Layout, c: Layout, kind: Struct, epilog
 
 
 @functools.cache
-def _scales_rows(epilogue: Struct) -> bool:
-    return any(name == "row_scales" for name, _, _ in epilogue.members())
+def _knows_rows(epilogue: Struct) -> bool:
+    scales_rows = any(name == "row_scales" for name, _, _ in epilogue.members())
+    return scales_rows or isinstance(epilogue, RowEpilogue)
 
 
 def tensor_map(operand: Layout, box: Box) -> TensorMap:

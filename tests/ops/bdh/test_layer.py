@@ -7,12 +7,10 @@ import pytest
 
 import dragonrt
 from dragonrt.inputs.bdh import BDHInputs, Sizes, gradient_limit, output_limit
-from dragonrt.ops.bdh import catalog
 from dragonrt.ops.bdh.forward import BDH_FORWARD
 from dragonrt.ops.bdh.problem import Options
 from dragonrt.reference import bdh as reference
 from dragonrt.reference.accuracy import errors
-from dragonrt.runtime.arch import Arch, Target
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests import views
 from tests.comparisons import assert_same_bits, more
@@ -113,12 +111,6 @@ def test_that_kernel_reads_the_context_that_training_saves(backend, width):
     arguments = *on(backend, x)[:4], None, 0, None
     out, *_ = BDH_FORWARD.run(arguments, Options(return_state=False, save=True))
     assert_same_bits([backend.numpy(out)], [forward(backend, x).output])
-
-
-def test_a_training_batch_launches_no_norm():
-    names = catalog.script(Target(Arch(90), 132), BFLOAT16, 32, 512).kernel_names
-    assert names.endswith("gate_decode")
-    assert "layer_norms" not in names
 
 
 @pytest.mark.parametrize(
