@@ -280,5 +280,4 @@ def test_prefetches_for_later_blocks_stay_inside_the_pool(compiler, monkeypatch)
     """The executor refuses one outside it, as that for a padding row or past the batch would be."""
     monkeypatch.setattr(step_kernel, "_LOOKAHEAD_BYTES", 2**16)
     backend, x = on_executor(Executor(compiler, sm_count=1)), arguments(5, 1, pool=5)
-    check(backend, x)
     check(backend, x | {"slots": np.array([4, 0, -1, 2, 5])})

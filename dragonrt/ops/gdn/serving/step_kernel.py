@@ -169,6 +169,7 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
     if blocks > 2 * early and pool.dtype == FLOAT32:
         early = 0  # the previous kernel then still needs all of the bandwidth
     contiguous = lines.strides[2] == lines.shape[3] * pool.dtype.itemsize
+    resident_blocks = config.resident * script.target.sm_count
     prefetches = config.vector_lines and contiguous
     block_bytes = key_size * min(config.block_columns, value_size) * pool.dtype.itemsize
     call = _CALLS[config.by_channel](
@@ -191,7 +192,7 @@ def launch(script: Script, x: Arguments, options: Options, gates: Weights) -> No
         cyclic_heads=options.head_map == "cyclic",
         writes_every_token=write_rank == 2,
         early_blocks=early if prefetches else 0,
-        first_late_block=config.resident * script.target.sm_count if prefetches else blocks,
+        first_late_block=max(early, resident_blocks) if prefetches else blocks,
         lookahead=_LOOKAHEAD_BYTES // max(block_bytes, 1),
         scale=key_size**-0.5 if options.scale is None else float(options.scale),
         eps=float(options.eps),
