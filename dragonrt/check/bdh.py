@@ -23,7 +23,7 @@ def checks(arch: Arch) -> Iterator[Check]:
         (f"products{last}, add_split_rows", _SPLIT, 24, False, "forward"),
         (f"products{streamed}", _SIZES, 70, False, "backward"),
         (f"products{streamed}", _SIZES, 70, False, "backward_from_saved"),
-        ("products, context_norm, apply_epilogue", _SIZES, 70, True, "backward"),
+        ("products, norm_alone, apply_epilogue", _SIZES, 70, True, "backward"),
         ("token_recall, token_update, token_norm", _SIZES, 1, True, "forward"),
     ):
         name, *words = method.split("_")

@@ -5,7 +5,6 @@ pass can reuse, and whose a and dQ are single products that can take epilogues. 
 through the launches of `recurrent_attention`.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,6 @@ from dragonrt.ops.recurrent.chunking import UNWEIGHED
 from dragonrt.ops.recurrent.steps import Steps
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.script import SCRATCH
-from dragonrt.runtime.sizes import ceil_div
 
 
 def attend(
@@ -30,22 +28,22 @@ def attend(
     norm: Norm | None,
 ) -> None:
     """Writes a, and applies the norm to it. A call of one chunk leaves P in `scores`, if given."""
+    is_fused = stages.fuses_norms and stages.problem.is_one_chunk
     if not stages.problem.is_one_chunk:
         arrays = sweep.Arrays(query, stages.x, context, stages.problem.inputs.rho, rho_out)
         _include(stages.exact_steps, forward.launch, arrays)
-        if norm:
-            config, rows = kernels.ContextNorm(norm.kind), math.prod(context.shape[:3])
-            stages.script.launch(config, ceil_div(rows, config.threads // 32), norm.fields)
-        return
-    steps, value = stages.exact_steps.nested(), stages.for_each_head(stages.x)
-    (weights,) = steps.mask(steps.dots(query)[0], stages.problem.tokens, kept=scores)
-    if norm:
-        steps.product(weights, value.transposed(), context, *stages.then(norm))
     else:
-        steps.multiply(weights, value.transposed(), context)
-    stages.script.include(steps.script)
-    if rho_out:
-        stages.exact_steps.advance(None, rho_out, query, value, UNWEIGHED)
+        steps, value = stages.exact_steps.nested(), stages.for_each_head(stages.x)
+        (weights,) = steps.mask(steps.dots(query)[0], stages.problem.tokens, kept=scores)
+        if norm and is_fused:
+            steps.product(weights, value.transposed(), context, *stages.then(norm))
+        else:
+            steps.multiply(weights, value.transposed(), context)
+        stages.script.include(steps.script)
+        if rho_out:
+            stages.exact_steps.advance(None, rho_out, query, value, UNWEIGHED)
+    if norm and not is_fused:
+        stages.norm_alone(norm)
 
 
 def attend_backward(

@@ -80,7 +80,7 @@ class _Backward(Operation[Arguments, Options]):
         rows = x.x.with_axis(1), x.grad_output.with_axis(1)
         output_norm = norms.through_output(update, *rows, grad_update, by_residual)
 
-        fired, query = stages.encode((context_norm, output_norm) if is_saved else None)
+        fired, query = stages.encode((context_norm, output_norm) if is_saved else ())
         gated, scores = stages.new(problem.neurons), x.scores
         if not is_saved:
             square = problem.saved[2]
@@ -100,8 +100,8 @@ class _Backward(Operation[Arguments, Options]):
 
         grad_context = stages.new(width)
         _encoder_gradient(stages, normalized, gated, x.encoder_v_gradient)
-        through_norm = stages.then(norms.through_context(context, grad_context))
-        steps.long_product(flat(gated), stages.encoder_v, flat(grad_context), *through_norm)
+        through_norm = norms.through_context(context, grad_context)
+        stages.long_product_then(flat(gated), stages.encoder_v, flat(grad_context), through_norm)
         states = x.rho, x.grad_rho, x.rho_gradient
         arrays = Arrays(query, stages.x, grad_context, gated, by_value, *states, None)
         attention.attend_backward(stages, arrays, scores, fired)

@@ -37,7 +37,8 @@ def script(
 def scripts(target: Target) -> Iterator[Script]:
     yield script(target, BFLOAT16, 32, 512, save=True, dropout=0.1)  # with its backward pass
     yield script(target, BFLOAT16, 32, 512)
-    yield script(target, BFLOAT16, 32, 512, width=1032)
+    yield script(target, BFLOAT16, 32, 512, width=512)
+    yield script(target, BFLOAT16, 32, 512, width=1032, save=True)
     yield script(target, BFLOAT16, 32, 512, gradients=True, dropout=0.1)
     yield script(target, BFLOAT16, 8, 512, gradients=True, state=True, dropout=0.1)
     yield script(target, BFLOAT16, 1, 1, state=True)

@@ -82,8 +82,8 @@ class RopeTables(PdlConfig):
 
 
 @dataclass(frozen=True)
-class ContextNorm(PdlConfig):
-    template = "bdh/context_norm"
+class NormAlone(PdlConfig):
+    template = "bdh/norm_alone"
     norm: Struct
 
     @property

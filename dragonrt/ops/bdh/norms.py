@@ -18,6 +18,7 @@ _EXTENT = Struct("bdh::Extent", heads=I32, rows=I32, tokens=I32)
 class Norm(NamedTuple):
     kind: Struct
     fields: Packed
+    rows: int  # of all heads
 
 
 def of_context(context: Layout, normalized: Layout) -> Norm:
@@ -59,11 +60,9 @@ def encode_with(context: Struct, output: Struct) -> FusedEpilogue:
 
 def _norm(name: str, types: tuple[DType, ...], **arrays: Layout) -> Norm:
     batch, heads, tokens, width = next(iter(arrays.values())).shape
-    kind, extent = (
-        _kind(name, width, types, *arrays),
-        _EXTENT(heads=heads, rows=batch * tokens, tokens=tokens),
-    )
-    return Norm(kind, kind(extent=extent, **arrays))
+    kind = _kind(name, width, types, *arrays)
+    extent = _EXTENT(heads=heads, rows=batch * tokens, tokens=tokens)
+    return Norm(kind, kind(extent=extent, **arrays), batch * heads * tokens)
 
 
 @functools.cache

@@ -4,6 +4,8 @@ An array with a row for each head and token is [B,H,T,columns]. The heads come f
 that a product with a weight can take the tokens of all batch rows as one matrix.
 """
 
+from collections.abc import Sequence
+
 from dragonrt.ops.bdh import kernels, norms
 from dragonrt.ops.bdh.norms import Norm
 from dragonrt.ops.bdh.problem import Problem
@@ -15,6 +17,9 @@ from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import Packed
 from dragonrt.runtime.script import Script
 from dragonrt.runtime.sizes import ceil_div, round_up
+
+# The few warps of a product are slower with longer rows than a launch that fills the card.
+_WIDEST_FUSED_NORM = 512
 
 
 def flat(x: Layout) -> Layout:
@@ -39,6 +44,7 @@ class Stages:
         self.encoder = self._operand(inputs.encoder).batched()
         self.encoder_v = self._operand(inputs.encoder_v).batched()
         self.decoder = self._operand(problem.by_head(inputs.decoder)).batched()
+        self.fuses_norms = problem.width <= _WIDEST_FUSED_NORM
         self._write_rope_tables()
 
     def new(self, columns: int, heads: int | None = None) -> Layout:
@@ -58,11 +64,25 @@ class Stages:
         kind = norms.row_epilogue(norm.kind)
         return kind, kind(arrivals=self._arrivals, norm=norm.fields)
 
-    def encode(self, prologue: tuple[Norm, Norm] | None = None) -> tuple[Layout, Layout]:
-        """X and Q. The prologue is a norm of the context and one of the output."""
+    def norm_alone(self, norm: Norm) -> None:
+        config = kernels.NormAlone(norm.kind)
+        self.script.launch(config, ceil_div(norm.rows, config.threads // 32), norm.fields)
+
+    def long_product_then(self, a: Layout, b: Layout, out: Layout, norm: Norm) -> None:
+        if self.fuses_norms:
+            self.steps.long_product(a, b, out, *self.then(norm))
+        else:
+            self.steps.long_product(a, b, out)
+            self.norm_alone(norm)
+
+    def encode(self, prologue: Sequence[Norm] = ()) -> tuple[Layout, Layout]:
+        """X and Q. A prologue is a norm of the context and one of the output."""
         fired, query = self.new(self.problem.neurons), self.new(self.problem.neurons)
         rows, kind, fields = self.for_each_head(flat(self.x)), kernels.ENCODE, {}
-        if prologue:
+        if not self.fuses_norms:
+            for norm in prologue:
+                self.norm_alone(norm)
+        elif prologue:
             context, output = prologue
             kind = norms.encode_with(context.kind, output.kind)
             fields = {"context": context.fields, "output": output.fields}
@@ -81,8 +101,7 @@ class Stages:
         return (given or self.script.scratch(FLOAT32, *self.problem.inputs.x.shape)).with_axis(1)
 
     def decode(self, gated: Layout, update: Layout, norm: Norm) -> None:
-        arrays = flat(gated), self.decoder.transposed(), flat(update)
-        self.steps.long_product(*arrays, *self.then(norm))
+        self.long_product_then(flat(gated), self.decoder.transposed(), flat(update), norm)
 
     def _operand(self, x: Layout) -> Layout:
         """A stack of matrices that TMA can load, and that is also one matrix. It may be a copy."""

@@ -144,7 +144,7 @@ def split_product(
     product(script, stores_parts, x, target, of_parts[1], *others)
     add, threads_each = AddSplits(sums, config.output, of_sum[0]), ceil_div(columns, 4)
     if isinstance(add.epilogue, RowEpilogue):
-        threads_each = next((n for n in (32, 64, 128) if n >= threads_each), add.threads)
+        threads_each = next(n for n in (32, 64, 128, 256) if n >= threads_each)
         add = AddSplitRows(sums, config.output, add.epilogue, threads_each)
     call = add_splits_call(add.epilogue)(
         parts=parts,

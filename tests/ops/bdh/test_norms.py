@@ -29,8 +29,9 @@ SPLIT = FLOAT32, Sizes(140, 2, 1030), 1, 5
         SPLIT,
         more(*FLOAT16_ROWS),
         more(BFLOAT16, Sizes(40, 1, 2048), 2, 9),  # split to fill the card
-        more(BFLOAT16, Sizes(1100, 2, 10), 2, 11),  # rows too long for the registers
-        more(FLOAT32, Sizes(1100, 1, 1026), 1, 2),  # and for one pass of a block, when split
+        more(FLOAT32, Sizes(512, 1, 1026), 1, 2),  # the widest that a product carries, when split
+        more(BFLOAT16, Sizes(520, 2, 10), 2, 11),  # too wide for that
+        more(BFLOAT16, Sizes(1100, 2, 10), 2, 11),  # and for a warp's registers
     ],
     ids=str,
 )
@@ -68,7 +69,7 @@ def test_saved_arrays_whose_rows_are_not_dense_are_recomputed(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [384, 1100])
+@pytest.mark.parametrize("width", [384, 512])
 def test_results_do_not_depend_on_which_block_finishes_a_row(gpu, width):
     x = inputs(8, 500, sizes=Sizes(width, 2, 512))
     first = *forward(gpu, x), *backward(gpu, x)[:4]
@@ -83,7 +84,7 @@ def norm_launches(script):
 
 @pytest.mark.parametrize("arch", [61, 80, 90])
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16, FLOAT32], ids=str)
-@pytest.mark.parametrize("width", [64, 256, 1100])
+@pytest.mark.parametrize("width", [64, 256, 512])
 def test_only_a_context_of_several_chunks_has_a_launch(arch, dtype, width):
     def script(batch, tokens, **options):
         return catalog.script(Target(Arch(arch), 132), dtype, batch, tokens, width=width, **options)
@@ -92,9 +93,17 @@ def test_only_a_context_of_several_chunks_has_a_launch(arch, dtype, width):
         assert not norm_launches(script(batch, 512))
         assert not norm_launches(script(batch, 512, gradients=True))
     one_kernel = (arch, dtype, width) == (90, BFLOAT16, 256)
-    assert norm_launches(script(1, 2048)) == ["context_norm"] * (not one_kernel)
-    assert norm_launches(script(1, 2048, gradients=True)) == ["context_norm"]
+    assert norm_launches(script(1, 2048)) == ["norm_alone"] * (not one_kernel)
+    assert norm_launches(script(1, 2048, gradients=True)) == ["norm_alone"]
     # A forward pass that saves compiles its backward pass's kernels.
     later = script(1, 2048, save=True).precompiled
     assert later
     assert not [x for x in later if "norm" in x.name]
+
+
+def test_each_norm_of_wider_rows_has_a_launch():
+    def count(**options):
+        script = catalog.script(Target(Arch(90), 132), BFLOAT16, 8, 512, width=520, **options)
+        return len(norm_launches(script))
+
+    assert (count(), count(gradients=True)) == (2, 3)

@@ -1,11 +1,11 @@
-// LN(a) as a launch of its own, for an attention that does not end in one product. A warp owns a
-// row, and there is no barrier.
+// One of norms.cuh as a launch of its own, where no product carries it. A warp owns a row, and
+// there is no barrier.
 #pragma once
 
 #include "bdh/norms.cuh"
 #include "ptx/pdl.cuh"
 
-namespace bdh::context_norm {
+namespace bdh::norm_alone {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 
@@ -17,4 +17,4 @@ DEVICE void run(const Norm& norm) {
   if (index < rows * norm.extent.heads) apply_norm<1>(norm, index / rows, index % rows, rows);
 }
 
-}  // namespace bdh::context_norm
+}  // namespace bdh::norm_alone
