@@ -18,10 +18,10 @@ DEVICE auto widened(common::View<Element, 1> row) {
   return [=](int i) { return common::widen(row[i]); };
 }
 
-// kUnrolled columns are visited at a time. A kernel with few registers asks for fewer.
+// A row of up to kUnrolled columns is visited at once, and a longer one 256 columns at a time.
 template <int kWidth, int kUnrolled = kMostHeld, class Visit>
 DEVICE void each_column(Visit visit) {
-#pragma unroll(kUnrolled / 32)
+#pragma unroll(kWidth <= kUnrolled ? kUnrolled / 32 : 8)
   for (int first = 0; first < kWidth; first += 32) {
     if (kWidth % 32 == 0 || first + common::lane() < kWidth) visit(first + common::lane());
   }

@@ -41,7 +41,16 @@ struct Place {
 
   template <class Element, class Row>
   DEVICE static void store(View<Element, 1> row, Row values) {
-    each_column<kWidth>([&](int i) { row[i] = common::narrow<Element>(values(i)); });
+    if constexpr (kWidth <= kMostHeld) {
+      each_column<kWidth>([&](int i) { row[i] = common::narrow<Element>(values(i)); });
+    } else {
+      // The inputs are read again, a part at a time, since no load is issued ahead of a store.
+#pragma unroll 1
+      for (int first = 0; first < kWidth; first += 256) {
+        const auto part = held<256>([&](int i) { return values(min(first + i, kWidth - 1)); });
+        each_column<256>([&](int i) { row.store_if(first + i < kWidth, first + i, part(i)); });
+      }
+    }
   }
 };
 
