@@ -20,7 +20,7 @@
 //     d(LN(a) Ey) Ey^T     ContextNormBackward
 //
 // A backward pass that is given a and z has neither of the first two products, and takes their
-// norms as the prologue of x Ex.
+// norms as the prologue of x Ex. Long rows, and an attention of several chunks, use norm_alone.cuh.
 #pragma once
 
 #include "bdh/dropout.cuh"

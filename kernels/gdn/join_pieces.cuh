@@ -124,6 +124,7 @@ DEVICE void run(const Call& call) {
   if (threadIdx.x < kStages) ptx::mbarrier_init(shared.full[threadIdx.x], 1);
   ptx::fence_mbarrier_init();
   ptx::cluster_sync();
+  // The next launch reads its tokens beside this one, so all earlier kernels must have ended.
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const auto load_state = [&](int step) {

@@ -79,7 +79,7 @@ DEVICE void load_with_neighbours(u32 (&words)[4], const void* source) {
 #undef PTX_LOAD
 }
 
-// Stores 16 bytes without allocating them in L1, for data that this SM will not read again.
+// Stores 16 bytes without allocating them in L1, for data that this SM will seldom read again.
 DEVICE void store_past_l1(void* target, const u32* words) {
 #if DRAGONRT_ARCH >= 70
 #define PTX_STORE "st.global.L1::no_allocate"

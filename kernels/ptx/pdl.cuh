@@ -14,7 +14,7 @@ DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-// Replaces that wait in a kernel that needs nothing from the previous one and runs concurrently
+// Replaces that wait in a warp that needs nothing from the previous kernel and runs concurrently
 // with it. The previous kernel must have made its own wait before allowing this one to start, so
 // that all earlier kernels have ended. The fence drops what L1 may still hold from before then.
 // CUDA 12.6 has only the slower form, which also releases.

@@ -277,7 +277,7 @@ def test_only_a_bfloat16_pool_rounds_a_slow_decay_away(anywhere, dtype, kept):
 
 
 def test_prefetches_for_later_blocks_stay_inside_the_pool(compiler, monkeypatch):
-    """The executor refuses one outside it, as that for a padding row or past the batch would be."""
+    """The executor refuses one outside it, as that for a padding row would be."""
     monkeypatch.setattr(step_kernel, "_LOOKAHEAD_BYTES", 2**16)
     backend, x = on_executor(Executor(compiler, sm_count=1)), arguments(5, 1, pool=5)
     check(backend, x | {"slots": np.array([4, 0, -1, 2, 5])})
