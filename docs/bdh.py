@@ -22,7 +22,7 @@ import dragonrt.torch
 MANUAL = sorted(Path(__file__).parent.glob("*.md"))
 VOCABULARY = 256  # tokens are bytes
 LAYERS = 6  # as in Pathway's model. They share one set of weights, which do not tell their number.
-STEPS_BETWEEN_SAVES = 100
+STEPS_BETWEEN_PRINTS, STEPS_BETWEEN_SAVES = 20, 100
 
 
 @dataclass
@@ -146,7 +146,7 @@ def record(model: Model, losses: Iterable[float], path: Path) -> None:
     step = 0
     try:
         for step, loss in enumerate(losses, 1):
-            if step == 1 or step % 20 == 0:
+            if step == 1 or step % STEPS_BETWEEN_PRINTS == 0:
                 print(f"step {step}: loss {loss:.3f}", flush=True)
             if step == 1 or step % STEPS_BETWEEN_SAVES == 0:
                 save(model, path)
@@ -155,7 +155,7 @@ def record(model: Model, losses: Iterable[float], path: Path) -> None:
             path.unlink()
         else:
             save(model, path)
-            if step > 1 and step % 20:
+            if step > 1 and step % STEPS_BETWEEN_PRINTS:
                 print(f"step {step}: loss {loss:.3f}")
             print(f"saved {path} after step {step}")
 

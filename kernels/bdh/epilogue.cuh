@@ -88,8 +88,8 @@ struct EncodeWithNorms : Encode {
 
   template <int kRegisters>
   DEVICE void prologue(i64 warp, i64 warps) const {
-    share_norm<kRegisters>(context, warp, warps);
-    share_norm<kRegisters>(output, warp, warps);
+    apply_norm_in_turns<kRegisters>(context, warp, warps);
+    apply_norm_in_turns<kRegisters>(output, warp, warps);
   }
 };
 

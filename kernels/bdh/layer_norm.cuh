@@ -1,7 +1,7 @@
 // A LayerNorm without weights over a row that one warp takes, and its gradient.
 //
-// A row is a function from a column to its float32 value, and is evaluated once for each sum. For a
-// row of a few hundred columns, the compiler loads each value once and keeps it in a register.
+// A row is a function from a column to its float32 value, and is evaluated once for each sum.
+// `held` keeps a row's values in registers, so that each is loaded only once.
 #pragma once
 
 #include "common/view.cuh"

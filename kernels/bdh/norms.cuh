@@ -1,6 +1,6 @@
 // The layer's norms and their gradients, as work on the rows of its products (matmul/rows.cuh).
 //
-// A norm's `read(place)` loads a row of each of its kReads inputs, and returns the function that
+// A norm's `read(index)` loads a row of each of its kReads inputs, and returns the function that
 // computes and writes the results. So a warp can have the loads of several rows under way, and a
 // result may replace an input. Each array is [batch, head, token, column], and all but the caller's
 // x, `out` and `grad_out` have dense rows. All arithmetic is float32.
@@ -19,9 +19,9 @@ struct Extent {
   int heads, rows, tokens;
 };
 
-// One row of every array.
+// Picks the same row of every array.
 template <int kWidth>
-struct Place {
+struct RowIndex {
   u32 batch, head, token;
 
   template <class Element>
@@ -62,7 +62,7 @@ struct ContextNorm {
   View<const Operand, 4> context;
   View<Operand, 4> normalized;
 
-  DEVICE auto read(Place<kWidth> at) const {
+  DEVICE auto read(RowIndex<kWidth> at) const {
     return [this, at, a = at.load(at.dense(context))] {
       at.store(at.dense(normalized), layer_norm<kWidth>(a));
     };
@@ -77,7 +77,7 @@ struct ContextNormBackward {
   View<const Operand, 4> context;
   View<Operand, 4> grad;
 
-  DEVICE auto read(Place<kWidth> at) const {
+  DEVICE auto read(RowIndex<kWidth> at) const {
     return [this, at, a = at.load(at.dense(context)), dy = at.load(at.dense(grad))] {
       at.store(at.dense(grad), layer_norm<kWidth>(a).backward(dy));
     };
@@ -93,7 +93,7 @@ struct OutputNorm {
   View<const Element, 4> x;
   View<Element, 4> out;
 
-  DEVICE auto read(Place<kWidth> at) const {
+  DEVICE auto read(RowIndex<kWidth> at) const {
     return [this, at, z = at.load(at.dense(update)), residual = at.load(at.strided(x))] {
       at.store(at.strided(out), residual_norm<kWidth>(residual, layer_norm<kWidth>(z)));
     };
@@ -110,7 +110,7 @@ struct OutputNormBackward {
   View<Operand, 4> grad_update;
   View<float, 4> grad_x;
 
-  DEVICE auto read(Place<kWidth> at) const {
+  DEVICE auto read(RowIndex<kWidth> at) const {
     return [this, at, z = at.load(at.dense(update)), residual = at.load(at.strided(x)),
             dy = at.load(at.strided(grad_out))] {
       const auto normalized = layer_norm<kWidth>(z);
@@ -144,9 +144,9 @@ DEVICE void apply_norm(const Norm& norm, u32 head, int first, int end) {
   write();
 }
 
-// Takes one warp's share of all rows.
+// All warps of a grid call this, and take groups of rows in turn.
 template <int kRegisters, class Norm>
-DEVICE void share_norm(const Norm& norm, i64 warp, i64 warps) {
+DEVICE void apply_norm_in_turns(const Norm& norm, i64 warp, i64 warps) {
   constexpr int kRows = rows_that_fit<Norm>(kRegisters);
   const u32 groups = common::ceil_div(norm.extent.rows, kRows);
 #pragma unroll 1

@@ -50,8 +50,8 @@ struct PieceJob : Job<Config, kColumns> {
   // The head varies fastest with the index.
   DEVICE static JobId id_of(const Call<Config>& call, const Pieces& pieces, u32 index) {
     const u32 each = pieces.count + (kTransitions ? pieces.constants : 0);
-    const u32 piece = index / call.value_heads;
-    return {piece / each, index % call.value_heads, piece % each};
+    const u32 earlier_pieces = index / call.value_heads;  // of all sequences
+    return {earlier_pieces / each, index % call.value_heads, earlier_pieces % each};
   }
 
   DEVICE int tokens_before(u32 place) const {

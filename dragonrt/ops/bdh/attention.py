@@ -28,22 +28,33 @@ def attend(
     norm: Norm | None,
 ) -> None:
     """Writes a, and applies the norm to it. A call of one chunk leaves P in `scores`, if given."""
-    is_fused = stages.fuses_norms and stages.problem.is_one_chunk
-    if not stages.problem.is_one_chunk:
+    fused = norm if stages.fuses_norms and stages.problem.is_one_chunk else None
+    if stages.problem.is_one_chunk:
+        _attend_one_chunk(stages, query, context, rho_out, scores, fused)
+    else:
         arrays = sweep.Arrays(query, stages.x, context, stages.problem.inputs.rho, rho_out)
         _include(stages.exact_steps, forward.launch, arrays)
-    else:
-        steps, value = stages.exact_steps.nested(), stages.for_each_head(stages.x)
-        (weights,) = steps.mask(steps.dots(query)[0], stages.problem.tokens, kept=scores)
-        if norm and is_fused:
-            steps.product(weights, value.transposed(), context, *stages.then(norm))
-        else:
-            steps.multiply(weights, value.transposed(), context)
-        stages.script.include(steps.script)
-        if rho_out:
-            stages.exact_steps.advance(None, rho_out, query, value, UNWEIGHED)
-    if norm and not is_fused:
+    if norm and not fused:
         stages.norm_alone(norm)
+
+
+def _attend_one_chunk(
+    stages: Stages,
+    query: Layout,
+    context: Layout,
+    rho_out: Layout | None,
+    scores: Layout | None,
+    norm: Norm | None,
+) -> None:
+    steps, value = stages.exact_steps.nested(), stages.for_each_head(stages.x)
+    (weights,) = steps.mask(steps.dots(query)[0], stages.problem.tokens, kept=scores)
+    if norm:
+        steps.product(weights, value.transposed(), context, *stages.norm_epilogue(norm))
+    else:
+        steps.multiply(weights, value.transposed(), context)
+    stages.script.include(steps.script)
+    if rho_out:
+        stages.exact_steps.advance(None, rho_out, query, value, UNWEIGHED)
 
 
 def attend_backward(

@@ -101,7 +101,9 @@ class _Backward(Operation[Arguments, Options]):
         grad_context = stages.new(width)
         _encoder_gradient(stages, normalized, gated, x.encoder_v_gradient)
         through_norm = norms.through_context(context, grad_context)
-        stages.long_product_then(flat(gated), stages.encoder_v, flat(grad_context), through_norm)
+        stages.long_product_and_norm(
+            flat(gated), stages.encoder_v, flat(grad_context), through_norm
+        )
         states = x.rho, x.grad_rho, x.rho_gradient
         arrays = Arrays(query, stages.x, grad_context, gated, by_value, *states, None)
         attention.attend_backward(stages, arrays, scores, fired)

@@ -24,7 +24,7 @@ def serves(stages: Stages) -> bool:
 
 
 def launch(stages: Stages, context: Layout, fired: Layout, update: Layout, norm: Norm) -> None:
-    problem, (kind, epilogue) = stages.problem, stages.then(norm)
+    problem, (kind, epilogue) = stages.problem, stages.norm_epilogue(norm)
     types, drops = (BFLOAT16, BFLOAT16, FLOAT32, kind, 1), problem.options.dropout > 0
     config = kernels.GateDecode(*types, _TOKENS, _WIDTH, problem.width, drops)
     script = stages.script.nested()

@@ -59,7 +59,7 @@ class Stages:
         positions = self._positions.view((matrices, rows), (rows * INT64.itemsize, INT64.itemsize))
         return kernels.ANGLES(positions=positions, frequencies=self._frequencies)
 
-    def then(self, norm: Norm) -> tuple[RowEpilogue, Packed]:
+    def norm_epilogue(self, norm: Norm) -> tuple[RowEpilogue, Packed]:
         """The epilogue by which the norm follows a product."""
         kind = norms.row_epilogue(norm.kind)
         return kind, kind(arrivals=self._arrivals, norm=norm.fields)
@@ -68,9 +68,9 @@ class Stages:
         config = kernels.NormAlone(norm.kind)
         self.script.launch(config, ceil_div(norm.rows, config.threads // 32), norm.fields)
 
-    def long_product_then(self, a: Layout, b: Layout, out: Layout, norm: Norm) -> None:
+    def long_product_and_norm(self, a: Layout, b: Layout, out: Layout, norm: Norm) -> None:
         if self.fuses_norms:
-            self.steps.long_product(a, b, out, *self.then(norm))
+            self.steps.long_product(a, b, out, *self.norm_epilogue(norm))
         else:
             self.steps.long_product(a, b, out)
             self.norm_alone(norm)
@@ -101,7 +101,7 @@ class Stages:
         return (given or self.script.scratch(FLOAT32, *self.problem.inputs.x.shape)).with_axis(1)
 
     def decode(self, gated: Layout, update: Layout, norm: Norm) -> None:
-        self.long_product_then(flat(gated), self.decoder.transposed(), flat(update), norm)
+        self.long_product_and_norm(flat(gated), self.decoder.transposed(), flat(update), norm)
 
     def _operand(self, x: Layout) -> Layout:
         """A stack of matrices that TMA can load, and that is also one matrix. It may be a copy."""
