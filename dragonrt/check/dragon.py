@@ -14,7 +14,7 @@ from dragonrt.runtime.dtypes import BFLOAT16
 def checks(arch: Arch) -> Iterator[Check]:
     sweep = "fused_chunk, finish" if arch.features["wgmma"] else "products, causal_mask, weigh"
     gram = "gram" if arch.features["wgmma"] else "products"
-    scan = "state_scan, two_products" if arch.features["wgmma"] else "products"
+    scan = "state_scan, query_gradient" if arch.features["wgmma"] else "products"
     for kernels, recurrence, shape, backward in (
         ("one_token, finish", ATTENTION, Shape(1, 2, 1, 300, 72), False),
         (sweep, ATTENTION, Shape(1, 2, 150, 200, 136), False),

@@ -1,8 +1,9 @@
 // The gradient of the decay d. Every term of the recurrence is a power of d times a factor that
 // does not depend on d, so the gradient is the sum of those factors times the powers' derivatives.
 //
-// Each (batch, head) has kSlots running sums in float32. A block adds only to its own slot, launch
-// after launch, which fixes the order without atomics. At the end, `total` adds up the slots.
+// Each head has rows of kSlots running sums in float32, at least one for each batch row. Within a
+// launch a slot has one writer, which fixes the order without atomics. At the end, `total` adds up
+// the slots.
 #pragma once
 
 #include "recurrent/decay.cuh"

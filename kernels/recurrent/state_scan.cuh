@@ -12,6 +12,7 @@
 #pragma once
 
 #include "matmul/tiled_wgmma.cuh"
+#include "matmul/unload_rounded.cuh"
 #include "recurrent/epilogue.cuh"
 
 namespace recurrent::state_scan {
@@ -47,31 +48,6 @@ DEVICE void load_state(const Tile<Config>& tile, int warp, ptx::Accumulator (&st
   }
 }
 
-// Stores the copy before a chunk, whose rows consist of aligned vectors. It is rounded before it
-// passes through the warp's rows of `buffer`, which halves what the unloader would move.
-template <class Config, int kBlocks>
-DEVICE void keep_state(const Tile<Config>& tile, int chunk, int warp, common::Tile& buffer,
-                       const ptx::Accumulator (&state)[kBlocks]) {
-  const auto c = tile.call.c[chunk][tile.outer][tile.inner];
-  int top = 16 * warp + lane() / 8;
-  ptx::pin(top);  // or the addresses are kept from chunk to chunk, in registers that the sums need
-#pragma unroll
-  for (int j = 0; j < kBlocks; j += 4) {
-#pragma unroll
-    for (int n = 0; n < 4; ++n)
-      buffer.store(warp % 4, n, common::round_block<BFloat16>(state[j + n]));
-    __syncwarp();
-#pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      const int r = top + 4 * n;
-      const int row = tile.row + r, column = tile.column + 16 * j + lane() % 8 * 8;
-      if (row < tile.call.rows && column < tile.call.columns)
-        (common::Tile::Vector&)c[row].data[column] = buffer.vector(r % 64, lane() % 8);
-    }
-    __syncwarp();
-  }
-}
-
 template <class Config>
 DEVICE void scan_chunks(const matmul::Call<Config>& call,
                         matmul::tiled_wgmma::Shared<Config>& shared, int warp) {
@@ -89,8 +65,8 @@ DEVICE void scan_chunks(const matmul::Call<Config>& call,
       const int chunk = ends.reverse ? chunks - 1 - i : i;
       const int tokens = min(ends.chunk_tokens, call.terms - chunk * ends.chunk_tokens);
       const float decay = ends.decay.power(tile.inner, tokens);
-      static_assert(4 * sizeof(unloader) == sizeof(common::Tile), "no warp may touch another's");
-      keep_state(tile, chunk, warp, (common::Tile&)shared.unloaders[warp / 4 * 4], state);
+      matmul::unload_rounded(state, tile, call.c[chunk][tile.outer][tile.inner], shared.unloaders,
+                             warp);
 #pragma unroll
       for (auto& block : state)
         block = common::make_block([&](int e) { return decay * block.value[e]; });

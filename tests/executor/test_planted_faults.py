@@ -41,6 +41,11 @@ def rows_of_several_tiles(backend):
     test_norms.test_against_float64(backend, *test_norms.SEVERAL_TILES)
 
 
+def decay_gradient(term):
+    test = test_attention.test_all_chunks_at_once_give_each_term_of_the_decay_gradient
+    return lambda backend: test(backend, test_attention.SEVERAL_STEPS, term)
+
+
 # name: (header, right text, wrong text, test, how it fails)
 FAULTS = {
     "swapped scales": (
@@ -48,6 +53,20 @@ FAULTS = {
         "a = first.load(), b = second.load()",
         "b = first.load(), a = second.load()",
         exact_forwards,
+        "assert",
+    ),
+    "the other warpgroup's rows of q": (
+        "recurrent/query_gradient.cuh",
+        "count + group",
+        "count",
+        decay_gradient("q rho . G"),
+        "assert",
+    ),
+    "one step of the states for all tiles": (
+        "recurrent/query_gradient.cuh",
+        "if (first >= steps) first = 0;",
+        "first = 0;",
+        decay_gradient("rho . A"),
         "assert",
     ),
     "load before the previous kernel has ended": (

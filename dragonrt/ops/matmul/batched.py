@@ -1,19 +1,13 @@
 """Matrix products for each head of each batch row. Every array is [B,H,rows,columns]."""
 
 import dataclasses
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from dragonrt.ops.matmul import choose
 from dragonrt.ops.matmul.choose import Operands
-from dragonrt.ops.matmul.configs import Access, Loaded, Tiled, TwoProducts, Types
+from dragonrt.ops.matmul.configs import Access, Loaded, Tiled, Types
 from dragonrt.ops.matmul.params import ADD, BLEND, STORE
-from dragonrt.ops.matmul.product import (
-    product,
-    split_count,
-    split_product,
-    streamed_product,
-    two_products,
-)
+from dragonrt.ops.matmul.product import product, split_count, split_product, streamed_product
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT32, DType
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import Packed, Struct
@@ -23,8 +17,6 @@ from dragonrt.runtime.script import SCRATCH, Script
 # the bias of these 4,096 terms is an eighth of the error limit.
 _MOST_SUMMED_HEADS = 8
 _BLEND_STORE, _BLEND_ADD = BLEND(alpha=1, beta=0), BLEND(alpha=1, beta=1)
-
-Pair: TypeAlias = tuple[Layout, Layout]  # a and b of a b^T
 
 
 class Setting(NamedTuple):
@@ -70,17 +62,6 @@ class Products:
             self.product(a, b, out, ADD if add else STORE, None)
         else:
             self.multiply(a, b, out, add=add)
-
-    def multiply_twice(self, first: Pair, second: Pair, out: Layout) -> None:
-        """out = the sum of both a b^T, in bfloat16 on wgmma. The second pair has dense rows."""
-        x = by_head(*first)
-        if out.shape[3] % 8:
-            self.multiply(*first, out)
-            self.multiply(*second, out, add=True)
-            return
-        config = self._reuse(on_same_tiles(TwoProducts, self._kernel(x, out.dtype, STORE)), x)
-        assert isinstance(config, TwoProducts)
-        two_products(self.script, config, x, by_head(*second), out.ranked(5))
 
     def product(
         self, a: Layout, b: Layout, out: Layout, kind: Struct, epilogue: Packed | None

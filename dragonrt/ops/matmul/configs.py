@@ -157,15 +157,6 @@ class TiledWgmma(Staged):
 
 
 @dataclass(frozen=True)
-class TwoProducts(TiledWgmma):
-    template = "matmul/two_products"
-
-    @property
-    def parameters(self) -> Parameters:
-        return super().parameters * 2
-
-
-@dataclass(frozen=True)
 class StreamedWgmma(Tiled):
     template = "matmul/streamed_wgmma"
     threads = 384

@@ -13,7 +13,6 @@ from dragonrt.ops.matmul.configs import (
     Box,
     StreamedWgmma,
     Tiled,
-    TwoProducts,
 )
 from dragonrt.ops.matmul.params import (
     KEEP,
@@ -86,15 +85,6 @@ def gram(script: Script, a: Layout, c: Layout, second: tuple[Layout, Layout] | N
     b_map = tensor_map(b, Box(64, 64, by_rows=True)) if second else a_map
     blocks = min(tiles + second_tiles, script.target.sm_count)
     script.launch(GRAM, blocks, call, a_map, second_call, b_map)
-
-
-def two_products(
-    script: Script, config: TwoProducts, first: Operands, second: Operands, c: Layout
-) -> None:
-    """c = their sum. The second's operands are dense along their terms."""
-    call, _ = pack_product(config, second, c, None)
-    maps = tensor_map(second.a, Box(64, config.rows)), tensor_map(second.b, Box(64, config.columns))
-    product(script, config, first, c, None, call, *maps)
 
 
 def streamed_product(

@@ -13,6 +13,7 @@ before each chunk and a second takes the chunks from last to first.
 import functools
 from typing import NamedTuple
 
+from dragonrt.ops.matmul import choose
 from dragonrt.ops.params import any_floats
 from dragonrt.ops.recurrent import params
 from dragonrt.ops.recurrent.chunking import (
@@ -24,7 +25,7 @@ from dragonrt.ops.recurrent.chunking import (
     to_end,
     token_shifts,
 )
-from dragonrt.ops.recurrent.configs import DecayGrad, DecayGradTotal
+from dragonrt.ops.recurrent.configs import DecayGrad, DecayGradTotal, QueryGradient
 from dragonrt.ops.recurrent.panels import Panel, Panels
 from dragonrt.ops.recurrent.steps import Steps
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -48,8 +49,8 @@ def launch(steps: Steps, x: Arrays) -> None:
     (batch, heads), at_once = x.query.shape[:2], panels.serve(steps)
     partials = None
     if x.decay_gradient:
-        matrices = panels.all[0].matrices if at_once else 0
-        partials = steps.scratch(FLOAT32, max(batch, matrices), heads, DecayGrad.partials)
+        rows = max(batch, panels.all[0].matrices, QueryGradient.most_warps) if at_once else batch
+        partials = steps.scratch(FLOAT32, rows, heads, DecayGrad.partials)
         steps.weigh(None, partials.ranked(4))
     if at_once:
         _all_chunks_at_once(steps, panels, x, partials)
@@ -63,26 +64,24 @@ def launch(steps: Steps, x: Arrays) -> None:
 
 def _all_chunks_at_once(steps: Steps, panels: Panels, x: Arrays, partials: Layout | None) -> None:
     (batch, heads, tokens, channels), columns = x.query.shape, x.value.shape[3]
-    # Side by side, so that one product gives dQ both of its terms with a state.
-    rows = steps.scratch(BFLOAT16, batch, heads, tokens, 2 * columns)
-    states = steps.scratch(BFLOAT16, panels.chunks, batch, heads, channels, 2 * columns)
-    (grad, value), (rho, later) = _halves(rows), _halves(states)
+    grad, value = (steps.scratch(BFLOAT16, batch, heads, tokens, columns) for _ in range(2))
+    states_shape = panels.chunks, batch, heads, channels, columns
+    rho, later = (steps.scratch(BFLOAT16, *states_shape) for _ in range(2))
     panels.weigh(steps, x.grad_context, grad, lambda _: FROM_START)
     panels.weigh(steps, x.value, value, to_end)
     steps.scan((x.rho, None), x.query, value, rho, panels.length)
     steps.scan((x.grad_rho, x.rho_gradient), x.query, grad, later, panels.length, reverse=True)
+    # From here on TMA loads G as it is, and the weighed one's memory is free for a copy.
+    if not choose.tileable(x.grad_context.batched()):
+        x = x._replace(grad_context=steps.weigh(x.grad_context, grad))
 
     def chunks_of(inner: Steps, panel: Panel) -> None:
         own = *(panel.rows(array, heads) for array in x[:4]), panel.rows(x.value_gradient)
         arrays = Arrays._make((*own, panel.states(rho), panel.states(later), None, None))
-        _chunk(inner, arrays, partials, (panel.rows(rows), panel.states(states)))
+        # The one pass stores dQ in aligned vectors.
+        _chunk(inner, arrays, partials, None if channels % 8 else panel.rows(value))
 
     panels.each(steps, chunks_of)
-
-
-def _halves(x: Layout) -> tuple[Layout, Layout]:
-    left = x.shaped(*x.shape[:-1], x.shape[-1] // 2)
-    return left, left.view(left.shape, left.strides, left.shape[-1] * x.strides[-1])
 
 
 def _chunk_after_chunk(steps: Steps, x: Arrays, partials: Layout | None) -> None:
@@ -126,40 +125,22 @@ def _chunk_after_chunk(steps: Steps, x: Arrays, partials: Layout | None) -> None
         steps.script.include(backward(size, rho, after, before).script, moves)
 
 
-def _chunk(
-    steps: Steps, x: Arrays, partials: Layout | None, joined: tuple[Layout, Layout] | None = None
-) -> None:
+def _chunk(steps: Steps, x: Arrays, partials: Layout | None, weighed: Layout | None = None) -> None:
     """Here `rho`, `grad_rho` and `rho_gradient` are those at the chunk's own two ends.
 
-    `joined` is the weighed G beside the weighed V, and rho beside A.
+    A panel gives the `weighed` V, and then gets dQ in one pass.
     """
     query, value, grad, tokens = x.query, x.value, x.grad_context, x.query.shape[2]
     if tokens:
         rho, later = x.rho and steps.operand(x.rho), x.grad_rho and steps.operand(x.grad_rho)
-        # Only the decay's gradient needs q rho.
-        recalled: Layout | None = None
-        sent: Layout | None
-        if joined and partials:
-            dots, both = steps.dots(query, joined[1])
-            assert both is not None
-            recalled, sent = _halves(both)
-        else:
-            dots, sent = steps.dots(query, later)
+        dots, sent = steps.dots(query, later)
         gradients = steps.parts(grad, value, lower=True)
         weights, mixing = steps.mask(dots, tokens, gradients, partials)
-
-        # The query's gradient is large, so it is widened only where a term might leave its range.
-        wide = steps.setting.element == FLOAT16 and bool(rho or later)
-        total = steps.accumulator(x.query_gradient, wide=wide)
-        if joined:
-            steps.multiply_twice((mixing, query.transposed()), joined, total)
+        if weighed and rho and later:
+            own = mixing, query.transposed()
+            steps.query_gradient((grad, rho), own, (weighed, later), x.query_gradient, partials)
         else:
-            steps.multiply_into_dense(mixing, query.transposed(), total)
-        if later and not joined:
-            steps.multiply_into_dense(steps.operand(value, to_end(tokens)), later, total, add=True)
-        if rho and not joined:
-            steps.multiply_into_dense(steps.operand(grad, FROM_START), rho, total, add=True)
-        steps.round_into(total, x.query_gradient)
+            _query_gradient(steps, x, mixing, partials)
 
         total = steps.accumulator(x.value_gradient, wide=bool(later))
         if sent:
@@ -168,11 +149,24 @@ def _chunk(
                 steps.decay_grad(sent, value, to_end(tokens), partials)
         steps.multiply(weights.transposed(), grad.transposed(), total, add=bool(later))
         steps.round_into(total, x.value_gradient)
-
-        if rho and partials:
-            recalled = recalled or steps.parts(query, rho.transposed())
-            steps.decay_grad(recalled, grad, FROM_START, partials)
-            if x.grad_rho:
-                steps.decay_grad(x.grad_rho, rho, Ramp(tokens), partials)
     if x.rho_gradient:
         steps.advance(x.grad_rho, x.rho_gradient, query, grad, FROM_START)
+
+
+def _query_gradient(steps: Steps, x: Arrays, mixing: Layout, partials: Layout | None) -> None:
+    """What `Steps.query_gradient` does, a product at a time, for any types and strides."""
+    query, value, grad, tokens = x.query, x.value, x.grad_context, x.query.shape[2]
+    rho, later = x.rho and steps.operand(x.rho), x.grad_rho and steps.operand(x.grad_rho)
+    # The query's gradient is large, so it is widened only where a term might leave its range.
+    wide = steps.setting.element == FLOAT16 and bool(rho or later)
+    total = steps.accumulator(x.query_gradient, wide=wide)
+    steps.multiply_into_dense(mixing, query.transposed(), total)
+    if later:
+        steps.multiply_into_dense(steps.operand(value, to_end(tokens)), later, total, add=True)
+    if rho:
+        steps.multiply_into_dense(steps.operand(grad, FROM_START), rho, total, add=True)
+    steps.round_into(total, x.query_gradient)
+    if rho and partials:
+        steps.decay_grad(steps.parts(query, rho.transposed()), grad, FROM_START, partials)
+        if x.grad_rho:
+            steps.decay_grad(x.grad_rho, rho, Ramp(tokens), partials)

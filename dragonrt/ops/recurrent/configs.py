@@ -50,6 +50,13 @@ class StateScan(TiledWgmma):
 
 
 @dataclass(frozen=True)
+class QueryGradient(TiledWgmma):
+    template = "recurrent/query_gradient"
+    parameters = (params.QUERY_GRADIENT,)
+    most_warps: ClassVar[int] = 8  # that multiply; each needs a row of the decay's partials
+
+
+@dataclass(frozen=True)
 class Sweep(PdlConfig):
     """A block owns `columns` of the state, and a run of channels that is a multiple of `step`."""
 

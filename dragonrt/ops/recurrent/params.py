@@ -1,9 +1,9 @@
 """The structures of the kernels in kernels/recurrent."""
 
-from dragonrt.ops.matmul.params import FusedEpilogue
+from dragonrt.ops.matmul.params import STORE, FusedEpilogue, product_call
 from dragonrt.ops.params import ANY_FLOATS, any_floats
 from dragonrt.runtime.layout import Layout
-from dragonrt.runtime.params import I32, I64, Packed, Struct, View
+from dragonrt.runtime.params import I32, I64, TENSOR_MAP, Packed, Struct, View
 
 DECAY = Struct("recurrent::Decay", heads=ANY_FLOATS)
 RAMP = Struct("recurrent::Ramp", first=I32, step=I32)
@@ -57,6 +57,17 @@ DECAY_GRAD = Struct(
 )
 DECAY_GRAD_TOTAL = Struct(
     "recurrent::decay_grad::TotalCall", partials=View(3), out=ANY_FLOATS, batches=I64
+)
+PRODUCT = Struct(
+    "recurrent::query_gradient::Product", a=TENSOR_MAP, b=TENSOR_MAP, call=product_call(STORE)
+)
+QUERY_GRADIENT = Struct(
+    "recurrent::query_gradient::Call",
+    earlier=PRODUCT,
+    own=PRODUCT,
+    later=PRODUCT,
+    partials=View(3),
+    decay=DECAY,
 )
 SWEEP = Struct(
     "recurrent::Sweep",

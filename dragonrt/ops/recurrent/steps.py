@@ -4,16 +4,17 @@ Every array is a batch of matrices, [B,H,rows,columns].
 """
 
 import math
+from typing import TypeAlias
 
 from dragonrt.ops.matmul import choose
 from dragonrt.ops.matmul.batched import Products, Setting, by_head, on_same_tiles
 from dragonrt.ops.matmul.choose import Operands
-from dragonrt.ops.matmul.configs import GRAM, GRAM_SECOND, Tiled
-from dragonrt.ops.matmul.params import KEEP, KEEP_LOWER
-from dragonrt.ops.matmul.product import gram, product, split_count
+from dragonrt.ops.matmul.configs import GRAM, GRAM_SECOND, Box, Tiled
+from dragonrt.ops.matmul.params import KEEP, KEEP_LOWER, STORE
+from dragonrt.ops.matmul.product import gram, pack_product, product, split_count, tensor_map
 from dragonrt.ops.recurrent import params
 from dragonrt.ops.recurrent.chunking import UNWEIGHED, Ramp
-from dragonrt.ops.recurrent.configs import DecayGrad, Mask, StateScan, Weigh
+from dragonrt.ops.recurrent.configs import DecayGrad, Mask, QueryGradient, StateScan, Weigh
 from dragonrt.runtime.dtypes import FLOAT32
 from dragonrt.runtime.layout import Layout
 from dragonrt.runtime.params import Packed
@@ -22,6 +23,8 @@ from dragonrt.runtime.sizes import ceil_div, round_up
 
 _PART_OVERHEAD = 8  # the time to store and add up one part of a split sum, in steps of the sum
 _LARGE_WEIGHED = 2**23  # elements, which still fill the card with a quarter of the threads
+
+Pair: TypeAlias = tuple[Layout, Layout]  # a and b of a b^T
 
 
 class Steps(Products):
@@ -208,6 +211,38 @@ class Steps(Products):
         )
         self.script.launch(Mask(dtype, gradients is not None), batch * heads * squares, call)
         return [x.shaped(batch, heads, tokens, tokens) for x in results]
+
+    def query_gradient(
+        self, earlier: Pair, own: Pair, later: Pair, out: Layout, partials: Layout | None
+    ) -> None:
+        """The products of kernels/recurrent/query_gradient.cuh, and the decay's terms with rho."""
+        x = by_head(*own)
+        # It applies no epilogue, but needs the registers that a fused one gets.
+        config = self._reuse(on_same_tiles(QueryGradient, self._kernel(x, out.dtype, STORE)), x)
+
+        def pack(pair: Pair, right: Box) -> Packed:
+            operands = by_head(*pair)
+            call, _ = pack_product(config, operands, out.ranked(5), None)
+            a, b = tensor_map(operands.a, Box(64, config.rows)), tensor_map(operands.b, right)
+            return params.PRODUCT(a=a, b=b, call=call)
+
+        call = params.QUERY_GRADIENT(
+            earlier=pack(earlier, Box(64, config.columns)),
+            own=pack(own, Box(64, 64, by_rows=True)),
+            later=pack(later, Box(64, config.columns)),
+            partials=partials,
+            decay=self.decay,
+        )
+        blocks = min(x.tiles(config.rows, config.columns), self.script.target.sm_count)
+        self.script.launch(config, blocks, call)
+        if partials:
+            # A short chunk may have too few tiles to take all of rho . A.
+            tokens, columns = earlier[0].shape[2:]
+            taken = 64 * ceil_div(tokens, config.rows)
+            self.script.precompile(DecayGrad(out.dtype, out.dtype))
+            if taken < columns:
+                rho, grad_rho = (b.sliced(3, taken, columns - taken) for _, b in (earlier, later))
+                self.decay_grad(grad_rho, rho, Ramp(tokens), partials)
 
     def decay_grad(self, x: Layout, y: Layout, ramp: Ramp, partials: Layout) -> None:
         """Adds the derivative of sum(weighed x * y) by the decay to `partials`; x may be parts."""

@@ -11,13 +11,14 @@ from tests import views
 from tests.backends import on_executor
 from tests.comparisons import more
 from tests.executor import Executor
-from tests.ops.dragon.cases import both_ways, check, run, without
+from tests.ops.dragon.cases import assert_close, both_ways, check, run, without
 
 ONE_TOKEN = Shape(2, 2, 1, 300, 72)
 FUSED = Shape(1, 2, 150, 200, 136)
 PRODUCTS = Shape(2, 2, 150, 72, 40, BFLOAT16)
 LONG = Shape(1, 1, 471, 3464, 8, BFLOAT16)
 SCANNED = Shape(1, 2, 210, 264, 24, BFLOAT16)
+SEVERAL_STEPS = Shape(1, 1, 790, 1032, 128, BFLOAT16)  # of a product with a state
 UNALIGNED = Shape(1, 2, 70, 37, 19, value_heads=2)
 
 
@@ -108,6 +109,41 @@ def test_all_chunks_at_once(backend, backward, shape, missing):
     x["query"] = (x["query"].astype(FLOAT32) - 0.5).astype(shape.dtype)
     options = {"return_state": False} if "decay" in missing and not backward else {}
     check(backend, ATTENTION, x, backward, **options)
+
+
+@pytest.mark.parametrize("term", ["q rho . G", "rho . A"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        SCANNED,
+        more(SEVERAL_STEPS),
+        more(SEVERAL_STEPS._replace(heads=2)),  # a GPU takes other tiles for it
+        more(Shape(1, 1, 1700, 2056, 200, BFLOAT16)),
+    ],
+    ids=str,
+)
+def test_all_chunks_at_once_give_each_term_of_the_decay_gradient(backend, shape, term):
+    # Only this term is left, and all of its addends are positive, so none can be lost unseen.
+    x = {name: abs(y) for name, y in ATTENTION.random(np, shape).items()}
+    x["decay"][...], x["value"][...] = 0.9995, 0
+    x["grad_rho" if "G" in term else "grad_context"][...] = 0
+    for name in "query", "rho":  # or one step's addends could stand in for another's
+        slope = np.outer(*(np.linspace(0, 2, size) for size in x[name].shape[2:]))
+        x[name] = (x[name] * slope).astype(x[name].dtype)
+    found, exact = run(backend, ATTENTION, x, True), ATTENTION.in_arrays(x, True)
+    assert_close({"decay": found["decay"]}, exact, {"decay": 1e-3})
+
+
+@pytest.mark.more
+@pytest.mark.parametrize("view", [views.dense, views.padded_rows, views.transposed])
+@pytest.mark.parametrize("latent", [264, 261])
+def test_all_chunks_at_once_with_any_rows_of_the_gradients(backend, latent, view):
+    x = ATTENTION.random(np, SCANNED._replace(latent=latent))
+
+    def place(backend, array):
+        return (view if array is x["grad_context"] else views.padded_rows)(backend, array)
+
+    check(backend, ATTENTION, x, True, place)
 
 
 @pytest.mark.more
