@@ -1,7 +1,7 @@
 // The gradient of the decay d. Every term of the recurrence is a power of d times a factor that
 // does not depend on d, so the gradient is the sum of those factors times the powers' derivatives.
 //
-// Each head has rows of kSlots running sums in float32, at least one for each batch row. Within a
+// Each head has rows of kSlots running sums in float32, at least one for each matrix. Within a
 // launch a slot has one writer, which fixes the order without atomics. At the end, `total` adds up
 // the slots.
 #pragma once
@@ -13,7 +13,7 @@ namespace recurrent::decay_grad {
 constexpr int kThreads = 256;
 constexpr int kSlots = 256;
 
-using Partials = View<float, 3>;  // [batch, head, slot]
+using Partials = View<float, 3>;  // [row, head, slot]
 
 struct Shared {
   float warps[kThreads / 32];

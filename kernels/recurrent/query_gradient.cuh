@@ -11,7 +11,7 @@
 //     q_t . (G rho^T)_t    A warpgroup's rows of Q are one step of `own`, so the tile starts there,
 //                          and the sums meet that step before they are decayed.
 //     rho . A              The i-th tile down starts both state products at their i-th step, and
-//                          takes that step's share. The host adds any steps that have no tile.
+//                          takes that step's share. Steps without a tile are left to decay_grad.
 #pragma once
 
 #include "matmul/tiled_wgmma.cuh"
@@ -73,11 +73,11 @@ DEVICE void produce(const Call<Config>& call, Shared<Config>& shared) {
 }
 
 // Waits for a step that the warp has yet to multiply, and gives access to its share of b: the
-// warp's 16 rows of each 64 x 64 tile from `first` on.
+// warp's 16 rows of each 64 x 64 tile from `first_tile` on.
 template <class Config>
-DEVICE common::BlockRow look_ahead(Shared<Config>& shared, u32 step, int warp, int first = 0) {
+DEVICE common::BlockRow look_ahead(Shared<Config>& shared, u32 step, int warp, int first_tile = 0) {
   shared.full.wait(step);
-  return {shared.stages[step % Config::kStages].b + first, warp % 4};
+  return {shared.stages[step % Config::kStages].b + first_tile, warp % 4};
 }
 
 // Multiplies row t of the sums by d^t, and returns the lane's share of the derivative of
@@ -124,6 +124,19 @@ DEVICE float dot(const Operand (&held)[kBlocks], const common::BlockRow& other) 
   return sums[0] + sums[1];
 }
 
+// dQ is dense, so its rows consist of aligned vectors if their length is a multiple of eight.
+template <class Config, int kBlocks>
+DEVICE void store(const Accumulator (&sums)[kBlocks], const StepTile<Config>& tile,
+                  Shared<Config>& shared, int warp) {
+  const auto c = tile.call.c[0];
+  if (tile.call.columns % 8 == 0) {
+    matmul::unload_rounded(sums, tile, c[tile.outer][tile.inner], shared.unloaders, warp);
+  } else {
+    const auto round = [](auto... quad) { common::store_rounded(quad...); };
+    shared.unloaders[warp].unload(sums, 16 * warp, 0, tile.writer(round, c));
+  }
+}
+
 template <class Config>
 DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) {
   constexpr int kBlocks = Config::kColumns / 16, kStateBlocks = kBlocks / (Config::kRows / 64);
@@ -160,8 +173,7 @@ DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) 
       if (lane() == 0) partial() = share;
     }
     add_steps<WithState<Config>>(shared, warp, state_steps, count, sums);
-    matmul::unload_rounded(sums, tile, tile.call.c[0][tile.outer][tile.inner], shared.unloaders,
-                           warp);
+    store(sums, tile, shared, warp);
   }
 }
 

@@ -78,8 +78,7 @@ def _all_chunks_at_once(steps: Steps, panels: Panels, x: Arrays, partials: Layou
     def chunks_of(inner: Steps, panel: Panel) -> None:
         own = *(panel.rows(array, heads) for array in x[:4]), panel.rows(x.value_gradient)
         arrays = Arrays._make((*own, panel.states(rho), panel.states(later), None, None))
-        # The one pass stores dQ in aligned vectors.
-        _chunk(inner, arrays, partials, None if channels % 8 else panel.rows(value))
+        _chunk(inner, arrays, partials, panel.rows(value))
 
     panels.each(steps, chunks_of)
 
@@ -132,13 +131,15 @@ def _chunk(steps: Steps, x: Arrays, partials: Layout | None, weighed: Layout | N
     """
     query, value, grad, tokens = x.query, x.value, x.grad_context, x.query.shape[2]
     if tokens:
-        rho, later = x.rho and steps.operand(x.rho), x.grad_rho and steps.operand(x.grad_rho)
+        later = x.grad_rho and steps.operand(x.grad_rho)
         dots, sent = steps.dots(query, later)
         gradients = steps.parts(grad, value, lower=True)
         weights, mixing = steps.mask(dots, tokens, gradients, partials)
-        if weighed and rho and later:
+        if weighed:
+            assert x.rho is not None
+            assert later is not None
             own = mixing, query.transposed()
-            steps.query_gradient((grad, rho), own, (weighed, later), x.query_gradient, partials)
+            steps.query_gradient((grad, x.rho), own, (weighed, later), x.query_gradient, partials)
         else:
             _query_gradient(steps, x, mixing, partials)
 

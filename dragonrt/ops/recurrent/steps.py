@@ -217,7 +217,7 @@ class Steps(Products):
     ) -> None:
         """The products of kernels/recurrent/query_gradient.cuh, and the decay's terms with rho."""
         x = by_head(*own)
-        # It applies no epilogue, but needs the registers that a fused one gets.
+        # It applies no epilogue, but a fused one such as STORE gives it the registers it needs.
         config = self._reuse(on_same_tiles(QueryGradient, self._kernel(x, out.dtype, STORE)), x)
 
         def pack(pair: Pair, right: Box) -> Packed:
@@ -233,8 +233,8 @@ class Steps(Products):
             partials=partials,
             decay=self.decay,
         )
-        blocks = min(x.tiles(config.rows, config.columns), self.script.target.sm_count)
-        self.script.launch(config, blocks, call)
+        blocks = min(self.script.target.sm_count, DecayGrad.partials)  # each has its own slots
+        self.script.launch(config, min(blocks, x.tiles(config.rows, config.columns)), call)
         if partials:
             # A short chunk may have too few tiles to take all of rho . A.
             tokens, columns = earlier[0].shape[2:]

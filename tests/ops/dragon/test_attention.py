@@ -135,6 +135,18 @@ def test_all_chunks_at_once_give_each_term_of_the_decay_gradient(backend, shape,
 
 
 @pytest.mark.more
+@pytest.mark.parametrize(
+    ("sm_count", "shape"),
+    [(60, SEVERAL_STEPS), (300, Shape(20, 4, 200, 264, 8, BFLOAT16))],
+    ids=["square tiles", "more SMs than slots of the decay's gradient"],
+)
+def test_all_chunks_at_once_on_other_cards(compiler, monkeypatch, sm_count, shape):
+    monkeypatch.setenv("DRAGONRT_ARCH", "90")
+    x = ATTENTION.random(np, shape) | {"decay": np.full(shape.heads, 0.999, FLOAT32)}
+    check(on_executor(Executor(compiler, sm_count=sm_count)), ATTENTION, x, backward=True)
+
+
+@pytest.mark.more
 @pytest.mark.parametrize("view", [views.dense, views.padded_rows, views.transposed])
 @pytest.mark.parametrize("latent", [264, 261])
 def test_all_chunks_at_once_with_any_rows_of_the_gradients(backend, latent, view):
@@ -241,6 +253,15 @@ def test_new_lengths_need_no_new_kernel(arch, dtype, backward, states):
         catalog.script(Target(Arch(arch), 132), dtype, t, backward, states=states)
         for t in (1024, 1025, 1100, 512)
     )
+    assert all(set(script.configs) <= set(first.configs) for script in later)
+
+
+@both_ways
+def test_a_short_last_chunk_after_the_scan_needs_no_new_kernel(backward):
+    first, *later = (
+        catalog.script(Target(Arch(90), 132), BFLOAT16, t, backward) for t in (2048, 2049, 2500)
+    )
+    assert "state_scan" in {config.name for config in first.configs}
     assert all(set(script.configs) <= set(first.configs) for script in later)
 
 
