@@ -15,11 +15,13 @@ def checks(arch: Arch) -> Iterator[Check]:
     sweep = "fused_chunk, finish" if arch.features["wgmma"] else "products, causal_mask, weigh"
     gram = "gram" if arch.features["wgmma"] else "products"
     scan = "state_scan, query_gradient" if arch.features["wgmma"] else "products"
+    long = "long_sweep, long_finish" if arch.features["wgmma"] else "products"
     for kernels, recurrence, shape, backward in (
         ("one_token, finish", ATTENTION, Shape(1, 2, 1, 300, 72), False),
         (sweep, ATTENTION, Shape(1, 2, 150, 200, 136), False),
         ("products, causal_mask, weigh", ATTENTION, Shape(1, 2, 150, 72, 40, BFLOAT16), False),
         (f"{gram}, causal_mask", ATTENTION, Shape(1, 1, 470, 3456, 136, BFLOAT16), False),
+        (long, ATTENTION, Shape(27, 4, 200, 264, 8, BFLOAT16), False),
         (
             "products, causal_mask, decay_grad, decay_grad_total",
             ATTENTION,

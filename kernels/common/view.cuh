@@ -20,11 +20,14 @@ struct View {
   }
 
   // Fixes the second index: one head of a [token, head, ...] array.
-  DEVICE View<Element, kRank - 1> head(i64 index) const {
+  DEVICE View<Element, kRank - 1> head(i64 index) const { return transposed()[index]; }
+
+  // Swaps the first two axes.
+  DEVICE View transposed() const {
     View swapped = *this;
     swapped.stride[0] = stride[1];
     swapped.stride[1] = stride[0];
-    return swapped[index];
+    return swapped;
   }
 
   // Drops the first `count` entries of the first axis.

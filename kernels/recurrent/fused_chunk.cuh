@@ -40,7 +40,7 @@ constexpr int kConsumerThreads = 256, kThreads = kConsumerThreads + 128;
 constexpr int kStepsAhead = 2;  // how far ahead the state is prefetched
 
 template <class Config>
-using Job = Slab<Config, kColumns>;
+using Job = Slab<Sweep<Config>, kColumns>;
 
 template <class Config>
 struct Shared {

@@ -25,7 +25,7 @@ struct Factors {
 // start(slab) is called after the PDL wait and returns the rule: (channel, its q) -> Factors.
 template <class Config, class Start>
 DEVICE void run(const Sweep<Config>& call, Start start) {
-  const Slab<Config, 4 * kQuads> slab(call);
+  const Slab<Sweep<Config>, 4 * kQuads> slab(call);
   const int quad = threadIdx.x % kQuads, row = threadIdx.x / kQuads;
   const int first = slab.first_column + 4 * quad;
   const int channels = first < call.columns ? slab.channels : 0;

@@ -150,14 +150,14 @@ DEVICE void consume(const Call<Config>& call, Shared<Config>& shared, int warp) 
     const StepTile<Config> tile(call.own.call, index);
     const bool takes_states = decays && tile.row / Config::kRows < state_steps;
     const auto partial = [&]() -> float& { return call.partials[warp][tile.inner][blockIdx.x]; };
-    float share = decays && lane() == 0 ? partial() : 0.f;
-
     Operand rho[kStateBlocks] = {};  // held until the same step of A arrives
     if (takes_states) {
       const auto rows = next_state();
 #pragma unroll
       for (int j = 0; j < kStateBlocks; ++j) rho[j] = rows.load(j);
+      ptx::fence_async_proxy();  // nothing else ends these loads before TMA refills their stage
     }
+    float share = decays && lane() == 0 ? partial() : 0.f;
     Accumulator sums[kBlocks] = {};
     add_steps<WithState<Config>>(shared, warp, state_steps, count, sums);
 

@@ -14,6 +14,7 @@
 #include "matmul/tiled_wgmma.cuh"
 #include "matmul/unload_rounded.cuh"
 #include "recurrent/epilogue.cuh"
+#include "recurrent/state_registers.cuh"
 
 namespace recurrent::state_scan {
 
@@ -29,25 +30,6 @@ struct Tile : StepTile<Config> {
   }
 };
 
-// Loads the initial state into the accumulators, with zeros outside the matrix.
-template <class Config, int kBlocks>
-DEVICE void load_state(const Tile<Config>& tile, int warp, ptx::Accumulator (&state)[kBlocks]) {
-  const auto first = tile.call.epilogue.first[tile.outer][tile.inner];
-#pragma unroll
-  for (int e = 0; e < 4; e += 2) {
-    const int row = tile.row + 16 * warp + common::fragment_row(e);
-    const int left = tile.column + common::fragment_column(0);
-    const int columns = row < tile.call.rows ? tile.call.columns - left : 0;
-    const float* source = &first[row][left];
-#pragma unroll
-    for (int i = 0; i < 4 * kBlocks; ++i) {
-      const u32 bits = ptx::load_bits_if(i / 2 * 8 + i % 2 < columns, *source);
-      state[i / 4].value[e + i / 2 % 2 * 4 + i % 2] = __uint_as_float(bits);
-      ptx::walk(source, (i % 2 ? 7 : 1) * first.stride[1]);
-    }
-  }
-}
-
 template <class Config>
 DEVICE void scan_chunks(const matmul::Call<Config>& call,
                         matmul::tiled_wgmma::Shared<Config>& shared, int warp) {
@@ -60,7 +42,10 @@ DEVICE void scan_chunks(const matmul::Call<Config>& call,
   for (u32 index = blockIdx.x; index < u32(call.tiles); index += gridDim.x) {
     const Tile<Config> tile(call, index);
     ptx::Accumulator state[Config::kColumns / 16] = {};
-    if (ends.first.data) load_state(tile, warp, state);
+    if (ends.first.data) {
+      load_state(state, ends.first[tile.outer][tile.inner], tile.row + 16 * warp, tile.column,
+                 call.rows, call.columns);
+    }
     for (int i = 0; i < chunks; ++i) {
       const int chunk = ends.reverse ? chunks - 1 - i : i;
       const int tokens = min(ends.chunk_tokens, call.terms - chunk * ends.chunk_tokens);

@@ -22,14 +22,14 @@ struct Sweep {
 };
 
 // The block's slab. Its index varies fastest with blockIdx, so that blocks which read the same
-// queries run together.
-template <class Config, int kColumns>
+// queries run together. Call is a Sweep, or has the same sizes.
+template <class Call, int kColumns>
 struct Slab {
-  const Sweep<Config>& call;
+  const Call& call;
   int slabs, slab, split, head, batch;
   int first_column, first_channel, channels;
 
-  DEVICE explicit Slab(const Sweep<Config>& call) : call(call) {
+  DEVICE explicit Slab(const Call& call) : call(call) {
     slabs = ceil_div(call.columns, kColumns);
     slab = blockIdx.x % slabs;
     split = blockIdx.x / slabs % call.splits;

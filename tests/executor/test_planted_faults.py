@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from dragonrt.runtime.render import KERNELS
+from tests import views
 from tests.backends import on_executor
 from tests.executor import Executor, KernelFaultError
 from tests.ops.bdh import test_norms
@@ -41,6 +42,10 @@ def rows_of_several_tiles(backend):
     test_norms.test_against_float64(backend, *test_norms.SEVERAL_TILES)
 
 
+def long_sweep(backend):
+    test_attention.test_the_long_sweep(backend, test_attention.SCANNED, views.dense)
+
+
 def decay_gradient(term):
     test = test_attention.test_all_chunks_at_once_give_each_term_of_the_decay_gradient
     return lambda backend: test(backend, test_attention.SEVERAL_STEPS, term)
@@ -68,6 +73,13 @@ FAULTS = {
         "first = 0;",
         decay_gradient("rho . A"),
         "assert",
+    ),
+    "a part taken before it is handed over": (
+        "recurrent/long_sweep.cuh",
+        "shared.handed.wait(chunk);",
+        "",
+        long_sweep,
+        "deadlock",
     ),
     "load before the previous kernel has ended": (
         "matmul/skinny.cuh",

@@ -16,10 +16,11 @@ def script(
     gradients: bool = False,
     columns: int = 256,
     states: bool = True,
+    batch: int = 8,
 ) -> Script:
     """For BDH's sizes, with a state carried in place unless `states` is false."""
-    query, value = (dense("rows", (8, 4, tokens, size), element) for size in (8192, columns))
-    rho = dense("rho", (8, 4, 8192, columns), FLOAT32) if states else None
+    query, value = (dense("rows", (batch, 4, tokens, size), element) for size in (8192, columns))
+    rho = dense("rho", (batch, 4, 8192, columns), FLOAT32) if states else None
     x = {"query": query, "value": value, "decay": dense("decay", (4,), FLOAT32), "rho": rho}
     if gradients:
         return ATTENTION_BACKWARD.script(
@@ -36,6 +37,7 @@ def scripts(target: Target) -> Iterator[Script]:
     yield script(target, BFLOAT16, 512, gradients=True)
     if target.arch.features["wgmma"]:
         yield script(target, BFLOAT16, 2048)
+        yield script(target, BFLOAT16, 2048, columns=64, batch=1)
         yield script(target, BFLOAT16, 2048, gradients=True)
         # On other cards the forward pass has already shown float32's products.
         yield script(target, FLOAT32, 512, gradients=True)

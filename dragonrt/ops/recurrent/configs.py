@@ -96,3 +96,24 @@ class Finish(PdlConfig):
     columns: ClassVar[int] = 256
     shared_bytes = 16 * 1024 + 512 + 16
     element: DType
+
+
+@dataclass(frozen=True)
+class LongSweep(PdlConfig):
+    """A block owns `columns` of a `run` of channels, and takes so many `tokens` at a time."""
+
+    template = "recurrent/long_sweep"
+    parameters = (params.LONG_SWEEP,)
+    threads = 384
+    shared_bytes = (3 * 9 + 1) * 8192 + 1024
+    columns: ClassVar[int] = 64
+    run: ClassVar[int] = 512
+    tokens: ClassVar[int] = 64
+
+
+@dataclass(frozen=True)
+class LongFinish(PdlConfig):
+    template = "recurrent/long_finish"
+    parameters = (params.LONG_FINISH,)
+    threads = 128
+    shared_bytes = 8192 + 4 * 64

@@ -1,6 +1,6 @@
-"""The launches of `recurrent_attention`: all chunks at once, or one after another."""
+"""The launches of `recurrent_attention`: a long sweep, all chunks at once, or each in turn."""
 
-from dragonrt.ops.recurrent import sweep
+from dragonrt.ops.recurrent import long_sweep, sweep
 from dragonrt.ops.recurrent.chunking import (
     FROM_START,
     chunk_length,
@@ -24,7 +24,10 @@ def launch(steps: Steps, x: Arrays) -> None:
         return
     kernel = _sweep_kernel(steps, x)
     if not kernel and (panels := Panels(x.query, columns)).serve(steps):
-        _all_chunks_at_once(steps, panels, x)
+        if long_sweep.serves(steps, x):
+            long_sweep.launch(steps, x)
+        else:
+            _all_chunks_at_once(steps, panels, x)
         return
     length = FusedChunk.tokens if kernel else chunk_length(tokens, channels, columns)
     carried = x.state_out

@@ -99,6 +99,34 @@ FINISH = Struct(
     columns=I32,
     channels=I32,
 )
+LONG_SWEEP = Struct(
+    "recurrent::long_sweep::Call",
+    query_map=TENSOR_MAP,
+    value_map=TENSOR_MAP,
+    query=View(4),
+    value=View(4),
+    state_in=View(4),
+    state_out=View(4),
+    parts=View(5),
+    decay=DECAY,
+    heads=I32,
+    tokens=I32,
+    channels=I32,
+    columns=I32,
+    splits=I32,
+    run=I32,
+)
+LONG_FINISH = Struct(
+    "recurrent::long_finish::Call",
+    parts=View(5),
+    value=View(4),
+    context=View(4),
+    decay=DECAY,
+    heads=I32,
+    tokens=I32,
+    columns=I32,
+    splits=I32,
+)
 
 
 def pack_decay(decay: Layout | None) -> Packed | None:

@@ -19,7 +19,15 @@ PRODUCTS = Shape(2, 2, 150, 72, 40, BFLOAT16)
 LONG = Shape(1, 1, 471, 3464, 8, BFLOAT16)
 SCANNED = Shape(1, 2, 210, 264, 24, BFLOAT16)
 SEVERAL_STEPS = Shape(1, 1, 790, 1032, 128, BFLOAT16)  # of a product with a state
+MANY_HEADS = Shape(27, 4, 200, 264, 8, BFLOAT16)
 UNALIGNED = Shape(1, 2, 70, 37, 19, value_heads=2)
+
+
+def long_memory(shape):
+    """With a slow decay and both signs, every pair of tokens counts and differs from the others."""
+    x = ATTENTION.random(np, shape)
+    x["query"] = (x["query"].astype(FLOAT32) - 0.5).astype(shape.dtype)
+    return x | {"decay": np.linspace(0.995, 0.999, shape.heads, dtype=FLOAT32)}
 
 
 @pytest.mark.older_architectures
@@ -136,14 +144,42 @@ def test_all_chunks_at_once_give_each_term_of_the_decay_gradient(backend, shape,
 
 @pytest.mark.more
 @pytest.mark.parametrize(
-    ("sm_count", "shape"),
-    [(60, SEVERAL_STEPS), (300, Shape(20, 4, 200, 264, 8, BFLOAT16))],
-    ids=["square tiles", "more SMs than slots of the decay's gradient"],
+    ("sm_count", "shape", "backward"),
+    [
+        pytest.param(60, SEVERAL_STEPS, True, id="square tiles"),
+        pytest.param(300, MANY_HEADS, True, id="more SMs than slots of the decay's gradient"),
+        pytest.param(132, SCANNED._replace(batch=2), False, id="a panel for each row"),
+        pytest.param(132, SCANNED._replace(batch=3), False, id="a panel for each chunk"),
+    ],
 )
-def test_all_chunks_at_once_on_other_cards(compiler, monkeypatch, sm_count, shape):
+def test_all_chunks_at_once_on_other_cards(compiler, monkeypatch, sm_count, shape, backward):
     monkeypatch.setenv("DRAGONRT_ARCH", "90")
-    x = ATTENTION.random(np, shape) | {"decay": np.full(shape.heads, 0.999, FLOAT32)}
-    check(on_executor(Executor(compiler, sm_count=sm_count)), ATTENTION, x, backward=True)
+    executor = Executor(compiler, sm_count=sm_count)
+    check(on_executor(executor), ATTENTION, long_memory(shape), backward)
+    assert "state_scan" in {name for name, _ in executor.launched}
+
+
+@pytest.mark.parametrize(
+    ("shape", "view"),
+    [
+        (SEVERAL_STEPS._replace(embedding=72), views.dense),
+        more(SCANNED._replace(tokens=256, latent=261, value_heads=2), views.padded_rows),
+        more(MANY_HEADS, views.dense),
+    ],
+    ids=["several runs and slabs", "padded rows", "enough heads for a GPU"],
+)
+def test_the_long_sweep(backend, shape, view):
+    check(backend, ATTENTION, long_memory(shape), False, view)
+
+
+@pytest.mark.more
+def test_the_long_sweep_in_place_and_into_a_turned_context(backend):
+    x = long_memory(SCANNED)
+    arrays = {name: views.dense(backend, x[name]) for name in ATTENTION.inputs}
+    out = views.transposed(backend, x["grad_context"])
+    ATTENTION.call(arrays, out=out, rho_out=arrays["rho"])
+    results = {"context": backend.numpy(out), "rho": backend.numpy(arrays["rho"])}
+    assert_close(results, ATTENTION.in_arrays(x), ATTENTION.limits(BFLOAT16, False))
 
 
 @pytest.mark.more
@@ -194,9 +230,10 @@ def test_float16_survives_products_past_its_range(anywhere, latent):
     [
         (ONE_TOKEN, {"one_token", "finish"}),
         (FUSED, {"fused_chunk", "finish"}),
-        (SCANNED, {"state_scan", "tiled_wgmma", "causal_mask", "weigh"}),
+        (SCANNED._replace(heads=1), {"state_scan", "tiled_wgmma", "causal_mask", "weigh"}),
+        (SCANNED, {"long_sweep", "long_finish"}),
     ],
-    ids=["one token", "fused", "scanned"],
+    ids=["one token", "fused", "scanned", "long sweep"],
 )
 def test_the_state_is_passed_over_once(executor, monkeypatch, shape, kernels):
     monkeypatch.setenv("DRAGONRT_ARCH", "90")
@@ -257,11 +294,11 @@ def test_new_lengths_need_no_new_kernel(arch, dtype, backward, states):
 
 
 @both_ways
-def test_a_short_last_chunk_after_the_scan_needs_no_new_kernel(backward):
+def test_a_short_last_chunk_of_a_long_call_needs_no_new_kernel(backward):
     first, *later = (
         catalog.script(Target(Arch(90), 132), BFLOAT16, t, backward) for t in (2048, 2049, 2500)
     )
-    assert "state_scan" in {config.name for config in first.configs}
+    assert {"state_scan", "long_sweep"} & {config.name for config in first.configs}
     assert all(set(script.configs) <= set(first.configs) for script in later)
 
 

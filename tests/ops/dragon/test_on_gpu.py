@@ -29,6 +29,8 @@ def check(recurrence, x, backward, **options):
         Shape(2, 4, 1100, 8192, 256),
         Shape(2, 4, 1100, 8192, 256, BFLOAT16),
         Shape(2, 4, 2700, 8192, 256, BFLOAT16),
+        Shape(1, 1, 2700, 8192, 256, BFLOAT16),
+        Shape(3, 4, 2100, 2600, 136, BFLOAT16, value_heads=4),
     ],
     ids=str,
 )

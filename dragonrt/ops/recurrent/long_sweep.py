@@ -1,0 +1,56 @@
+"""The two launches that take a long sequence on a state in registers.
+
+See kernels/recurrent/long_sweep.cuh.
+"""
+
+from dragonrt.ops.matmul import choose
+from dragonrt.ops.matmul.configs import Box
+from dragonrt.ops.matmul.product import tensor_map
+from dragonrt.ops.recurrent import params
+from dragonrt.ops.recurrent.configs import LongFinish, LongSweep
+from dragonrt.ops.recurrent.steps import Steps
+from dragonrt.ops.recurrent.sweep import Arrays
+from dragonrt.runtime.dtypes import BFLOAT16
+from dragonrt.runtime.sizes import ceil_div
+
+
+def serves(steps: Steps, x: Arrays) -> bool:
+    """For a call that panels could take: whether TMA can load V, and most SMs would get a block."""
+    (batch, heads, _, channels), columns = x.query.shape, x.value.shape[3]
+    blocks = (
+        batch * heads * ceil_div(channels, LongSweep.run) * ceil_div(columns, LongSweep.columns)
+    )
+    return choose.tileable(x.value.batched()) and 4 * blocks >= 3 * steps.script.target.sm_count
+
+
+def launch(steps: Steps, x: Arrays) -> None:
+    (batch, heads, tokens, channels), columns = x.query.shape, x.value.shape[3]
+    chunks, slabs = ceil_div(tokens, LongSweep.tokens), ceil_div(columns, LongSweep.columns)
+    splits, value = ceil_div(channels, LongSweep.run), x.value.shaped(*x.context.shape)
+    part = LongSweep.tokens * LongSweep.columns
+    parts = steps.scratch(BFLOAT16, batch, heads, chunks, slabs + 1, splits, part)
+    both = {
+        "parts": parts.view(parts.shape[:-1], parts.strides[:-1]),
+        "value": value,
+        "decay": steps.decay,
+        "heads": heads,
+        "tokens": tokens,
+        "columns": columns,
+        "splits": splits,
+    }
+    query_map, value_map = (
+        tensor_map(rows.with_axis(2), Box(64, LongSweep.tokens)) for rows in (x.query, value)
+    )
+    sweep = params.LONG_SWEEP(
+        query_map=query_map,
+        value_map=value_map,
+        query=x.query,
+        state_in=x.state_in,
+        state_out=x.state_out,
+        channels=channels,
+        run=LongSweep.run,
+        **both,
+    )
+    steps.script.launch(LongSweep(), batch * heads * splits * slabs, sweep)
+    finish = params.LONG_FINISH(context=x.context, **both)
+    steps.script.launch(LongFinish(), batch * heads * chunks * slabs, finish)
