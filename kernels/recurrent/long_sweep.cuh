@@ -7,18 +7,19 @@
 // makes it a register operand of wgmma. No copy of it is stored, so the chunks can be short, and
 // Q Q^T costs little. long_finish.cuh makes the context from the parts (long_parts.cuh).
 //
-//     warps 0-3    consumers   the first 256 channels; they hand their part to warps 4-7, and take
-//                              turns at Q Q^T with those of the blocks that share the run
-//     warps 4-7    consumers   the other 256; they store the sum of both parts
-//     warps 8-9    weighers    decay V in place, a row each
-//     warp 10      producer    loads a chunk into each stage
+//     warps 0-3    consumers   the first 256 channels; they hand their sums to warps 4-7. The
+//     blocks
+//                              of a run take turns at the chunks' Q Q^T, in these warps
+//     warps 4-7    consumers   the other 256; they add both sums and store the part
+//     warps 8-9    weighers    decay V in place, a row for each thread
+//     warps 10-11  producer    one thread loads a chunk into each stage
 //
 //     barrier   arrivals                       waited on by
 //     full      the producer and TMA's bytes   the consumers and the weighers
 //     weighed   each weigher thread            the consumers
-//     empty     each consumer warp             the producer
 //     handed    each thread of warps 0-3       warps 4-7
-//     taken     each thread of warps 4-7       warps 0-3
+//     empty     each consumer warp             the producer
+//     named 1   warps 0-3                      warps 0-3, before they overwrite their half of Q
 //
 // The state is float32, and is rounded to bfloat16 as an operand. So are the weighed V and the
 // parts.
@@ -26,6 +27,7 @@
 
 #include "common/ring.cuh"
 #include "common/tile.cuh"
+#include "ptx/barrier.cuh"
 #include "ptx/registers.cuh"
 #include "ptx/tma.cuh"
 #include "recurrent/long_parts.cuh"
@@ -47,7 +49,8 @@ struct Call {
   View<float, 4> state_out;              // null when unwanted
   Parts parts;
   Decay decay;
-  int heads, tokens, channels, columns, splits, run;
+  int heads, tokens, channels, columns, splits;
+  static constexpr int run = kRun;
 };
 
 using State = ptx::Accumulator[kRun / 2 / 16];  // a warp's 16 columns by 256 channels
@@ -57,10 +60,8 @@ struct Shared {
   struct Stage {
     Tile query[kRun / 64], value;  // [token, channel or column]
   } stages[kStages];
-  Part first_half;
   common::Handover<kStages, kConsumerWarps> ring;
-  common::BarrierRing<kStages> weighed;
-  common::BarrierRing<1> handed, taken;
+  common::BarrierRing<kStages> weighed, handed;
 };
 
 DEVICE void produce(const Job& job, Shared& shared) {
@@ -141,6 +142,15 @@ DEVICE void start_update(State& state, float decay, const Tile& value, const Til
   ptx::wgmma_commit();
 }
 
+// Calls visit(the lane's four sums, their place on the way from the first warpgroup to the second).
+// That is the first one's half of Q, since no other memory is left for float32 sums.
+template <class Visit>
+DEVICE void each_handed(Sums& sums, Tile* query, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    visit(&sums[i / 2].value[i % 2 * 4], ((Quad*)query)[128 * i + threadIdx.x % 128]);
+}
+
 template <int kGroup>
 DEVICE void consume(const Job& job, Shared& shared, int warp) {
   const Call& call = job.call;
@@ -153,29 +163,32 @@ DEVICE void consume(const Job& job, Shared& shared, int warp) {
   float decay;
   for (int chunk = 0, rest = call.tokens; rest > 0; ++chunk, rest -= kTokens) {
     if (chunk == 0 || rest < kTokens) decay = call.decay.power(job.head, min(rest, kTokens));
-    const auto& stage = shared.stages[u32(chunk) % kStages];
-    const Tile* query = stage.query + kGroup * kRun / 128;
-    Sums recalled;
+    auto& stage = shared.stages[u32(chunk) % kStages];
     shared.ring.full.wait(chunk);
-    start_recall(recalled, state, query);
-    shared.weighed.wait(chunk);
-    start_update(state, decay, stage.value, query);
-
-    common::finish<1>(recalled);
-    if constexpr (kGroup == 0) {
-      shared.taken.wait_for_predecessor(chunk);
-      shared.first_half.store(warp, recalled);
-      ptx::arrive(shared.handed[chunk]);
-    } else {
-      shared.handed.wait(chunk);
-      shared.first_half.add_to(warp, recalled);
-      parts->store(warp, recalled);
-      ptx::arrive(shared.taken[chunk]);
-    }
-    common::finish<0>(state);
     if (kGroup == 0 && u32(chunk) % job.slabs == job.slab) {
       Part& after_the_slabs = parts[(job.slabs - job.slab) * call.splits];
       store_dots(stage.query, after_the_slabs, warp);
+    }
+    const Tile* query = stage.query + kGroup * kRun / 128;
+    Sums recalled;
+    start_recall(recalled, state, query);
+    shared.weighed.wait(chunk);
+    start_update(state, decay, stage.value, query);
+    common::finish<0>(state);
+    ptx::pin(recalled);
+    if constexpr (kGroup == 0) {
+      ptx::sync_threads<1, 128>();
+      each_handed(recalled, stage.query,
+                  [](float* x, Quad& handed) { handed = {x[0], x[1], x[2], x[3]}; });
+      ptx::fence_async_proxy();
+      ptx::arrive(shared.handed[chunk]);
+    } else {
+      shared.handed.wait(chunk);
+      each_handed(recalled, stage.query, [](float* x, Quad handed) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) x[i] += handed.at[i];
+      });
+      parts->store(warp, recalled);
     }
     shared.ring.release(chunk);
     ptx::walk(parts, call.parts.stride[2]);
@@ -190,8 +203,7 @@ DEVICE void run(const Call& call) {
   if (threadIdx.x == 0) {
     shared.ring.init();
     for (auto& barrier : shared.weighed.slot) ptx::mbarrier_init(barrier, kTokens);
-    ptx::mbarrier_init(shared.handed[0], 128);
-    ptx::mbarrier_init(shared.taken[0], 128);
+    for (auto& barrier : shared.handed.slot) ptx::mbarrier_init(barrier, 128);
     ptx::fence_async_proxy();
   }
   __syncthreads();

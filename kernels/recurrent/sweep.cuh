@@ -22,7 +22,7 @@ struct Sweep {
 };
 
 // The block's slab. Its index varies fastest with blockIdx, so that blocks which read the same
-// queries run together. Call is a Sweep, or has the same sizes.
+// queries run together. Call is a Sweep, or has its sizes as long_sweep.cuh does.
 template <class Call, int kColumns>
 struct Slab {
   const Call& call;

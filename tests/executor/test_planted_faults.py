@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from dragonrt.runtime.render import KERNELS
-from tests import views
 from tests.backends import on_executor
 from tests.executor import Executor, KernelFaultError
 from tests.ops.bdh import test_norms
@@ -43,7 +42,7 @@ def rows_of_several_tiles(backend):
 
 
 def long_sweep(backend):
-    test_attention.test_the_long_sweep(backend, test_attention.SCANNED, views.dense)
+    test_attention.test_long_calls(backend, "sweep", test_attention.SCANNED, ())
 
 
 def decay_gradient(term):
@@ -74,12 +73,12 @@ FAULTS = {
         decay_gradient("rho . A"),
         "assert",
     ),
-    "a part taken before it is handed over": (
+    "sums taken before they are handed over": (
         "recurrent/long_sweep.cuh",
         "shared.handed.wait(chunk);",
         "",
         long_sweep,
-        "deadlock",
+        "assert",
     ),
     "load before the previous kernel has ended": (
         "matmul/skinny.cuh",

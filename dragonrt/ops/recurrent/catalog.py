@@ -17,11 +17,14 @@ def script(
     columns: int = 256,
     states: bool = True,
     batch: int = 8,
+    heads: int = 4,
 ) -> Script:
     """For BDH's sizes, with a state carried in place unless `states` is false."""
-    query, value = (dense("rows", (batch, 4, tokens, size), element) for size in (8192, columns))
-    rho = dense("rho", (batch, 4, 8192, columns), FLOAT32) if states else None
-    x = {"query": query, "value": value, "decay": dense("decay", (4,), FLOAT32), "rho": rho}
+    query, value = (
+        dense("rows", (batch, heads, tokens, size), element) for size in (8192, columns)
+    )
+    rho = dense("rho", (batch, heads, 8192, columns), FLOAT32) if states else None
+    x = {"query": query, "value": value, "decay": dense("decay", (heads,), FLOAT32), "rho": rho}
     if gradients:
         return ATTENTION_BACKWARD.script(
             target, BackwardOptions(), **x, grad_context=value, grad_rho=rho
@@ -37,7 +40,8 @@ def scripts(target: Target) -> Iterator[Script]:
     yield script(target, BFLOAT16, 512, gradients=True)
     if target.arch.features["wgmma"]:
         yield script(target, BFLOAT16, 2048)
-        yield script(target, BFLOAT16, 2048, columns=64, batch=1)
+        # With too few heads for the long sweep, the forward pass scans.
+        yield script(target, BFLOAT16, 20480, batch=1, heads=1)
         yield script(target, BFLOAT16, 2048, gradients=True)
         # On other cards the forward pass has already shown float32's products.
         yield script(target, FLOAT32, 512, gradients=True)

@@ -105,7 +105,8 @@ class LongSweep(PdlConfig):
     template = "recurrent/long_sweep"
     parameters = (params.LONG_SWEEP,)
     threads = 384
-    shared_bytes = (3 * 9 + 1) * 8192 + 1024
+    shared_bytes = 3 * 9 * 8192 + 1024
+    derived = ("run",)
     columns: ClassVar[int] = 64
     run: ClassVar[int] = 512
     tokens: ClassVar[int] = 64

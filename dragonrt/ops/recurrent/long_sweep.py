@@ -48,7 +48,6 @@ def launch(steps: Steps, x: Arrays) -> None:
         state_in=x.state_in,
         state_out=x.state_out,
         channels=channels,
-        run=LongSweep.run,
         **both,
     )
     steps.script.launch(LongSweep(), batch * heads * splits * slabs, sweep)

@@ -114,7 +114,6 @@ LONG_SWEEP = Struct(
     channels=I32,
     columns=I32,
     splits=I32,
-    run=I32,
 )
 LONG_FINISH = Struct(
     "recurrent::long_finish::Call",

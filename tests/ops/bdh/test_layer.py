@@ -68,7 +68,7 @@ def test_against_float64(anywhere, dtype, states):
     ("dtype", "sizes", "tokens"),
     [
         (BFLOAT16, Sizes(45, 3, 70), 33),
-        (BFLOAT16, Sizes(8, 1, 264), 530),  # all chunks at once, on 9.0
+        (BFLOAT16, Sizes(24, 2, 520), 530),  # the long sweep and all chunks at once, on 9.0
         (BFLOAT16, Sizes(256, 1, 512), 250),  # the widest tiles, where there are few SMs
         (FLOAT32, Sizes(45, 3, 70), 530),
         (FLOAT32, Sizes(3, 1, 2), 5),

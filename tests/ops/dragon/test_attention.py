@@ -7,6 +7,7 @@ from dragonrt.inputs.dragon import ATTENTION, Shape, sawtooth
 from dragonrt.ops.recurrent import catalog
 from dragonrt.runtime.arch import Arch, Target
 from dragonrt.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from dragonrt.runtime.sizes import ceil_div
 from tests import views
 from tests.backends import on_executor
 from tests.comparisons import more
@@ -19,8 +20,19 @@ PRODUCTS = Shape(2, 2, 150, 72, 40, BFLOAT16)
 LONG = Shape(1, 1, 471, 3464, 8, BFLOAT16)
 SCANNED = Shape(1, 2, 210, 264, 24, BFLOAT16)
 SEVERAL_STEPS = Shape(1, 1, 790, 1032, 128, BFLOAT16)  # of a product with a state
-MANY_HEADS = Shape(27, 4, 200, 264, 8, BFLOAT16)
 UNALIGNED = Shape(1, 2, 70, 37, 19, value_heads=2)
+
+long_paths = pytest.mark.parametrize("path", ["scan", "sweep", "backward"])
+
+
+def taking(path, backend, shape):
+    """The forward pass takes the long sweep if that fills the card, and else scans."""
+    if path == "scan" and not backend.is_gpu:
+        backend = on_executor(Executor(backend.device.compiler, sm_count=132))
+    if path == "sweep":
+        blocks = shape.heads * ceil_div(shape.latent, 512) * ceil_div(shape.embedding, 64)
+        shape = shape._replace(batch=max(shape.batch, ceil_div(backend.device.sm_count, blocks)))
+    return backend, shape
 
 
 def long_memory(shape):
@@ -101,7 +113,7 @@ def test_the_longest_chunks_with_a_wide_state(backend, shape, backward):
     check(backend, ATTENTION, x, backward)
 
 
-@both_ways
+@long_paths
 @pytest.mark.parametrize(
     ("shape", "missing"),
     [
@@ -109,14 +121,43 @@ def test_the_longest_chunks_with_a_wide_state(backend, shape, backward):
         (SCANNED._replace(batch=2, heads=1, tokens=256), ("rho", "grad_rho", "decay")),
         more(SCANNED._replace(batch=3, tokens=193, value_heads=2), ()),
         more(Shape(1, 1, 450, 520, 64, BFLOAT16), ("rho",)),
+        more(SEVERAL_STEPS._replace(embedding=72), ()),
     ],
     ids=str,
 )
-def test_all_chunks_at_once(backend, backward, shape, missing):
-    x = without(ATTENTION.random(np, shape), *missing)
-    x["query"] = (x["query"].astype(FLOAT32) - 0.5).astype(shape.dtype)
-    options = {"return_state": False} if "decay" in missing and not backward else {}
-    check(backend, ATTENTION, x, backward, **options)
+def test_long_calls(backend, path, shape, missing):
+    backend, shape = taking(path, backend, shape)
+    options = {"return_state": False} if "decay" in missing and path != "backward" else {}
+    check(backend, ATTENTION, without(long_memory(shape), *missing), path == "backward", **options)
+
+
+@pytest.mark.more
+@long_paths
+def test_long_calls_with_extreme_decays_and_turned_states(backend, path):
+    backend, shape = taking(path, backend, SCANNED._replace(latent=261))
+    x = ATTENTION.random(np, shape) | {"decay": np.float32([0, 1])}
+
+    def view(backend, array):
+        return (views.transposed if array.dtype == FLOAT32 else views.padded_rows)(backend, array)
+
+    check(backend, ATTENTION, x, path == "backward", view)
+
+
+@pytest.mark.more
+def test_the_long_sweep_in_place_and_into_a_turned_context(backend):
+    x = long_memory(taking("sweep", backend, SCANNED)[1])
+    arrays = {name: views.dense(backend, x[name]) for name in ATTENTION.inputs}
+    out = views.transposed(backend, x["grad_context"])
+    ATTENTION.call(arrays, out=out, rho_out=arrays["rho"])
+    results = {"context": backend.numpy(out), "rho": backend.numpy(arrays["rho"])}
+    assert_close(results, ATTENTION.in_arrays(x), ATTENTION.limits(BFLOAT16, False))
+
+
+def test_the_long_sweep_rounds_a_part_only_once(backend):
+    # The roundings of these constants all go the same way.
+    shape = taking("sweep", backend, SCANNED._replace(tokens=256, embedding=8))[1]
+    constants = {"query": 0.54296875, "value": 0.640625}
+    check(backend, ATTENTION, {n: np.full(shape.of(n), x, BFLOAT16) for n, x in constants.items()})
 
 
 @pytest.mark.parametrize("term", ["q rho . G", "rho . A"])
@@ -144,42 +185,13 @@ def test_all_chunks_at_once_give_each_term_of_the_decay_gradient(backend, shape,
 
 @pytest.mark.more
 @pytest.mark.parametrize(
-    ("sm_count", "shape", "backward"),
-    [
-        pytest.param(60, SEVERAL_STEPS, True, id="square tiles"),
-        pytest.param(300, MANY_HEADS, True, id="more SMs than slots of the decay's gradient"),
-        pytest.param(132, SCANNED._replace(batch=2), False, id="a panel for each row"),
-        pytest.param(132, SCANNED._replace(batch=3), False, id="a panel for each chunk"),
-    ],
+    ("sm_count", "shape"),
+    [(60, SEVERAL_STEPS), (300, Shape(20, 4, 200, 264, 8, BFLOAT16))],
+    ids=["square tiles", "more SMs than slots of the decay's gradient"],
 )
-def test_all_chunks_at_once_on_other_cards(compiler, monkeypatch, sm_count, shape, backward):
-    monkeypatch.setenv("DRAGONRT_ARCH", "90")
-    executor = Executor(compiler, sm_count=sm_count)
-    check(on_executor(executor), ATTENTION, long_memory(shape), backward)
-    assert "state_scan" in {name for name, _ in executor.launched}
-
-
-@pytest.mark.parametrize(
-    ("shape", "view"),
-    [
-        (SEVERAL_STEPS._replace(embedding=72), views.dense),
-        more(SCANNED._replace(tokens=256, latent=261, value_heads=2), views.padded_rows),
-        more(MANY_HEADS, views.dense),
-    ],
-    ids=["several runs and slabs", "padded rows", "enough heads for a GPU"],
-)
-def test_the_long_sweep(backend, shape, view):
-    check(backend, ATTENTION, long_memory(shape), False, view)
-
-
-@pytest.mark.more
-def test_the_long_sweep_in_place_and_into_a_turned_context(backend):
-    x = long_memory(SCANNED)
-    arrays = {name: views.dense(backend, x[name]) for name in ATTENTION.inputs}
-    out = views.transposed(backend, x["grad_context"])
-    ATTENTION.call(arrays, out=out, rho_out=arrays["rho"])
-    results = {"context": backend.numpy(out), "rho": backend.numpy(arrays["rho"])}
-    assert_close(results, ATTENTION.in_arrays(x), ATTENTION.limits(BFLOAT16, False))
+def test_all_chunks_at_once_on_other_cards(compiler, sm_count, shape):
+    backend = on_executor(Executor(compiler, sm_count=sm_count))
+    check(backend, ATTENTION, long_memory(shape), backward=True)
 
 
 @pytest.mark.more
@@ -192,17 +204,6 @@ def test_all_chunks_at_once_with_any_rows_of_the_gradients(backend, latent, view
         return (view if array is x["grad_context"] else views.padded_rows)(backend, array)
 
     check(backend, ATTENTION, x, True, place)
-
-
-@pytest.mark.more
-@both_ways
-def test_all_chunks_at_once_with_extreme_decays_and_turned_states(backend, backward):
-    x = ATTENTION.random(np, SCANNED) | {"decay": np.float32([0, 1])}
-
-    def view(backend, array):
-        return (views.transposed if array.dtype == FLOAT32 else views.padded_rows)(backend, array)
-
-    check(backend, ATTENTION, x, backward, view)
 
 
 @both_ways
@@ -296,9 +297,10 @@ def test_new_lengths_need_no_new_kernel(arch, dtype, backward, states):
 @both_ways
 def test_a_short_last_chunk_of_a_long_call_needs_no_new_kernel(backward):
     first, *later = (
-        catalog.script(Target(Arch(90), 132), BFLOAT16, t, backward) for t in (2048, 2049, 2500)
+        catalog.script(Target(Arch(90), 132), BFLOAT16, t, backward, batch=1, heads=1)
+        for t in (2048, 2049, 2500)
     )
-    assert {"state_scan", "long_sweep"} & {config.name for config in first.configs}
+    assert "state_scan" in {config.name for config in first.configs}
     assert all(set(script.configs) <= set(first.configs) for script in later)
 
 
