@@ -7,9 +7,8 @@
 // makes it a register operand of wgmma. No copy of it is stored, so the chunks can be short, and
 // Q Q^T costs little. long_finish.cuh makes the context from the parts (long_parts.cuh).
 //
-//     warps 0-3    consumers   the first 256 channels; they hand their sums to warps 4-7. The
-//     blocks
-//                              of a run take turns at the chunks' Q Q^T, in these warps
+//     warps 0-3    consumers   the first 256 channels; they hand their sums to warps 4-7, and
+//                              compute Q Q^T for the chunks c with c % slabs == slab
 //     warps 4-7    consumers   the other 256; they add both sums and store the part
 //     warps 8-9    weighers    decay V in place, a row for each thread
 //     warps 10-11  producer    one thread loads a chunk into each stage
@@ -21,8 +20,7 @@
 //     empty     each consumer warp             the producer
 //     named 1   warps 0-3                      warps 0-3, before they overwrite their half of Q
 //
-// The state is float32, and is rounded to bfloat16 as an operand. So are the weighed V and the
-// parts.
+// Sums are float32. The state as an operand, the weighed V and the parts are rounded to bfloat16.
 #pragma once
 
 #include "common/ring.cuh"
@@ -142,8 +140,8 @@ DEVICE void start_update(State& state, float decay, const Tile& value, const Til
   ptx::wgmma_commit();
 }
 
-// Calls visit(the lane's four sums, their place on the way from the first warpgroup to the second).
-// That is the first one's half of Q, since no other memory is left for float32 sums.
+// Calls visit(four of the lane's sums, the place where they are handed over). That place is in the
+// first half of Q, which has been used by then, since no other shared memory is left.
 template <class Visit>
 DEVICE void each_handed(Sums& sums, Tile* query, Visit visit) {
 #pragma unroll
