@@ -20,7 +20,12 @@ struct View {
   }
 
   // Fixes the second index: one head of a [token, head, ...] array.
-  DEVICE View<Element, kRank - 1> head(i64 index) const { return transposed()[index]; }
+  DEVICE View<Element, kRank - 1> head(i64 index) const {
+    View swapped = *this;
+    swapped.stride[0] = stride[1];
+    swapped.stride[1] = stride[0];
+    return swapped[index];
+  }
 
   // Swaps the first two axes.
   DEVICE View transposed() const {
