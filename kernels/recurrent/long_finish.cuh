@@ -26,7 +26,7 @@ struct Call {
 };
 
 struct Shared {
-  Part p;
+  alignas(16) ptx::Operand p[4][4][32];  // [block row, block column, lane]
   float powers[kTokens];
 };
 
@@ -55,12 +55,11 @@ DEVICE void run(const Call& call) {
   __syncthreads();
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
-    dots[j] = common::make_block([&](int e) {
+    shared.p[warp][j][lane()] = common::round_block<BFloat16>(common::make_block([&](int e) {
       const int gap = 16 * (warp - j) + fragment_row(e) - fragment_column(e);
       return gap > 0 ? dots[j].value[e] * shared.powers[gap] : 0.f;
-    });
+    }));
   }
-  shared.p.store(warp, dots);
 
   Sums sums = {};
   add_parts(parts[slab], call.splits, warp, sums);
@@ -79,8 +78,9 @@ DEVICE void run(const Call& call) {
         [&](int e) { return sums[i].value[e] * shared.powers[16 * i + fragment_column(e)]; });
 #pragma unroll
     for (int j = 0; j <= i; ++j) {
-      const Block p = shared.p.blocks[i][j][lane()];
-      sum = ptx::mma<BFloat16>(values[j], {{p.word[0], p.word[2], p.word[1], p.word[3]}}, sum);
+      // Swapping two pairs turns rows of P into the columns of a right operand, P^T.
+      const ptx::Operand p = shared.p[i][j][lane()];
+      sum = ptx::mma<BFloat16>(values[j], {{p.pair[0], p.pair[2], p.pair[1], p.pair[3]}}, sum);
     }
 #pragma unroll
     for (int e = 0; e < 8; ++e) {

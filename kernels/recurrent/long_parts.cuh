@@ -1,36 +1,37 @@
 // What long_sweep.cuh leaves for long_finish.cuh. For each chunk and each run of channels, that is
 // a part of (Q rho)^T for every slab of 64 columns, and after those one of Q Q^T.
 //
-// A part is 64 x 64 sums of a warpgroup in bfloat16. It lies in the order of the registers
-// (common/fragment.cuh), so both kernels move it in whole vectors and rearrange nothing.
+// A part is 64 x 64 sums of a warpgroup. They stay float32, since a state's term and a chunk's may
+// cancel. A part lies in the order of the registers (common/fragment.cuh), so both kernels move it
+// in whole vectors and rearrange nothing.
 #pragma once
 
 #include "common/fragment.cuh"
-#include "common/packed.cuh"
 #include "recurrent/decay.cuh"
 
 namespace recurrent::long_parts {
 
 constexpr int kTokens = 64, kColumns = 64;  // of a chunk, and of a slab
 
-using Block = common::Packed<BFloat16, 8>;  // a lane's share of 16 x 16 sums
 using Sums = ptx::Accumulator[4];
 
 struct Part {
-  Block blocks[4][4][32];  // [warp of the warpgroup, block, lane]
+  Quad quads[4][8][32];  // [warp of the warpgroup, half of a 16 x 16 block, lane]
 
   DEVICE void store(int warp, const Sums& sums) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      blocks[warp][j][lane()] = Block::of([&](int e) { return sums[j].value[e]; });
+    for (int i = 0; i < 8; ++i) {
+      const float* x = &sums[i / 2].value[i % 2 * 4];
+      quads[warp][i][lane()] = {x[0], x[1], x[2], x[3]};
+    }
   }
 
   DEVICE void add_to(int warp, Sums& sums) const {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const Block block = blocks[warp][j][lane()];
+    for (int i = 0; i < 8; ++i) {
+      const Quad x = quads[warp][i][lane()];
 #pragma unroll
-      for (int e = 0; e < 8; ++e) sums[j].value[e] += block[e];
+      for (int e = 0; e < 4; ++e) sums[i / 2].value[i % 2 * 4 + e] += x.at[e];
     }
   }
 };

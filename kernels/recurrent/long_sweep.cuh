@@ -20,9 +20,10 @@
 //     empty     each consumer warp             the producer
 //     named 1   warps 0-3                      warps 0-3, before they overwrite their half of Q
 //
-// Sums are float32. The state as an operand, the weighed V and the parts are rounded to bfloat16.
+// Sums are float32. The state and the weighed V are rounded to bfloat16 as operands.
 #pragma once
 
+#include "common/packed.cuh"
 #include "common/ring.cuh"
 #include "common/tile.cuh"
 #include "ptx/barrier.cuh"
@@ -81,6 +82,7 @@ DEVICE void produce(const Job& job, Shared& shared) {
 }
 
 DEVICE void weigh_values(const Job& job, Shared& shared, int row) {
+  using Vector = common::Packed<BFloat16, 8>;
   float weight;
   for (int chunk = 0, rest = job.call.tokens; rest > 0; ++chunk, rest -= kTokens) {
     if (chunk == 0 || rest < kTokens)
@@ -88,8 +90,8 @@ DEVICE void weigh_values(const Job& job, Shared& shared, int row) {
     shared.ring.full.wait(chunk);
 #pragma unroll 2
     for (int p = 0; p < 8; ++p) {
-      Block& stored = (Block&)shared.stages[u32(chunk) % kStages].value.vector(row, p);
-      stored = Block::of([&, x = stored](int i) { return weight * x[i]; });
+      Vector& stored = (Vector&)shared.stages[u32(chunk) % kStages].value.vector(row, p);
+      stored = Vector::of([&, x = stored](int i) { return weight * x[i]; });
     }
     ptx::fence_async_proxy();
     ptx::arrive(shared.weighed[chunk]);
@@ -140,15 +142,6 @@ DEVICE void start_update(State& state, float decay, const Tile& value, const Til
   ptx::wgmma_commit();
 }
 
-// Calls visit(four of the lane's sums, the place where they are handed over). That place is in the
-// first half of Q, which has been used by then, since no other shared memory is left.
-template <class Visit>
-DEVICE void each_handed(Sums& sums, Tile* query, Visit visit) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i)
-    visit(&sums[i / 2].value[i % 2 * 4], ((Quad*)query)[128 * i + threadIdx.x % 128]);
-}
-
 template <int kGroup>
 DEVICE void consume(const Job& job, Shared& shared, int warp) {
   const Call& call = job.call;
@@ -174,18 +167,16 @@ DEVICE void consume(const Job& job, Shared& shared, int warp) {
     start_update(state, decay, stage.value, query);
     common::finish<0>(state);
     ptx::pin(recalled);
+    // No other shared memory is left for it, and the first half of Q has been used by then.
+    Part& first_half = (Part&)stage.query;
     if constexpr (kGroup == 0) {
       ptx::sync_threads<1, 128>();
-      each_handed(recalled, stage.query,
-                  [](float* x, Quad& handed) { handed = {x[0], x[1], x[2], x[3]}; });
+      first_half.store(warp, recalled);
       ptx::fence_async_proxy();
       ptx::arrive(shared.handed[chunk]);
     } else {
       shared.handed.wait(chunk);
-      each_handed(recalled, stage.query, [](float* x, Quad handed) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) x[i] += handed.at[i];
-      });
+      first_half.add_to(warp, recalled);
       parts->store(warp, recalled);
     }
     shared.ring.release(chunk);

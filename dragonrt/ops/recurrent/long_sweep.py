@@ -10,7 +10,7 @@ from dragonrt.ops.recurrent import params
 from dragonrt.ops.recurrent.configs import LongFinish, LongSweep
 from dragonrt.ops.recurrent.steps import Steps
 from dragonrt.ops.recurrent.sweep import Arrays
-from dragonrt.runtime.dtypes import BFLOAT16
+from dragonrt.runtime.dtypes import FLOAT32
 from dragonrt.runtime.sizes import ceil_div
 
 
@@ -28,7 +28,7 @@ def launch(steps: Steps, x: Arrays) -> None:
     chunks, slabs = ceil_div(tokens, LongSweep.tokens), ceil_div(columns, LongSweep.columns)
     splits, value = ceil_div(channels, LongSweep.run), x.value.shaped(*x.context.shape)
     part = LongSweep.tokens * LongSweep.columns
-    parts = steps.scratch(BFLOAT16, batch, heads, chunks, slabs + 1, splits, part)
+    parts = steps.scratch(FLOAT32, batch, heads, chunks, slabs + 1, splits, part)
     both = {
         "parts": parts.view(parts.shape[:-1], parts.strides[:-1]),
         "value": value,

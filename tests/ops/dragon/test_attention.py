@@ -153,7 +153,7 @@ def test_the_long_sweep_in_place_and_into_a_turned_context(backend):
     assert_close(results, ATTENTION.in_arrays(x), ATTENTION.limits(BFLOAT16, False))
 
 
-def test_the_long_sweep_rounds_a_part_only_once(backend):
+def test_the_long_sweep_on_constants(backend):
     # The roundings of these constants all go the same way.
     shape = taking("sweep", backend, SCANNED._replace(tokens=256, embedding=8))[1]
     constants = {"query": 0.54296875, "value": 0.640625}
@@ -272,14 +272,20 @@ def test_a_decay_gradient_that_cancels_is_accurate_beside_its_terms(backend):
     assert abs(error) <= ATTENTION.limits(BFLOAT16, True)["decay"] * abs(share)
 
 
+def check_cancellation(backend, shape):
+    x = {name: np.zeros_like(y) for name, y in ATTENTION.random(np, shape).items()}
+    x["query"][..., :2], x["value"][...], x["rho"][:, :, 0], x["rho"][:, :, 1] = 1, -2048, 4096, 2
+    assert (run(backend, ATTENTION, without(x, "decay"))["context"][:, :, 1] == 2).all()
+
+
 @pytest.mark.parametrize("dtype", [BFLOAT16, more(FLOAT16)], ids=str)
 def test_the_state_and_the_chunk_cancel_in_float32(anywhere, dtype):
-    x = {
-        name: np.zeros_like(y)
-        for name, y in ATTENTION.random(np, Shape(1, 1, 2, 7, 8, dtype)).items()
-    }
-    x["query"][..., :2], x["value"][...], x["rho"][:, :, 0], x["rho"][:, :, 1] = 1, -2048, 4096, 2
-    assert (run(anywhere, ATTENTION, without(x, "decay"))["context"][:, :, 1] == 2).all()
+    check_cancellation(anywhere, Shape(1, 1, 2, 7, 8, dtype))
+
+
+@pytest.mark.parametrize("path", ["scan", "sweep"])
+def test_they_cancel_in_long_calls_too(backend, path):
+    check_cancellation(*taking(path, backend, SCANNED))
 
 
 @both_ways
