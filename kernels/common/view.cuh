@@ -27,14 +27,6 @@ struct View {
     return swapped[index];
   }
 
-  // Swaps the first two axes.
-  DEVICE View transposed() const {
-    View swapped = *this;
-    swapped.stride[0] = stride[1];
-    swapped.stride[1] = stride[0];
-    return swapped;
-  }
-
   // Drops the first `count` entries of the first axis.
   DEVICE View from(i64 count) const {
     View later = *this;

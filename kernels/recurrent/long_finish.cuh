@@ -19,7 +19,7 @@ constexpr int kThreads = 128;
 
 struct Call {
   Parts parts;
-  View<const BFloat16, 4> value;  // [batch, head, token, column]
+  View<const BFloat16, 4> value;  // [batch, head, column, token]
   View<BFloat16, 4> context;
   Decay decay;
   int heads, tokens, columns, splits;
@@ -41,11 +41,11 @@ DEVICE void run(const Call& call) {
   const int slab = blockIdx.x % slabs, chunk = blockIdx.x / slabs % chunks;
   const int head = blockIdx.x / slabs / chunks % call.heads,
             batch = blockIdx.x / slabs / chunks / call.heads;
-  const int warp = common::warp(), tokens = call.tokens - chunk * kTokens;
+  const int warp = common::warp(), first_token = chunk * kTokens;
   const int first_column = slab * kColumns + 16 * warp;
   const auto parts = call.parts[batch][head][chunk];
-  const auto value = call.value[batch][head].from(chunk * kTokens).transposed();
-  const auto context = call.context[batch][head].from(chunk * kTokens).transposed();
+  const auto value = call.value[batch][head];
+  const auto context = call.context[batch][head];
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if (threadIdx.x < kTokens) shared.powers[threadIdx.x] = call.decay.power(head, threadIdx.x);
@@ -68,7 +68,7 @@ DEVICE void run(const Call& call) {
   for (int j = 0; j < 4; ++j) {
     values[j] = common::round_block<BFloat16>(common::make_block([&](int e) {
       const int column = min(first_column + fragment_row(e), call.columns - 1);
-      return value[column].load_padded(16 * j + fragment_column(e), tokens);
+      return value[column].load_padded(first_token + 16 * j + fragment_column(e), call.tokens);
     }));
   }
   __syncthreads();
@@ -84,8 +84,9 @@ DEVICE void run(const Call& call) {
     }
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      const int column = first_column + fragment_row(e), t = 16 * i + fragment_column(e);
-      context[column].store_if(column < call.columns && t < tokens, t, sum.value[e]);
+      const int column = first_column + fragment_row(e),
+                t = first_token + 16 * i + fragment_column(e);
+      context[column].store_if(column < call.columns && t < call.tokens, t, sum.value[e]);
     }
   }
 }

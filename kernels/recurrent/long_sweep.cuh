@@ -43,9 +43,9 @@ constexpr int kConsumerWarps = 8, kThreads = 32 * kConsumerWarps + 128;
 
 struct Call {
   ptx::TensorMap query_map, value_map;
-  View<const BFloat16, 4> query, value;  // only their strides are used
-  View<const float, 4> state_in;         // null for zeros
-  View<float, 4> state_out;              // null when unwanted
+  View<const BFloat16, 4> query, value;  // for their strides by batch and head
+  View<const float, 4> state_in;         // [batch, head, column, channel]; null for zeros
+  View<float, 4> state_out;              // the same; null when unwanted
   Parts parts;
   Decay decay;
   int heads, tokens, channels, columns, splits;
@@ -146,7 +146,7 @@ template <int kGroup>
 DEVICE void consume(const Job& job, Shared& shared, int warp) {
   const Call& call = job.call;
   const int top = job.first_column + 16 * warp, left = job.first_channel + kGroup * kRun / 2;
-  const auto own = [&](auto states) { return states[job.batch][job.head].transposed(); };
+  const auto own = [&](auto states) { return states[job.batch][job.head]; };
   State state = {};
   if (call.state_in.data)
     load_state(state, own(call.state_in), top, left, call.columns, call.channels);

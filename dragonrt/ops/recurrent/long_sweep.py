@@ -31,7 +31,7 @@ def launch(steps: Steps, x: Arrays) -> None:
     parts = steps.scratch(FLOAT32, batch, heads, chunks, slabs + 1, splits, part)
     both = {
         "parts": parts.view(parts.shape[:-1], parts.strides[:-1]),
-        "value": value,
+        "value": value.transposed(),
         "decay": steps.decay,
         "heads": heads,
         "tokens": tokens,
@@ -45,11 +45,11 @@ def launch(steps: Steps, x: Arrays) -> None:
         query_map=query_map,
         value_map=value_map,
         query=x.query,
-        state_in=x.state_in,
-        state_out=x.state_out,
+        state_in=x.state_in and x.state_in.transposed(),
+        state_out=x.state_out and x.state_out.transposed(),
         channels=channels,
         **both,
     )
     steps.script.launch(LongSweep(), batch * heads * splits * slabs, sweep)
-    finish = params.LONG_FINISH(context=x.context, **both)
+    finish = params.LONG_FINISH(context=x.context.transposed(), **both)
     steps.script.launch(LongFinish(), batch * heads * chunks * slabs, finish)
