@@ -53,6 +53,7 @@ struct Handover {
     return full[item];
   }
 
+  // The arrival can overtake earlier loads, so the warp must have used all that it loaded.
   DEVICE void release(u32 item) {
     __syncwarp();
     ptx::arrive(empty[item], lane() == 0);

@@ -30,9 +30,9 @@ struct Shared {
   float powers[kTokens];
 };
 
-DEVICE void add_parts(View<Part, 1> parts, int splits, int warp, Sums& sums) {
+DEVICE void add_parts(View<Part, 1> parts, int splits, int warp, Sums& sums, int blocks = 4) {
 #pragma unroll 2
-  for (int split = 0; split < splits; ++split) parts[split].add_to(warp, sums);
+  for (int split = 0; split < splits; ++split) parts[split].add_to(warp, sums, blocks);
 }
 
 DEVICE void run(const Call& call) {
@@ -51,7 +51,7 @@ DEVICE void run(const Call& call) {
   if (threadIdx.x < kTokens) shared.powers[threadIdx.x] = call.decay.power(head, threadIdx.x);
 
   Sums dots = {};
-  add_parts(parts[slabs], call.splits, warp, dots);
+  add_parts(parts[slabs], call.splits, warp, dots, lower_blocks(warp));
   __syncthreads();
 #pragma unroll
   for (int j = 0; j < 4; ++j) {

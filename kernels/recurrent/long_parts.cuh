@@ -15,21 +15,24 @@ constexpr int kTokens = 64, kColumns = 64;  // of a chunk, and of a slab
 
 using Sums = ptx::Accumulator[4];
 
+// The mask leaves nothing of Q Q^T above the diagonal, so only these of a warp's blocks are moved.
+DEVICE int lower_blocks(int warp) { return warp + 1; }
+
 struct Part {
   Quad quads[4][8][32];  // [warp of the warpgroup, half of a 16 x 16 block, lane]
 
-  DEVICE void store(int warp, const Sums& sums) {
+  DEVICE void store(int warp, const Sums& sums, int blocks = 4) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float* x = &sums[i / 2].value[i % 2 * 4];
-      quads[warp][i][lane()] = {x[0], x[1], x[2], x[3]};
+      if (i / 2 < blocks) quads[warp][i][lane()] = {x[0], x[1], x[2], x[3]};
     }
   }
 
-  DEVICE void add_to(int warp, Sums& sums) const {
+  DEVICE void add_to(int warp, Sums& sums, int blocks = 4) const {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const Quad x = quads[warp][i][lane()];
+      const Quad x = i / 2 < blocks ? quads[warp][i][lane()] : Quad{};
 #pragma unroll
       for (int e = 0; e < 4; ++e) sums[i / 2].value[i % 2 * 4 + e] += x.at[e];
     }

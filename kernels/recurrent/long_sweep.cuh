@@ -108,7 +108,7 @@ DEVICE void store_dots(const Tile* query, Part& part, int warp) {
     ptx::wgmma_nt<BFloat16, true>(dots, q + Tile::column_step(j), q + Tile::column_step(j));
   ptx::wgmma_commit();
   common::finish<0>(dots);
-  part.store(warp, dots);
+  part.store(warp, dots, lower_blocks(warp));
 }
 
 // Issues recalled = rho^T Q^T. It takes 64 channels at a time, since the registers cannot hold all
@@ -177,6 +177,7 @@ DEVICE void consume(const Job& job, Shared& shared, int warp) {
     } else {
       shared.handed.wait(chunk);
       first_half.add_to(warp, recalled);
+      // This must precede the release, which could otherwise overtake the loads of `first_half`.
       parts->store(warp, recalled);
     }
     shared.ring.release(chunk);
