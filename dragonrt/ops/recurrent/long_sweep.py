@@ -11,16 +11,23 @@ from dragonrt.ops.recurrent.configs import LongFinish, LongSweep
 from dragonrt.ops.recurrent.steps import Steps
 from dragonrt.ops.recurrent.sweep import Arrays
 from dragonrt.runtime.dtypes import FLOAT32
-from dragonrt.runtime.sizes import ceil_div
+from dragonrt.runtime.sizes import ceil_div, round_up
+
+_FEWEST_SLABS = 3  # with fewer, the scan's path takes hardly less time
 
 
 def serves(steps: Steps, x: Arrays) -> bool:
-    """For a call that panels could take: whether TMA can load V, and most SMs would get a block."""
+    """For a call that panels could take: whether TMA can load V, and the sweep beats the scan.
+
+    A wave of blocks takes as long however few it has, while the scan's time follows its work. The
+    two tie where the waves are about three quarters full.
+    """
     (batch, heads, _, channels), columns = x.query.shape, x.value.shape[3]
-    blocks = (
-        batch * heads * ceil_div(channels, LongSweep.run) * ceil_div(columns, LongSweep.columns)
-    )
-    return choose.tileable(x.value.batched()) and 4 * blocks >= 3 * steps.script.target.sm_count
+    runs = batch * heads * ceil_div(channels, LongSweep.run)
+    slabs = ceil_div(columns, LongSweep.columns)
+    whole_waves = round_up(runs * slabs, steps.script.target.sm_count)
+    pays = 4 * runs * max(slabs, _FEWEST_SLABS) >= 3 * whole_waves
+    return pays and choose.tileable(x.value.batched())
 
 
 def launch(steps: Steps, x: Arrays) -> None:

@@ -26,7 +26,7 @@ long_paths = pytest.mark.parametrize("path", ["scan", "sweep", "backward"])
 
 
 def taking(path, backend, shape):
-    """The forward pass takes the long sweep if that fills the card, and else scans."""
+    """The forward pass takes the long sweep if it has enough blocks for the card, and else scans."""
     if path == "scan" and not backend.is_gpu:
         backend = on_executor(Executor(backend.device.compiler, sm_count=132))
     if path == "sweep":
@@ -231,16 +231,33 @@ def test_float16_survives_products_past_its_range(anywhere, latent):
     [
         (ONE_TOKEN, {"one_token", "finish"}),
         (FUSED, {"fused_chunk", "finish"}),
-        (SCANNED._replace(heads=1), {"state_scan", "tiled_wgmma", "causal_mask", "weigh"}),
         (SCANNED, {"long_sweep", "long_finish"}),
     ],
-    ids=["one token", "fused", "scanned", "long sweep"],
+    ids=["one token", "fused", "long sweep"],
 )
 def test_the_state_is_passed_over_once(executor, monkeypatch, shape, kernels):
     monkeypatch.setenv("DRAGONRT_ARCH", "90")
     executor.launched.clear()
     check(on_executor(executor), ATTENTION, ATTENTION.random(np, shape))
     assert {name for name, _ in executor.launched} == kernels
+
+
+@pytest.mark.parametrize(
+    ("heads", "columns", "kernel"),
+    [
+        (1, 256, "state_scan"),  # half of a wave
+        (2, 256, "long_sweep"),
+        (3, 256, "state_scan"),  # the second wave would be less than half full
+        (4, 256, "long_sweep"),
+        (2, 64, "state_scan"),
+        (3, 64, "long_sweep"),  # so few columns gain the scan little
+    ],
+)
+def test_a_long_call_takes_the_sweep_where_its_waves_pay(heads, columns, kernel):
+    script = catalog.script(
+        Target(Arch(90), 132), BFLOAT16, 8192, columns=columns, batch=1, heads=heads
+    )
+    assert {config.name for config in script.configs} & {"state_scan", "long_sweep"} == {kernel}
 
 
 def test_a_third_chunk_compiles_nothing(compiler, monkeypatch):
