@@ -26,7 +26,7 @@ long_paths = pytest.mark.parametrize("path", ["scan", "sweep", "backward"])
 
 
 def taking(path, backend, shape):
-    """The forward pass takes the long sweep if it has enough blocks for the card, and else scans."""
+    """The forward pass takes the long sweep if its blocks fill the card, and else scans."""
     if path == "scan" and not backend.is_gpu:
         backend = on_executor(Executor(backend.device.compiler, sm_count=132))
     if path == "sweep":
@@ -158,6 +158,25 @@ def test_the_long_sweep_on_constants(backend):
     shape = taking("sweep", backend, SCANNED._replace(tokens=256, embedding=8))[1]
     constants = {"query": 0.54296875, "value": 0.640625}
     check(backend, ATTENTION, {n: np.full(shape.of(n), x, BFLOAT16) for n, x in constants.items()})
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, more(FLOAT32)], ids=str)
+@pytest.mark.parametrize(
+    ("path", "shape", "query", "value", "decay"),
+    [
+        ("products", Shape(1, 1, 300, 72, 8), 0.76953125, 0.97265625, 0.024054630),
+        more("scan", Shape(1, 1, 1024, 520, 8), 0.703125, 0.63671875, 0.54568130),
+        more("sweep", Shape(1, 1, 1024, 520, 8), 0.703125, 0.52734375, 0.12138876),
+    ],
+    ids=["products", "scan", "sweep"],
+)
+def test_the_worst_constants_with_a_decay(backend, dtype, path, shape, query, value, decay):
+    # Each is the worst of over a thousand random draws. bfloat16 rounds three times on the way.
+    backend, shape = taking(path, backend, shape)
+    x = {n: np.full(shape.of(n), y, dtype) for n, y in (("query", query), ("value", value))}
+    x["decay"] = np.float32([decay])
+    limits = ATTENTION.limits(dtype, False) | ({"context": 3 * 2**-8} if dtype == BFLOAT16 else {})
+    assert_close(run(backend, ATTENTION, x), ATTENTION.in_arrays(x), limits)
 
 
 @pytest.mark.parametrize("term", ["q rho . G", "rho . A"])
