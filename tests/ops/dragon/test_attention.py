@@ -171,7 +171,8 @@ def test_the_long_sweep_on_constants(backend):
     ids=["products", "scan", "sweep"],
 )
 def test_the_worst_constants_with_a_decay(backend, dtype, path, shape, query, value, decay):
-    # Each is the worst of over a thousand random draws. bfloat16 rounds three times on the way.
+    # Each is the worst of over a thousand random draws. In bfloat16 they miss the common limit,
+    # but nothing may add to the error of their three roundings.
     backend, shape = taking(path, backend, shape)
     x = {n: np.full(shape.of(n), y, dtype) for n, y in (("query", query), ("value", value))}
     x["decay"] = np.float32([decay])
