@@ -15,7 +15,8 @@ constexpr int kTokens = 64, kColumns = 64;  // of a chunk, and of a slab
 
 using Sums = ptx::Accumulator[4];
 
-// The mask leaves nothing of Q Q^T above the diagonal, so only these of a warp's blocks are moved.
+// How many of a warp's four 16 x 16 blocks of Q Q^T lie on or below the diagonal. The causal mask
+// zeroes the others, so they are neither stored nor loaded.
 DEVICE int lower_blocks(int warp) { return warp + 1; }
 
 struct Part {

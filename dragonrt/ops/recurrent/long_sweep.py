@@ -13,7 +13,8 @@ from dragonrt.ops.recurrent.sweep import Arrays
 from dragonrt.runtime.dtypes import FLOAT32
 from dragonrt.runtime.sizes import ceil_div, round_up
 
-_FEWEST_SLABS = 3  # with fewer, the scan's path takes hardly less time
+# The scan takes hardly less time for a narrower value, so its work counts as at least these slabs.
+_FEWEST_SLABS = 3
 
 
 def serves(steps: Steps, x: Arrays) -> bool:

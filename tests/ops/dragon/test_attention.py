@@ -247,19 +247,21 @@ def test_float16_survives_products_past_its_range(anywhere, latent):
 
 
 @pytest.mark.parametrize(
-    ("shape", "kernels"),
+    ("path", "shape", "kernels"),
     [
-        (ONE_TOKEN, {"one_token", "finish"}),
-        (FUSED, {"fused_chunk", "finish"}),
-        (SCANNED, {"long_sweep", "long_finish"}),
+        ("one token", ONE_TOKEN, {"one_token", "finish"}),
+        ("fused", FUSED, {"fused_chunk", "finish"}),
+        ("scan", SCANNED, {"state_scan", "tiled_wgmma", "causal_mask", "weigh"}),
+        ("sweep", SCANNED, {"long_sweep", "long_finish"}),
     ],
-    ids=["one token", "fused", "long sweep"],
+    ids=["one token", "fused", "scanned", "long sweep"],
 )
-def test_the_state_is_passed_over_once(executor, monkeypatch, shape, kernels):
+def test_the_state_is_passed_over_once(executor, monkeypatch, path, shape, kernels):
     monkeypatch.setenv("DRAGONRT_ARCH", "90")
-    executor.launched.clear()
-    check(on_executor(executor), ATTENTION, ATTENTION.random(np, shape))
-    assert {name for name, _ in executor.launched} == kernels
+    backend, shape = taking(path, on_executor(executor), shape)
+    backend.device.launched.clear()
+    check(backend, ATTENTION, ATTENTION.random(np, shape))
+    assert {name for name, _ in backend.device.launched} == kernels
 
 
 @pytest.mark.parametrize(
@@ -270,7 +272,7 @@ def test_the_state_is_passed_over_once(executor, monkeypatch, shape, kernels):
         (3, 256, "state_scan"),  # the second wave would be less than half full
         (4, 256, "long_sweep"),
         (2, 64, "state_scan"),
-        (3, 64, "long_sweep"),  # so few columns gain the scan little
+        (3, 64, "long_sweep"),  # a narrow value hardly shortens the scan
     ],
 )
 def test_a_long_call_takes_the_sweep_where_its_waves_pay(heads, columns, kernel):
